@@ -1,0 +1,57 @@
+"""Errors and warnings. Each error is also the built-in type that Caffe2 raises in its place."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class NetBuilderError(Exception):
+    """The base of every error that netbuilder raises on purpose."""
+
+
+class NetBuilderWarning(UserWarning):
+    """The category of every warning that netbuilder gives."""
+
+
+class ShapeError(NetBuilderError, RuntimeError, ValueError):
+    """Shapes or element types do not fit together."""
+
+
+class DataError(NetBuilderError, RuntimeError, ValueError):
+    """A value in the data is not allowed, such as a label or an index out of range."""
+
+
+class ArgumentError(NetBuilderError, RuntimeError, ValueError):
+    """An argument or a setting has a value that cannot be honoured."""
+
+
+class CompileError(NetBuilderError, RuntimeError):
+    """A kernel cannot be built for this machine."""
+
+
+class MemoryLimitError(NetBuilderError, MemoryError, RuntimeError):
+    """A net or a file needs more memory than this process may have."""
+
+
+class MissingExtraError(NetBuilderError, ImportError):
+    """A feature needs a package from one of the optional extras."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known name, with a leading space; empty if none is near."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This feature needs {module}. In netbuilder's checkout, run: pip install '.[{extra}]'"
+        ) from error
