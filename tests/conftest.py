@@ -1,0 +1,33 @@
+"""What every test shares: a kernel cache of the run's own, and the choice of engine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Keep the run out of the user's kernel cache. Workers and subprocesses inherit the variable."""
+    if os.environ.get("NETBUILDER_CACHE_DIR"):
+        return
+    folder = os.environ["NETBUILDER_CACHE_DIR"] = tempfile.mkdtemp(prefix="netbuilder-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture
+def reference_engine(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Run the test on the NumPy engine, which compiles nothing."""
+    monkeypatch.setenv("NETBUILDER_ENGINE", "reference")
+
+
+@pytest.fixture(params=["reference", "jit"])
+def engine(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+    """Run the test once on each engine; the value is the engine's name."""
+    if request.param == "reference":
+        monkeypatch.setenv("NETBUILDER_ENGINE", "reference")
+    else:
+        monkeypatch.delenv("NETBUILDER_ENGINE", raising=False)
+    return str(request.param)
