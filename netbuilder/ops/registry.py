@@ -1,0 +1,289 @@
+"""The table of operators, and the decorator that adds one to it.
+
+An operator is one function over tensors. Its signature is its schema, and its gradient is derived::
+
+    @operator("Swish")
+    def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
+        return x * g.sigmoid(beta * x)
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from netbuilder.errors import ArgumentError, NetBuilderError, NetBuilderWarning, did_you_mean
+from netbuilder.ops.arguments import Parameter, parameters_of
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from netbuilder.graph import Tensor
+
+__all__ = ["OpContext", "OperatorSchema", "UnknownOperatorError", "lookup", "operator", "operator_names"]
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+# Every operator accepts these, and they change nothing: they chose among Caffe2's implementations.
+ENGINE_HINTS = frozenset(
+    {
+        "algo",
+        "cudnn_exhaustive_search",
+        "cudnn_state",
+        "deterministic",
+        "enable_tensor_core",
+        "engine",
+        "exhaustive_search",
+        "float16_compute",
+        "force_algo",
+        "force_algo_dgrad",
+        "force_algo_fwd",
+        "force_algo_wgrad",
+        "shared_buffer",
+        "use_cudnn",
+        "ws_nbytes_limit",
+    }
+)
+
+
+class UnknownOperatorError(NetBuilderError, AttributeError, RuntimeError):
+    """No operator of this name is registered."""
+
+
+class OpContext(Protocol):
+    """What a body may ask about the operator that it expands. Declare a keyword-only `op` to receive it."""
+
+    type: str
+    """The name under which the operator was recorded."""
+    inputs: Sequence[str]
+    """The names of the input blobs."""
+    outputs: Sequence[str]
+    """The names of the output blobs; a variadic body returns `len(op.outputs)` values."""
+    training: bool
+    """False under `Trainer.predict` and `evaluate`. A recorded `is_test=1` is the body's own business."""
+    on_host: bool
+    """True if the body was given arrays and not tensors."""
+
+    @property
+    def key(self) -> Tensor:
+        """The random key of this operator at this step, for `g.uniform` and `g.normal`."""
+
+    @property
+    def first_row(self) -> Tensor | int:
+        """The place of this batch's first row in the global batch."""
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """On the host: a generator seeded like `key`."""
+
+    @property
+    def folder(self) -> str:
+        """On the host: the folder for files that the operator writes."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """On the host: a dict that lasts from one run of this operator to the next."""
+
+    @property
+    def blobs(self) -> Any:
+        """On the host: all blobs, as a mutable mapping, for the rare operator that picks them by name."""
+
+    def value(self, tensor: Tensor) -> np.ndarray:
+        """The array behind an input that decides a shape. Plans are then cached by that value."""
+
+    def row_count(self, tensor: Tensor) -> Tensor | int:
+        """How many leading rows of a `ragged` input are real. The rest are padding: -1 for integers, else 0."""
+
+    def expand(self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0) -> dict[str, Tensor]:
+        """Expand a nested net on `blobs`, and return them together with all that it wrote.
+
+        `iteration` enters the random keys of the nested operators, so that each turn of a loop draws anew.
+        """
+
+    def run(self, net: Any, blobs: Mapping[str, Any]) -> dict[str, Any]:
+        """On the host: run a nested net on arrays, and return them together with all that it wrote."""
+
+
+@dataclass(eq=False)
+class OperatorSchema:
+    """An operator's body and all that is known about it before it runs. See `operator` for the fields."""
+
+    name: str
+    body: Callable[..., Any]
+    outputs: int | Callable[[int, Mapping[str, Any]], int] = 1
+    host: bool = False
+    differentiable: bool | Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] = True
+    sparse_gradient: Mapping[int, int] = field(default_factory=dict)
+    gradient: Callable[..., Any] | None = None
+    state: Sequence[int] = ()
+    ragged: Sequence[int] = ()
+    ignored: Sequence[str] = ()
+    refused: Sequence[str] | Mapping[str, Any] = ()
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.body)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Parameter]:
+        """The arguments that the body honours, by their recorded names."""
+        return parameters_of(self.body)
+
+    @functools.cached_property
+    def input_range(self) -> tuple[int, int | None]:
+        """The least and the most inputs; None if there is no most."""
+        parameters = self.signature.parameters.values()
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        return sum(p.default is p.empty for p in positional), None if variadic else len(positional)
+
+    @functools.cached_property
+    def takes_context(self) -> bool:
+        return "op" in self.signature.parameters
+
+    @functools.cached_property
+    def takes_any_argument(self) -> bool:
+        return any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.body) or ""
+
+    def output_count(self, inputs: int, arguments: Mapping[str, Any]) -> int:
+        """How many outputs to name when the user names none."""
+        return self.outputs(inputs, arguments) if callable(self.outputs) else self.outputs
+
+    def differentiable_inputs(self, inputs: int, arguments: Mapping[str, Any]) -> list[int]:
+        """The places of the inputs that get a gradient."""
+        if self.differentiable is False or (self.host and self.gradient is None):
+            return []
+        if self.differentiable is True:
+            return list(range(inputs))
+        places = self.differentiable(inputs, arguments) if callable(self.differentiable) else self.differentiable
+        return [place for place in places if place < inputs]
+
+    def check_input_count(self, count: int) -> None:
+        least, most = self.input_range
+        if count < least or (most is not None and count > most):
+            expected = f"at least {least}" if most is None else str(least) if least == most else f"{least} to {most}"
+            raise ArgumentError(f"{self.name} takes {expected} input(s), but was given {count}.")
+
+    def warn_of_unknown(self, names: Iterable[str], stacklevel: int = 2) -> None:
+        """Warn of each argument that neither netbuilder nor Caffe2 reads."""
+        if self.takes_any_argument:
+            return
+        for name in names:
+            if not (name in self.arguments or name in ENGINE_HINTS or name in self.ignored or name in self.refused):
+                message = f"{self.name} has no argument {name!r}, so it changes nothing."
+                warnings.warn(message + did_you_mean(name, self.arguments), NetBuilderWarning, stacklevel + 1)
+
+    def bind(self, arguments: Mapping[str, Any], *, complete: bool = True) -> dict[str, Any]:
+        """Check recorded arguments, and convert them to the body's keywords. `complete` demands the required ones."""
+        keywords = {}
+        for name, value in arguments.items():
+            if name in self.arguments:
+                parameter = self.arguments[name]
+                keywords[parameter.keyword] = parameter.convert(value, self.name)
+            elif name in self.refused:
+                if not (isinstance(self.refused, Mapping) and self.refused[name] == value):
+                    raise ArgumentError(f"{self.name} does not support {name}={value!r}. Leave the argument out.")
+            elif self.takes_any_argument and name not in ENGINE_HINTS and name not in self.ignored:
+                keywords[name] = value
+        if complete:
+            for name, parameter in self.arguments.items():
+                if parameter.required and name not in arguments:
+                    raise ArgumentError(f"{self.name} needs the argument {name!r}.")
+        return keywords
+
+
+_SCHEMAS: dict[str, OperatorSchema] = {}
+
+
+def operator(
+    *names: str,
+    outputs: int | Callable[[int, Mapping[str, Any]], int] = 1,
+    host: bool = False,
+    differentiable: bool | Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] = True,
+    sparse_gradient: Mapping[int, int] | None = None,
+    gradient: Callable[..., Any] | None = None,
+    state: Sequence[int] = (),
+    ragged: Sequence[int] = (),
+    ignored: Sequence[str] = (),
+    refused: Sequence[str] | Mapping[str, Any] = (),
+) -> Callable[[Body], Body]:
+    """Register a function as an operator under each of `names`. The function is returned unchanged.
+
+    Positional parameters are the input blobs: `= None` makes one optional, and `*xs` takes any number. Keyword-only
+    parameters are the arguments. They are checked and converted by their annotations (`int`, `float`, `bool`, `str`,
+    `Literal[...]`, `Sequence[int]`, `NetDef`, unions of these, or `Any`); `lambda_` is recorded as `lambda`, and
+    `**rest` takes all others. A keyword-only `op` receives an `OpContext`. The body returns one value, a tuple or list
+    of them, or None; the recorded operator may name fewer outputs. To update a blob in place, return its new value.
+
+    Args:
+        outputs: How many outputs to name when the user names none, or a function `(input count, arguments)`.
+        host: The body gets NumPy arrays (or whatever the blobs hold), which it must not change, and returns the
+            same. It runs in Python between compiled segments. An operator whose nested net holds a host operator
+            runs on the host too, and sees `op.on_host`.
+        differentiable: False, the places of the inputs that get a gradient (`(0,)` leaves out labels), or a function
+            `(input count, arguments)` that returns them.
+        sparse_gradient: `{0: 1}` says that input 0 gets a `GradientSlice` whose indices are input 1. The derived
+            gradient must be `g.Rows` with one row for each index, in their order.
+        gradient: For a host operator: `gradient(inputs, outputs, output_gradients, **arguments)` returns one array
+            or None for each input. It receives `op` if the body does. Tensor bodies use `g.custom_gradient`.
+        state: The places of outputs that are running state. No gradient flows through them, and they are not
+            written while training is off.
+        ragged: The places of inputs whose first axis may arrive padded to a capacity, so that a changing number of
+            ids needs no new plan. The body asks `op.row_count` for the true number.
+        ignored: Arguments that change nothing, and pass quietly.
+        refused: Arguments that Caffe2 honours and this body does not. In a mapping, the value given passes.
+    """
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ArgumentError('Name the operator, as in @operator("Swish").')
+
+    def register(body: Body) -> Body:
+        for name in names:
+            if name in _SCHEMAS and _home(_SCHEMAS[name].body) != _home(body):
+                raise ArgumentError(f"The operator {name!r} exists already, as {_home(_SCHEMAS[name].body)}.")
+        for name in names:
+            _SCHEMAS[name] = OperatorSchema(
+                name,
+                body,
+                outputs=outputs,
+                host=host,
+                differentiable=differentiable,
+                sparse_gradient=sparse_gradient or {},
+                gradient=gradient,
+                state=state,
+                ragged=ragged,
+                ignored=ignored,
+                refused=refused,
+            )
+        return body
+
+    return register
+
+
+def _home(body: Callable[..., Any]) -> str:
+    """Where a body is defined. Running a notebook's cell again may replace an operator; nothing else may."""
+    return f"{getattr(body, '__module__', '')}.{getattr(body, '__qualname__', type(body).__name__)}"
+
+
+def find(name: str) -> OperatorSchema | None:
+    """The schema of an operator, or None."""
+    return _SCHEMAS.get(name)
+
+
+def lookup(name: str) -> OperatorSchema:
+    """The schema of an operator. An unknown name raises an error that suggests the nearest known one."""
+    if name not in _SCHEMAS:
+        raise UnknownOperatorError(f"{name} is not a registered operator.{did_you_mean(name, _SCHEMAS)}")
+    return _SCHEMAS[name]
+
+
+def operator_names() -> list[str]:
+    """The names of all registered operators, sorted."""
+    return sorted(_SCHEMAS)
