@@ -1,0 +1,108 @@
+"""Named arrays that plans read and write."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netbuilder.graph.views import inverse
+from netbuilder.runtime.limits import reserve
+
+ALIGNMENT = 64
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
+    """Zeros that start on a cache line, with the axes laid out in `order`, outermost first."""
+    order = range(len(shape)) if order is None else order
+    nbytes = math.prod(shape) * dtype.itemsize
+    reserve(nbytes, f"An array of the shape {tuple(shape)}")
+    raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape([shape[axis] for axis in order]).transpose(inverse(order))
+
+
+class Memory(Mapping[str, np.ndarray]):
+    """The state of a workspace or a trainer. `memory[name]` is the live array, in whatever layout suits the kernels.
+
+    Compiling a plan may move an array, so look it up again after `version` has changed.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, np.ndarray] = {}
+        self._borrowed: set[str] = set()
+        self._orders: dict[str, tuple[int, ...]] = {}
+        self.version = 0
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __delitem__(self, name: str) -> None:
+        del self._arrays[name]
+        self._borrowed.discard(name)
+        self._orders.pop(name, None)
+        self.version += 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), dict(self._arrays)
+
+    def __setstate__(self, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            self.put(name, array)
+
+    def put(self, name: str, value: Any) -> None:
+        """Store a copy of `value`; in place if its shape and type are those of the array already there."""
+        array = np.asarray(value)
+        held = self._arrays.get(name)
+        if held is None or held.shape != array.shape or held.dtype != array.dtype or name in self._borrowed:
+            if array.dtype.kind not in "fiub":
+                self._replace(name, array.copy())
+                return
+            held = self._replace(name, allocate(array.shape, array.dtype.newbyteorder("=")))
+        held[...] = array
+
+    def borrow(self, name: str, array: np.ndarray) -> None:
+        """Let plans read `array` where it lies. They never write to it."""
+        if not (array.dtype.isnative and array.flags.aligned) or any(s % array.itemsize for s in array.strides):
+            self.put(name, array)
+        elif self._arrays.get(name) is not array:
+            self._replace(name, array)
+            self._borrowed.add(name)
+
+    def order(self, name: str) -> tuple[int, ...] | None:
+        """The order of the axes in memory, once that is settled."""
+        return tuple(range(self[name].ndim)) if name in self._borrowed else self._orders.get(name)
+
+    def settle(self, name: str, order: tuple[int, ...]) -> None:
+        """Lay an array out with its axes in `order`, for good: plans that disagreed would move it back and forth."""
+        held = self._arrays[name]
+        if not held.transpose(order).flags.c_contiguous:
+            self._replace(name, allocate(held.shape, held.dtype, order))[...] = held
+        self._orders[name] = order
+
+    def writable(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """The array in which a plan puts its result `name`; it keeps the contents if they fit."""
+        held = self._arrays.get(name)
+        if held is None or held.shape != shape or held.dtype != dtype:
+            return self._replace(name, allocate(shape, dtype))
+        if name in self._borrowed:
+            self.put(name, held)
+        return self._arrays[name]
+
+    def _replace(self, name: str, array: np.ndarray) -> np.ndarray:
+        self._arrays[name] = array
+        self._borrowed.discard(name)
+        self._orders.pop(name, None)
+        self.version += 1
+        return array

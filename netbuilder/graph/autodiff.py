@@ -1,0 +1,124 @@
+"""Reverse-mode differentiation: gradients are more graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder.errors import ShapeError
+from netbuilder.graph.blocks import Result
+from netbuilder.graph.elementwise import add
+from netbuilder.graph.guards import Check
+from netbuilder.graph.indexing import Rows, scatter
+from netbuilder.graph.sources import ones_like, zeros_like
+from netbuilder.graph.tensor import Primitive, Shape, Tensor, origin, toposort
+from netbuilder.graph.views import concatenate
+
+Gradient = Tensor | Rows | None
+
+
+@dataclass(frozen=True)
+class Identity(Primitive):
+    """Its first input, unchanged. The compiler erases it and its subclasses."""
+
+    def evaluate(self, node: Tensor, /, *arrays: Any) -> np.ndarray:
+        return arrays[0]
+
+    def gradient(self, node: Tensor, dy: Any, /) -> Sequence[Gradient]:
+        return [dy]
+
+
+@dataclass(frozen=True)
+class CustomGradient(Identity):
+    """Inputs: the value, then the tensors that `backward` gives gradients for."""
+
+    backward: Callable[[Tensor], Sequence[Gradient]]
+
+    def gradient(self, node: Tensor, dy: Tensor, /) -> Sequence[Gradient]:
+        return [None, *self.backward(dy)]
+
+
+def identity(x: Tensor) -> Tensor:
+    """A new node with the value of `x`: differentiate by it to get the gradient of one use of `x`."""
+    return Tensor(Identity(), [x], x.shape, x.dtype)
+
+
+def custom_gradient(
+    value: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor], Sequence[Gradient]]
+) -> Tensor:
+    """`value`, whose gradient goes only to `inputs`, as `backward(dy)` says."""
+    return Tensor(CustomGradient(backward), [value, *inputs], value.shape, value.dtype)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return custom_gradient(x, [], lambda dy: [])
+
+
+def straight_through(value: Tensor, x: Tensor) -> Tensor:
+    """`value` in the forward pass, and `x` in the backward pass."""
+    return custom_gradient(value, [x], lambda dy: [dy])
+
+
+def dense(gradient: Gradient, like: Tensor) -> Tensor:
+    """Any gradient of `like`, as a tensor."""
+    if gradient is None:
+        return zeros_like(like)
+    return gradient.dense(like.shape) if isinstance(gradient, Rows) else gradient
+
+
+def accumulate(parts: Sequence[Tensor | Rows]) -> Gradient:
+    """The sum of gradients of one tensor; it is sparse if all of them are."""
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    sparse = [part for part in parts if isinstance(part, Rows)]
+    if tensors:
+        return functools.reduce(lambda total, rows: scatter(total, *rows), sparse, functools.reduce(add, tensors))
+    return Rows(*(concatenate(column) for column in zip(*sparse, strict=True))) if sparse else None
+
+
+def _require_shape(gradient: Tensor | Rows, shape: Shape, dtype: np.dtype) -> None:
+    if isinstance(gradient, Rows):
+        shape, gradient = gradient.indices.shape + shape[1:], gradient.values
+    if (gradient.shape, gradient.dtype) != (shape, dtype):
+        raise ShapeError(f"a gradient is {gradient.dtype} {gradient.shape}, but its tensor is {dtype} {shape}")
+
+
+def gradients(outputs: Sequence[Tensor], seeds: Sequence[Gradient] | None, wrt: Sequence[Tensor]) -> list[Gradient]:
+    """The gradient of sum(seed * output) by each of `wrt`; None where there is no path.
+
+    Without `seeds`, each output is seeded with ones. An output whose seed is None is left out.
+    """
+    nodes = toposort(outputs, since=min((x.serial for x in wrt), default=0))
+    live = {x for x in wrt if x.dtype.kind == "f"}
+    for node in nodes:
+        if node.dtype.kind in "fO" and not live.isdisjoint(node.inputs):
+            live.add(node)
+
+    parts: dict[Tensor, list[Any]] = {}
+
+    def send(x: Tensor, gradient: Gradient) -> None:
+        if gradient is not None and x in live:
+            _require_shape(gradient, x.shape, x.dtype)
+            parts.setdefault(x, []).append(gradient)
+
+    for output, seed in zip(outputs, [ones_like(y) for y in outputs] if seeds is None else seeds, strict=True):
+        send(output, seed)
+    totals: dict[Tensor, Any] = {}
+    for node in reversed(nodes):
+        if node not in parts:
+            continue
+        with origin(node.origin):
+            dy = totals[node] = dict(parts.pop(node)) if node.dtype == object else accumulate(parts.pop(node))
+            if live.isdisjoint(node.inputs):
+                continue
+            if isinstance(dy, Rows) and type(node.primitive) not in (Identity, Check):
+                dy = dy.dense(node.shape)
+            if isinstance(node.primitive, Result):
+                parts.setdefault(node.inputs[0], []).append((node.primitive.position, dy))
+                continue
+            for x, dx in zip(node.inputs, node.primitive.gradient(node, dy), strict=True):
+                send(x, dx)
+    return [totals.get(x) for x in wrt]

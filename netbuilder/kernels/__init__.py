@@ -1,0 +1,1 @@
+"""Machine code: a small language for SIMD loops, and the kernels written in it."""
