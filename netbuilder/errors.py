@@ -28,12 +28,32 @@ class ArgumentError(NetBuilderError, RuntimeError, ValueError):
     """An argument or a setting has a value that cannot be honoured."""
 
 
+class ModelError(NetBuilderError, AssertionError, RuntimeError, ValueError):
+    """A model, one of its parameters or one of its optimizers is set up in a way that cannot work."""
+
+
+class MissingOptimizerError(ModelError):
+    """A parameter has a gradient, but neither a context nor a fallback gave it an optimizer."""
+
+
 class CompileError(NetBuilderError, RuntimeError):
     """A kernel cannot be built for this machine."""
 
 
 class MemoryLimitError(NetBuilderError, MemoryError, RuntimeError):
     """A net or a file needs more memory than this process may have."""
+
+
+class CheckpointError(NetBuilderError, OSError, RuntimeError, ValueError):
+    """A checkpoint cannot be written, or is damaged, foreign or made for another net."""
+
+
+class MissingFileError(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at the path."""
+
+
+class DivergenceError(NetBuilderError, FloatingPointError, RuntimeError):
+    """Training produced NaN or infinity. The trainer keeps the last finite parameters."""
 
 
 class MissingExtraError(NetBuilderError, ImportError):
