@@ -1,0 +1,75 @@
+"""Open and replace files. Compression is told from the content, and every fault names the file."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from netbuilder.errors import DataError
+from netbuilder.runtime.limits import reserve
+
+FilePath = str | os.PathLike[str]
+
+GZIP_MAGIC = b"\x1f\x8b"
+ZIP_MAGIC = b"PK"
+CHUNK_BYTES = 1 << 22
+
+
+class MissingFileError(DataError, FileNotFoundError):
+    """A data file does not exist."""
+
+
+@contextmanager
+def open_binary(path: FilePath) -> Iterator[IO[bytes]]:
+    """The content of a plain or gzipped file, as a stream."""
+    try:
+        with open(os.fspath(path), "rb") as file:
+            if file.peek(2)[:2] == GZIP_MAGIC:
+                with gzip.GzipFile(fileobj=file) as unpacked:
+                    yield cast(IO[bytes], unpacked)
+            else:
+                yield file
+    except FileNotFoundError as error:
+        raise MissingFileError(f"{path}: there is no such file.") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from error
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def read_bytes(path: FilePath, growth: int) -> bytearray:
+    """A whole file, refused as soon as `growth` times its unpacked size would not fit in memory."""
+    content = bytearray()
+    with open_binary(path) as stream:
+        while chunk := stream.read(CHUNK_BYTES):
+            reserve((len(content) + len(chunk)) * growth, f"reading {path}")
+            content += chunk
+    return content
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[IO[bytes]]:
+    """A stream whose content takes the place of `path` only if the block ends well."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be renamed over
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with open(draft, "xb") as stream:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

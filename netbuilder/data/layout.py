@@ -1,0 +1,95 @@
+"""Find a CSV file's delimiter and header from its first rows."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from netbuilder.data.numbers import is_number
+from netbuilder.data.table import name_key
+
+# On a tie the comma loses, because it may be a decimal mark.
+_DELIMITERS = "\t;|,"
+_SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Row:
+    """The cells of one record, and the line on which it starts."""
+
+    line: int
+    cells: list[str]
+
+    @property
+    def extent(self) -> int:
+        """How many cells there are, up to the last that is not empty."""
+        return next((end for end in range(len(self.cells), 0, -1) if self.cells[end - 1]), 0)
+
+
+def sample_rows(text: str, delimiter: str) -> list[Row]:
+    """The first rows that are not empty. Bad quoting is left for the full reading to report."""
+    start = "\n".join(text.split("\n", 10 * _SAMPLE_ROWS)[: 10 * _SAMPLE_ROWS])
+    reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], 1
+    with suppress(csv.Error):
+        for record in reader:
+            if any(cells := [cell.strip() for cell in record]):
+                rows.append(Row(line, cells))
+            if len(rows) == _SAMPLE_ROWS:
+                break
+            line = reader.line_num + 1
+    return rows
+
+
+def find_delimiter(text: str, expected: Collection[str]) -> str:
+    """The delimiter that reveals the expected names, and then splits the most rows into equally many cells."""
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        rows = sample_rows(text, delimiter)
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+        return max((_count_names(row, expected) for row in rows), default=0), max(widths.values(), default=0)
+
+    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
+    best = max(merits, key=merits.__getitem__)
+    if merits[best][1]:
+        return best
+    spaced = sample_rows(text, " ")
+    is_spaced = merit(" ")[0] >= merits[best][0] and any(sum(map(is_number, row.cells)) > 1 for row in spaced)
+    return " " if is_spaced else ","
+
+
+def find_named_row(rows: list[Row], expected: Collection[str]) -> Row | None:
+    """The header, if the expected names give it away. A title may hold a name too, so the wider row wins."""
+    named = [row for row in rows if _count_names(row, expected)]
+    return max(named, key=lambda row: (_count_names(row, expected), sum(map(bool, row.cells))), default=None)
+
+
+def find_first_row(rows: list[Row]) -> Row:
+    """The first row of the table itself, below any title: the first that is about as full as most."""
+    extents = Counter(row.extent for row in rows)
+    usual = max(extents, key=lambda extent: (extents[extent], extent))
+    return next((row for row in rows if row.extent >= usual and 2 * sum(map(bool, row.cells)) > usual), rows[0])
+
+
+def looks_like_data(first: Row, rows: list[Row]) -> bool:
+    """Whether the first row has a number wherever the rows below have one, so that it is no header."""
+    if first.cells[: first.extent] == [str(index) for index in range(first.extent)]:
+        return False  # the names that pandas gives by default
+    below = list(islice((row for row in rows if row.line > first.line), 20))
+    numeric = [
+        cell
+        for index, cell in enumerate(first.cells)
+        if cell and 2 * sum(is_number(row.cells[index]) for row in below if index < len(row.cells)) >= len(below)
+    ]
+    return bool(numeric) and all(map(is_number, numeric))
+
+
+def _count_names(row: Row, expected: Collection[str]) -> int:
+    if not expected:
+        return 0
+    return len({name_key(cell.lstrip("# ")) for cell in row.cells} & {name_key(name.lstrip("# ")) for name in expected})
