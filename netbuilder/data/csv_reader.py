@@ -127,7 +127,7 @@ def _body(rows: list[Row], has_header: bool, path: FilePath) -> list[Row]:
     opening = first.cells[0].casefold()
     body = []
     for row in rows[1:] if has_header else rows:
-        if width > 1 and row.cells[0].startswith("#") and len(row.cells) < width:
+        if width > 1 and row.cells[0].startswith(("#", "```")) and len(row.cells) < width:
             continue
         if has_header and row.cells[0].casefold() == opening and [name_key(c) for c in row.cells[:width]] == keys:
             continue

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from netbuilder.data.columns import CategoricalColumn, Column, NumericColumn, column_from_dict, column_to_dict, warn
 from netbuilder.data.csv_reader import read_csv
 from netbuilder.data.files import FilePath
-from netbuilder.data.numbers import MISSING
+from netbuilder.data.numbers import MISSING, is_number
 from netbuilder.data.table import Table, name_key
 from netbuilder.errors import ArgumentError, DataError, ShapeError, did_you_mean
 from netbuilder.runtime.limits import reserve
@@ -62,6 +62,7 @@ class TableEncoding:
         chosen = np.arange(len(table))[slice(None) if rows is None else np.asarray(rows)]
         if not chosen.size:
             raise ArgumentError("rows= chooses no row to learn from.")
+        _refuse_units_row(table)
         output = _fit_target(table, target, "classification" if target in forced else task, chosen)
         names = [name for name in table.columns if name != target and name not in ignored]
         inputs = tuple(column for name in names if (column := _fit_input(table, name, name in forced, chosen)))
@@ -168,6 +169,14 @@ def _numbers_or_none(table: Table, name: str) -> np.ndarray | None:
     if words < numbers:
         warn(f"{table._quote(name, text_rows[0])} is one of {words} words among numbers, so the column is categorical.")
     return None
+
+
+def _refuse_units_row(table: Table) -> None:
+    """Refuse a first row that has words in every column where the next rows have numbers."""
+    heads = [table.text(name)[:4] for name in table.columns]
+    tops = [cells[0] for cells in heads if len(cells) > 2 and all(map(is_number, cells[1:]))]
+    if len(tops) > 1 and not any(map(is_number, tops)) and any(top.lower() not in MISSING for top in tops):
+        raise DataError(f"{table.source}, line {table.lines[0]} looks like units or a second header. Remove it.")
 
 
 def _refuse_missing(table: Table, name: str, missing: np.ndarray) -> None:

@@ -10,7 +10,10 @@ import numpy as np
 
 MISSING = frozenset(["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--"])
 
-_SPELLINGS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2014": "-", "\u2019": "'", "\xa0": " ", "\u202f": " "})
+_FULL_WIDTH = {code + 0xFEE0: chr(code) for code in range(ord("!"), ord("~"))}
+_SPELLINGS = _FULL_WIDTH | str.maketrans(
+    {"\u2212": "-", "\u2013": "-", "\u2014": "-", "\u2019": "'", "\xa0": " ", "\u202f": " "}
+)
 _CURRENCY = re.compile(r" ?[$€£¥₹] ?")
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 _PLAIN_COLUMN = {".": re.compile(r"[0-9.eE+\-\n]*"), ",": re.compile(r"[0-9,eE+\-\n]*")}

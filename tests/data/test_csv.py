@@ -37,6 +37,8 @@ VARIANTS = {
     "aligned": CLEAN.replace("1.5,", '"1.5"  ,  ').encode(),
     "decomposed accents": CLEAN.replace("ü", "u\u0308").encode(),
     "joined files": CLEAN.replace("\n3", "\n\ufefflength,weight,city\n3").encode(),
+    "fenced": f"```csv\n{CLEAN}```\n".encode(),
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15").encode(),
     "savetxt": f"# {CLEAN}# the end\n".encode(),
 }
 

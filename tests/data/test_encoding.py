@@ -106,6 +106,7 @@ def test_columns_that_name_the_rows_are_left_out(table):
         ("x,y\n1,a\n2,\n3,b\n", "line 3, column 'y'.*target missing"),
         ("x,y\n1,1.5\n2,NaN\n3,2\n", "line 3, column 'y'.*target missing"),
         ("x,y\n1,a\n2,a\n", "'a' in every row"),
+        ("w,x,y\nkg,cm,\n1,2,a\n3,4,b\n", "line 2 looks like units"),
         ("y\na\nb\n", "no column to predict 'y' from"),
     ],
 )
