@@ -1,0 +1,125 @@
+"""PyTorch as its experts run it on a CPU: functional calls, fused optimizers, channels last, denormals flushed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks import layers
+from benchmarks.engines import Engine, Interpreter, UnsupportedError
+from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, Workload
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+class Net(Interpreter):
+    def __init__(self, workload: Workload) -> None:
+        self.layers = workload.layers
+        self.params = {name: _tensor(value).requires_grad_() for name, value in workload.parameters().items()}
+        norms = [layer for layer in layers.walk(self.layers) if isinstance(layer, layers.BatchNorm)]
+        self.statistics = {layer.name: (torch.zeros(layer.channels), torch.ones(layer.channels)) for layer in norms}
+
+    def logits(self, batch: dict[str, Tensor]) -> Tensor:
+        return self.apply(self.layers, batch.get("data", batch))
+
+    def loss(self, batch: dict[str, Tensor]) -> Tensor:
+        return functional.cross_entropy(self.logits(batch), batch["label"])
+
+    def dense(self, layer: layers.Dense, x: Tensor) -> Tensor:
+        rows = x if x.ndim == 2 else x.flatten(1)
+        return functional.linear(rows, self.params[f"{layer.name}_w"], self.params[f"{layer.name}_b"])
+
+    def conv(self, layer: layers.Conv, x: Tensor) -> Tensor:
+        weight, bias = self.params[f"{layer.name}_w"], self.params.get(f"{layer.name}_b")
+        return functional.conv2d(x, weight, bias, layer.stride, layer.pad)
+
+    def batch_norm(self, layer: layers.BatchNorm, x: Tensor) -> Tensor:
+        scale, bias = self.params[f"{layer.name}_s"], self.params[f"{layer.name}_b"]
+        return functional.batch_norm(x, *self.statistics[layer.name], scale, bias, training=torch.is_grad_enabled())
+
+    def relu(self, layer: layers.Relu, x: Tensor) -> Tensor:
+        return x.relu_()
+
+    def tanh(self, layer: layers.Tanh, x: Tensor) -> Tensor:
+        return x.tanh_()
+
+    def max_pool(self, layer: layers.MaxPool, x: Tensor) -> Tensor:
+        return functional.max_pool2d(x, 2)
+
+    def global_average_pool(self, layer: layers.GlobalAveragePool, x: Tensor) -> Tensor:
+        return functional.adaptive_avg_pool2d(x, 1)
+
+    def residual(self, layer: layers.Residual, x: Tensor) -> Tensor:
+        return self.apply(layer.body, x).add_(self.apply(layer.shortcut, x))
+
+    def embedding_bags(self, layer: layers.EmbeddingBags, batch: dict[str, Tensor]) -> Tensor:
+        sums = [
+            functional.embedding_bag(batch[f"ids{index}"], self.params[f"{layer.name}{index}"], mode="sum", sparse=True)
+            for index in range(layer.tables)
+        ]
+        return torch.cat(sums, 1)
+
+
+def _optimizer(workload: Workload, params: list[Tensor]) -> torch.optim.Optimizer:
+    if workload.optimizer == "momentum":
+        return torch.optim.SGD(params, workload.rate, momentum=MOMENTUM, fused=True)
+    if workload.optimizer == "adagrad":  # the fused form takes no sparse gradient
+        return torch.optim.Adagrad(params, workload.rate, eps=ADAGRAD_EPSILON, fused=not workload.is_sparse)
+    adam = torch.optim.Adam(params, workload.rate, fused=True)
+    for param in params:  # Caffe2's first step has t = 2
+        adam.state[param].update(
+            step=torch.tensor(1.0), exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param)
+        )
+    return adam
+
+
+class Eager(Engine):
+    version = str(torch.__version__)
+
+    def __init__(self, workload: Workload, threads: int) -> None:
+        super().__init__(workload, threads)
+        torch.set_flush_denormal(True)
+        torch.set_num_threads(threads)
+        torch.sparse.check_sparse_tensor_invariants.disable()
+        self.net = Net(workload)
+        self.loss: Any = self.net.loss
+        self.optimizer = _optimizer(workload, list(self.net.params.values()))
+        arrays = workload.data()
+        data = {name: _tensor(array.astype(np.int64) if name == "label" else array) for name, array in arrays.items()}
+        self.batches = workload.batches(data)
+        self.row = {name: tensor[:1] for name, tensor in data.items()}
+
+    def step(self, index: int) -> float:
+        return self._update(self.batches[index]).item()
+
+    def train(self, epochs: int) -> None:
+        for batch in self.batches * epochs:
+            self._update(batch)
+
+    def predict(self) -> object:
+        with torch.inference_mode():
+            return self.net.logits(self.row)
+
+    def _update(self, batch: dict[str, Tensor]) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.loss(batch)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
+class Compiled(Eager):
+    """The forward and backward passes each as one compiled graph."""
+
+    def __init__(self, workload: Workload, threads: int) -> None:
+        if workload.is_sparse:
+            raise UnsupportedError("compiles no sparse gradient")
+        super().__init__(workload, threads)
+        self.loss = torch.compile(self.net.loss, fullgraph=True, dynamic=False)

@@ -1,0 +1,14 @@
+"""A suite is a function from `Settings` to a `Report`. Listing it here puts it on the command line."""
+
+from collections.abc import Callable
+
+from benchmarks.report import Report
+from benchmarks.settings import Settings
+from benchmarks.suites.latency import latency
+from benchmarks.suites.scaling import growth, threads
+from benchmarks.suites.startup import startup
+from benchmarks.suites.steps import steps
+
+SUITES: dict[str, Callable[[Settings], Report]] = {
+    suite.__name__: suite for suite in (steps, latency, threads, growth, startup)
+}

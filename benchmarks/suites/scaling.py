@@ -1,0 +1,67 @@
+"""How the time changes with more threads, and with ten times the work."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.engines import ENGINES
+from benchmarks.process import Worker, time_in_turns
+from benchmarks.report import Report
+from benchmarks.settings import Settings
+from benchmarks.workloads import WORKLOADS, make_workload
+
+_GROWTH = 10
+_GROWING = {"steps": "rows", "depth": "layers", "table_rows": "rows in each table"}
+
+
+def threads(settings: Settings) -> Report:
+    """A step on one thread and on all of them."""
+    headings = {"before": "1 thread, µs", "after": f"{settings.threads} threads, µs", "ratio": "speed-up"}
+    report = Report("Threads", {"workload": "workload", "label": "engine", **headings, "note": "note"})
+    for workload in settings.choose_workloads(["wide", "lenet", "resnet"]):
+        for engine in settings.choose_engines(["netbuilder"]):
+            row = _compare(engine, workload, replace(settings, threads=1), settings, whole_run=False)
+            report.rows.append({**row, "ratio": row["after"] and row["before"] / row["after"]})
+    return report
+
+
+def growth(settings: Settings) -> Report:
+    """Ten times the rows or layers, planning included, and a step with ten times the embedding table."""
+    headings = {"grown": f"{_GROWTH} times the", "before": "before, µs", "after": "after, µs", "ratio": "ratio"}
+    report = Report("Growth", {"workload": "workload", "label": "engine", **headings, "note": "note"})
+    for workload in settings.choose_workloads(["mlp", "recsys"]):
+        sizes = {name: p.default for name, p in inspect.signature(WORKLOADS[workload]).parameters.items()}
+        sizes.update(settings.sizes_for(workload))
+        sizes["steps"] = make_workload(workload, sizes).steps
+        for size in (size for size in _GROWING if size in sizes):
+            grown = replace(settings, sizes={**sizes, size: sizes[size] * _GROWTH})
+            for engine in settings.choose_engines(["netbuilder"]):
+                row = _compare(engine, workload, settings, grown, whole_run=size != "table_rows")
+                ratio = row["after"] and row["after"] / row["before"]
+                report.rows.append({**row, "grown": _GROWING[size], "ratio": ratio})
+    return report
+
+
+def _compare(engine: str, workload: str, first: Settings, second: Settings, whole_run: bool) -> dict[str, Any]:
+    """The microseconds of a step, or of building, planning and one epoch, under two settings."""
+    with Worker(engine, workload, first) as before, Worker(engine, workload, second) as after:
+        pair = (before, after)
+        for worker in pair:
+            worker.call("warm_up")
+        if whole_run:
+            times = {worker: worker.call("time_whole_run") for worker in pair}
+        else:
+            times = {
+                worker: time / worker.workload.steps for worker, time in time_in_turns(pair, "epoch", first).items()
+            }
+    problem = before.problem or after.problem
+    return {
+        "workload": first.title_of(workload),
+        "label": ENGINES[engine].label,
+        "before": None if problem else times[before] * 1e6,
+        "after": None if problem else times[after] * 1e6,
+        "note": problem,
+        "failed": before.has_failed or after.has_failed,
+    }
