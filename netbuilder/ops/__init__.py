@@ -1,5 +1,24 @@
 """Operators: small functions over the primitives, one file for each family. Importing a family registers it."""
 
+from netbuilder.ops import (  # noqa: F401  # noqa: F401
+    activations,
+    arithmetic,
+    convolution,
+    derived,
+    elementwise,
+    fills,
+    indexing,
+    joining,
+    linear,
+    losses,
+    metrics,
+    normalization,
+    pooling,
+    python,
+    reductions,
+    segments,
+    shapes,
+)
 from netbuilder.ops.registry import OpContext, OperatorSchema, UnknownOperatorError, lookup, operator, operator_names
 
 __all__ = ["OpContext", "OperatorSchema", "UnknownOperatorError", "lookup", "operator", "operator_names"]
