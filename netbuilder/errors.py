@@ -36,6 +36,16 @@ class MissingOptimizerError(ModelError):
     """A parameter has a gradient, but neither a context nor a fallback gave it an optimizer."""
 
 
+class UsageError(NetBuilderError, AssertionError, TypeError, ValueError):
+    """A call breaks a rule of the API. Caffe2 asserts in most of these places."""
+
+
+class MissingBlobError(NetBuilderError, RuntimeError, KeyError, ValueError):
+    """A blob or a net of this name does not exist, or holds no value yet."""
+
+    __str__ = RuntimeError.__str__  # KeyError would put the message in quotes.
+
+
 class CompileError(NetBuilderError, RuntimeError):
     """A kernel cannot be built for this machine."""
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from netbuilder.errors import ArgumentError
 
 _MISMATCH = object()
@@ -88,6 +90,10 @@ def _convert(value: Any, wanted: Any) -> Any:
 
 
 def _convert_sequence(value: Any, container: Any, element: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "iub" or (value.dtype.kind == "f" and element is not int):
+            return value.ravel()  # Millions of weights must not become Python objects.
+        value = value.ravel().tolist()
     items = value if isinstance(value, list | tuple) else [value]
     options = _options(element)
     if element is not Any and not set(map(type, items)) <= set(options):

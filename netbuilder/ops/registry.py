@@ -65,6 +65,8 @@ class OpContext(Protocol):
     """The names of the output blobs; a variadic body returns `len(op.outputs)` values."""
     training: bool
     """False under `Trainer.predict` and `evaluate`. A recorded `is_test=1` is the body's own business."""
+    padded: bool
+    """True if the `ragged` inputs may end in padding: -1 for integers, else 0."""
     on_host: bool
     """True if the body was given arrays and not tensors."""
 
@@ -170,7 +172,7 @@ class OperatorSchema:
         least, most = self.input_range
         if count < least or (most is not None and count > most):
             expected = f"at least {least}" if most is None else str(least) if least == most else f"{least} to {most}"
-            raise ArgumentError(f"{self.name} takes {expected} input(s), but was given {count}.")
+            raise ArgumentError(f"The schema of {self.name} has {expected} input(s), but it was given {count}.")
 
     def warn_of_unknown(self, names: Iterable[str], stacklevel: int = 2) -> None:
         """Warn of each argument that neither netbuilder nor Caffe2 reads."""
@@ -181,22 +183,24 @@ class OperatorSchema:
                 message = f"{self.name} has no argument {name!r}, so it changes nothing."
                 warnings.warn(message + did_you_mean(name, self.arguments), NetBuilderWarning, stacklevel + 1)
 
-    def bind(self, arguments: Mapping[str, Any], *, complete: bool = True) -> dict[str, Any]:
-        """Check recorded arguments, and convert them to the body's keywords. `complete` demands the required ones."""
+    def check_refused(self, name: str, value: Any) -> None:
+        if name in self.refused and not (isinstance(self.refused, Mapping) and self.refused[name] == value):
+            raise ArgumentError(f"{self.name} does not support {name}={value!r:.60}. Leave the argument out.")
+
+    def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Check recorded arguments, and convert them to the body's keywords."""
         keywords = {}
         for name, value in arguments.items():
             if name in self.arguments:
                 parameter = self.arguments[name]
                 keywords[parameter.keyword] = parameter.convert(value, self.name)
             elif name in self.refused:
-                if not (isinstance(self.refused, Mapping) and self.refused[name] == value):
-                    raise ArgumentError(f"{self.name} does not support {name}={value!r}. Leave the argument out.")
+                self.check_refused(name, value)
             elif self.takes_any_argument and name not in ENGINE_HINTS and name not in self.ignored:
                 keywords[name] = value
-        if complete:
-            for name, parameter in self.arguments.items():
-                if parameter.required and name not in arguments:
-                    raise ArgumentError(f"{self.name} needs the argument {name!r}.")
+        for name, parameter in self.arguments.items():
+            if parameter.required and name not in arguments:
+                raise ArgumentError(f"{self.name} needs the argument {name!r}.")
         return keywords
 
 

@@ -1,0 +1,65 @@
+"""Nets, blob references, operators and their gradients: Caffe2's `core`."""
+
+from netbuilder.core.backward import IR
+from netbuilder.core.blob import BlobReference, GradientSlice, ScopedBlobReference, ScopedName, output_to_list
+from netbuilder.core.dag import get_op_ids_in_path, get_output_producers, get_ssa, get_undefined_blobs
+from netbuilder.core.devices import (
+    DataType,
+    DeviceOption,
+    GetGlobalInitArgs,
+    GlobalInit,
+    IsGPUDeviceType,
+    device_option_equal,
+)
+from netbuilder.core.gradient_registry import GradientRegistry
+from netbuilder.core.net import Net, get_net_name, net_name_prefix
+from netbuilder.core.operators import (
+    CreateOperator,
+    CreatePythonOperator,
+    IsOperator,
+    IsOperatorWithEngine,
+    RefreshRegisteredOperators,
+    role,
+    user_location,
+)
+from netbuilder.core.plan import ExecutionStep, Plan, execution_step, scoped_execution_step, to_execution_step
+from netbuilder.proto.caffe2_pb2 import Role
+from netbuilder.scope import DeviceScope, NameScope
+
+__all__ = [
+    "IR",
+    "BlobReference",
+    "CreateOperator",
+    "CreatePythonOperator",
+    "DataType",
+    "DeviceOption",
+    "DeviceScope",
+    "ExecutionStep",
+    "GetGlobalInitArgs",
+    "GlobalInit",
+    "GradientRegistry",
+    "GradientSlice",
+    "IsGPUDeviceType",
+    "IsOperator",
+    "IsOperatorWithEngine",
+    "NameScope",
+    "Net",
+    "Plan",
+    "RefreshRegisteredOperators",
+    "Role",
+    "ScopedBlobReference",
+    "ScopedName",
+    "device_option_equal",
+    "execution_step",
+    "get_net_name",
+    "get_op_ids_in_path",
+    "get_output_producers",
+    "get_ssa",
+    "get_undefined_blobs",
+    "net_name_prefix",
+    "output_to_list",
+    "role",
+    "scoped_execution_step",
+    "to_execution_step",
+    "user_location",
+]

@@ -1,0 +1,121 @@
+"""References to blobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from netbuilder import ops, scope
+from netbuilder.errors import UsageError
+from netbuilder.proto.values import Named
+
+if TYPE_CHECKING:
+    from netbuilder.core.net import Net
+
+
+class BlobReference(Named):
+    """A blob's full name, which name scopes leave alone. It equals and hashes as that string.
+
+    `blob.Relu([], "y")` records an operator in the blob's net, with the blob as its first input.
+    """
+
+    def __init__(self, name: str | bytes | BlobReference, net: Net | None = None) -> None:
+        self._name = name.decode() if isinstance(name, bytes) else str(name)
+        self._from_net = net
+        self.meta: dict[str, Any] = {}
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, BlobReference):
+            return self._name == other._name
+        return (
+            self._name.encode() == other if isinstance(other, bytes) else isinstance(other, str) and self._name == other
+        )
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __format__(self, spec: str) -> str:
+        return format(self._name, spec)
+
+    def __repr__(self) -> str:
+        return f'BlobReference("{self._name}")'
+
+    def __add__(self, suffix: str) -> BlobReference:
+        if not isinstance(suffix, str):
+            raise UsageError(f"Only a string can be added to the name {self._name!r}. To add blobs, use net.Add.")
+        return BlobReference(self._name + suffix, self._from_net)
+
+    def __radd__(self, prefix: str) -> BlobReference:
+        return BlobReference(prefix + self._name, self._from_net)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The name comes first, since a reference may be a key in a dict that its own net holds.
+        return type(self), (self._name,), vars(self)
+
+    def Net(self) -> Net | None:
+        """The net that made this reference."""
+        return self._from_net
+
+    def GetNameScope(self) -> str:
+        return self._name[: self._name.rfind("/") + 1]
+
+    def GetUnscopedName(self) -> str:
+        return self._name[self._name.rfind("/") + 1 :]
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        if op_type.startswith("_"):
+            raise AttributeError(op_type)
+        ops.lookup(op_type)
+        if self._from_net is None:
+            raise AttributeError(f"The blob {self._name!r} belongs to no net. Write net.{op_type}(blob, ...).")
+        record = getattr(self._from_net, op_type)
+
+        def chained(inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+            return record([self, *as_list(inputs)], *args, **kwargs)
+
+        return chained
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *ops.operator_names()})
+
+
+class GradientSlice(NamedTuple):
+    """A sparse gradient: row `indices[i]` of the parameter has the gradient `values[i]`."""
+
+    indices: Any
+    values: Any
+
+
+def ScopedName(name: str | bytes) -> str:
+    """`name` behind the current name scope."""
+    return scope.CurrentNameScope() + (name.decode() if isinstance(name, bytes) else name)
+
+
+def ScopedBlobReference(name: str | bytes, net: Net | None = None) -> BlobReference:
+    """A reference to `name` in the current name scope."""
+    return BlobReference(ScopedName(name), net)
+
+
+def as_list(blobs: Any) -> list[Any]:
+    """One blob, several or None, as a list."""
+    if blobs is None:
+        return []
+    return [blobs] if isinstance(blobs, str | bytes | BlobReference) or not isinstance(blobs, Iterable) else list(blobs)
+
+
+def full_names(blobs: Any) -> list[str]:
+    """The names that an operator records: strings get the name scope, and references do not."""
+    names = []
+    for blob in as_list(blobs):
+        if not isinstance(blob, str | bytes | BlobReference):
+            raise UsageError(f"A blob is a string or a BlobReference, not {type(blob).__name__} ({blob!r:.60}).")
+        names.append(str(blob) if isinstance(blob, BlobReference) else ScopedName(blob))
+    return names
+
+
+def output_to_list(op_output: Any) -> list[BlobReference]:
+    """What recording an operator returned, as a list."""
+    return as_list(op_output)

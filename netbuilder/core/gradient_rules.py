@@ -1,0 +1,125 @@
+"""The gradient operators of one forward operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from netbuilder.core.blob import GradientSlice
+from netbuilder.graph import NoGradientError
+from netbuilder.ops import derived, registry
+from netbuilder.proto.caffe2_pb2 import OperatorDef, Role
+from netbuilder.proto.values import arguments_of, make_argument
+
+Gradient = str | GradientSlice | None
+
+CUSTOM_RULES: dict[str, Callable[[OperatorDef, list[Any]], Any]] = {}
+"""Rules that users registered, by operator type. They win over derived ones."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What the rest of the net means for one operator's gradient."""
+
+    wanted: Collection[int]
+    """The inputs whose gradients somebody needs."""
+    overwritten: Collection[int]
+    """The inputs whose blobs hold another value at the end of the forward pass."""
+    later_twins: int = 0
+
+
+def backward_operator(
+    like: OperatorDef | None, type: str, inputs: Sequence[str], outputs: Sequence[str]
+) -> OperatorDef:
+    """An operator of the backward pass, on the device and at the user's line of `like`."""
+    op = OperatorDef(type=type, name="", input=inputs, output=outputs)
+    op.role = Role.BACKWARD
+    if like is not None:
+        op.location, op.caller = like.location, like.caller
+        if like.HasField("device_option"):
+            op.device_option.CopyFrom(like.device_option)
+    return op
+
+
+def differentiable_inputs(op: OperatorDef) -> list[int]:
+    """The places of the inputs to which the operator passes a gradient."""
+    if op.type in CUSTOM_RULES:
+        return list(range(len(op.input)))
+    where = f" (recorded at {op.location})" if op.location else ""
+    if op.is_gradient_op:
+        raise NoGradientError(
+            f"The loss depends on {op.type}{where}, and a gradient has no gradient. Use StopGradient."
+        )
+    schema = registry.lookup(op.type)
+    schema.check_input_count(len(op.input))
+    if schema.host and schema.gradient is None and schema.differentiable is not False and len(op.input):
+        raise NoGradientError(
+            f"The loss depends on {op.type}{where}, which has no gradient. Use StopGradient after it."
+        )
+    return [] if op.type == "StopGradient" else schema.differentiable_inputs(len(op.input), _arguments(op, schema))
+
+
+def _arguments(op: OperatorDef, schema: registry.OperatorSchema) -> dict[str, Any]:
+    return arguments_of(op) if callable(schema.differentiable) or schema.sparse_gradient else {}
+
+
+def gradient_of(
+    op: OperatorDef, seeds: Sequence[Gradient], situation: Situation
+) -> tuple[list[OperatorDef], list[Gradient]]:
+    """The operators that turn the gradients of the outputs into those of the inputs, and the names of the latter."""
+    if op.type in CUSTOM_RULES:
+        made, gradients = CUSTOM_RULES[op.type](op, list(seeds))
+        operators = [] if made is None else [made] if isinstance(made, OperatorDef) else list(made)
+        for each in operators:
+            each.role = Role.BACKWARD
+        return operators, [plain(gradient) for gradient in gradients]
+
+    places = range(len(op.input))
+    if op.type == "Sum" and len(op.output) == 1:
+        return [], [seeds[0] if place in situation.wanted else None for place in places]
+    sparse = _sparse_inputs(op, situation)
+    if op.type == "Gather" and sparse:
+        return [], [GradientSlice(op.input[1], seeds[0]), None]
+
+    wanted = sorted(situation.wanted)
+    names = {place: op.input[place] + ("_grad_values" if place in sparse else "_grad") for place in wanted}
+    derivation = derived.Derivation(
+        inputs=len(op.input),
+        outputs=len(op.output),
+        seeded=tuple(place for place, seed in enumerate(seeds) if seed is not None),
+        wanted=tuple(wanted),
+        sparse=tuple(sparse),
+        later_twins=situation.later_twins,
+        overwritten=int(bool(situation.overwritten)),
+    )
+    inputs = [*op.input, *op.output, *(str(seed) for seed in seeds if seed is not None)]
+    made = backward_operator(op, op.type + derived.SUFFIX, inputs, list(names.values()))
+    made.is_gradient_op = True
+    made.arg.extend([*op.arg, *(make_argument(*pair) for pair in derivation.to_arguments().items())])
+    made.vetted = len(made.arg)
+    return [made], [
+        GradientSlice(op.input[sparse[place]], names[place]) if place in sparse else names.get(place)
+        for place in places
+    ]
+
+
+def _sparse_inputs(op: OperatorDef, situation: Situation) -> dict[int, int]:
+    """The inputs that get a `GradientSlice`, with the inputs that are its indices."""
+    schema = registry.lookup(op.type)
+    arguments = _arguments(op, schema) if schema.sparse_gradient else {}
+    # On another axis, or with negative indices that wrap, the indices are not the numbers of rows.
+    if arguments.get("axis") or arguments.get("wrap_indices") or arguments.get("dense_gradient"):
+        return {}
+    return {
+        table: indices
+        for table, indices in schema.sparse_gradient.items()
+        if table in situation.wanted and table not in situation.overwritten and indices not in situation.overwritten
+    }
+
+
+def plain(gradient: Any) -> Gradient:
+    """A gradient with strings for its blob references."""
+    if isinstance(gradient, GradientSlice):
+        return GradientSlice(str(gradient.indices), str(gradient.values))
+    return None if gradient is None else str(gradient)
