@@ -8,12 +8,13 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 
 from netbuilder.data import layout
 from netbuilder.data.csv_writer import unescape
 from netbuilder.data.files import FilePath
 from netbuilder.data.layout import Row
+from netbuilder.data.numbers import is_number
 from netbuilder.data.table import Table, name_key
 from netbuilder.data.text import read_text
 from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
@@ -96,7 +97,7 @@ def _find_start(sample: list[Row], expected: Collection[str], header: bool | Non
 
 def _records(text: str, delimiter: str, line: int, path: FilePath) -> Iterator[Row]:
     """The rows from `line` on that are not empty."""
-    if delimiter != " ":  # columns aligned with spaces, which the parser forbids after a closing quote
+    if delimiter != " " and '" ' in text:  # columns aligned with spaces, which the parser forbids after a closing quote
         text = re.sub(rf'(?<!")" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     skipped = line - 1
     lines = islice(io.StringIO(text), skipped, None)
@@ -104,7 +105,7 @@ def _records(text: str, delimiter: str, line: int, path: FilePath) -> Iterator[R
     is_escaped = "'" in text or '="' in text
     try:
         for record in reader:
-            if any(cells := [cell.strip() for cell in record]):
+            if any(cells := list(map(str.strip, record))):
                 yield Row(line, [unescape(cell) for cell in cells] if is_escaped else cells)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -123,13 +124,13 @@ def _names(header: Row) -> list[str]:
 def _body(rows: list[Row], has_header: bool, path: FilePath) -> list[Row]:
     """The rows of data: no comments, and no header repeated where files were joined."""
     first = rows[0]
-    width, keys = first.extent, [name_key(cell) for cell in first.cells[: first.extent]]
-    opening = first.cells[0].casefold()
+    width, opening = first.extent, first.cells[0].casefold()
+    may_repeat = has_header and width > 1 and not all(map(is_number, filter(None, first.cells)))
     body = []
     for row in rows[1:] if has_header else rows:
         if width > 1 and row.cells[0].startswith(("#", "```")) and len(row.cells) < width:
             continue
-        if has_header and row.cells[0].casefold() == opening and [name_key(c) for c in row.cells[:width]] == keys:
+        if may_repeat and row.cells[0].casefold() == opening and _spelling(row) == _spelling(first):
             continue
         if len(row.cells) < width or any(row.cells[len(first.cells) :]):
             found = len(row.cells) if len(row.cells) < width else row.extent
@@ -145,16 +146,20 @@ def _body(rows: list[Row], has_header: bool, path: FilePath) -> list[Row]:
     return body
 
 
+def _spelling(row: Row) -> list[str]:
+    return [name_key(cell) for cell in row.cells[: row.extent]]
+
+
 def _columns(
     names: list[str], body: list[Row], line: int, path: FilePath, has_header: bool
 ) -> tuple[list[str], list[list[str]]]:
     """The names and cells of the columns that have either."""
     kept, columns = [], []
-    for index, name in enumerate(names):
-        cells = [row.cells[index] if index < len(row.cells) else "" for row in body]
+    transposed = zip_longest(*(row.cells for row in body), fillvalue="")
+    for index, (name, cells) in enumerate(zip(names, transposed, strict=False)):  # either may end in empty cells
         if name or any(cells):
             kept.append(name or (f"Unnamed: {index}" if has_header else f"column{index + 1}"))
-            columns.append(cells)
+            columns.append(list(cells))
     for name, count in Counter(kept).items():
         if count > 1:
             raise DataError(f"{path}, line {line}: {count} columns are named {name!r}. Give each a name of its own.")

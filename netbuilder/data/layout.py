@@ -48,14 +48,17 @@ def sample_rows(text: str, delimiter: str) -> list[Row]:
 
 def find_delimiter(text: str, expected: Collection[str]) -> str:
     """The delimiter that reveals the expected names, and then splits the most rows into equally many cells."""
+    keys = _keys(expected)
 
     def merit(delimiter: str) -> tuple[int, int]:
         rows = sample_rows(text, delimiter)
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-        return max((_count_names(row, expected) for row in rows), default=0), max(widths.values(), default=0)
+        return max((len(keys & _keys(row.cells)) for row in rows), default=0), max(widths.values(), default=0)
 
     merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
     best = max(merits, key=merits.__getitem__)
+    if best == "," and _is_one_column_of_numbers(sample_rows(text, ";")):
+        return ";"
     if merits[best][1]:
         return best
     spaced = sample_rows(text, " ")
@@ -64,9 +67,14 @@ def find_delimiter(text: str, expected: Collection[str]) -> str:
 
 
 def find_named_row(rows: list[Row], expected: Collection[str]) -> Row | None:
-    """The header, if the expected names give it away. A title may hold a name too, so the wider row wins."""
-    named = [row for row in rows if _count_names(row, expected)]
-    return max(named, key=lambda row: (_count_names(row, expected), sum(map(bool, row.cells))), default=None)
+    """The header, if the expected names give it away. A title above it or a value below may equal a name too."""
+    keys, start = _keys(expected), find_first_row(rows).line
+    named = [row for row in rows if keys & _keys(row.cells)]
+
+    def merit(row: Row) -> tuple[int, bool, bool]:
+        return len(keys & _keys(row.cells)), not any(map(is_number, row.cells)), row.line >= start
+
+    return max(named, key=merit, default=None)
 
 
 def find_first_row(rows: list[Row]) -> Row:
@@ -89,7 +97,12 @@ def looks_like_data(first: Row, rows: list[Row]) -> bool:
     return bool(numeric) and all(map(is_number, numeric))
 
 
-def _count_names(row: Row, expected: Collection[str]) -> int:
-    if not expected:
-        return 0
-    return len({name_key(cell.lstrip("# ")) for cell in row.cells} & {name_key(name.lstrip("# ")) for name in expected})
+def _is_one_column_of_numbers(rows: list[Row]) -> bool:
+    """Whether the commas are decimal marks: there is none in the one name, and only numbers follow it."""
+    lines = [";".join(row.cells) for row in rows]
+    has_name = bool(lines) and "," not in lines[0] and not is_number(lines[0])
+    return has_name and any("," in line for line in lines) and all(map(is_number, lines[1:]))
+
+
+def _keys(names: Collection[str]) -> set[str]:
+    return {name_key(name.removeprefix("# ")) for name in set(names)}

@@ -53,7 +53,9 @@ def parse_column(cells: Sequence[str], decimal: str) -> tuple[np.ndarray, list[i
     """A column's values, NaN where missing or text, and the rows that are text."""
     if _PLAIN_COLUMN[decimal].fullmatch("\n".join(cells)):
         try:
-            return np.array([float(cell.replace(",", ".") or "nan") for cell in cells]), []
+            if decimal == "," or "" in cells:
+                return np.array([float(cell.replace(",", ".") or "nan") for cell in cells]), []
+            return np.fromiter(map(float, cells), np.float64, len(cells)), []
         except ValueError:
             pass  # dates and dashes are made of the same characters
     parsed = {cell: parse_number(cell, decimal) for cell in set(cells)}

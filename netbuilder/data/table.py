@@ -96,15 +96,19 @@ class Table:
     def _decimal_mark(self, name: str) -> str:
         """The column's own evidence decides, then the rest of the file's. A true ambiguity is never guessed."""
         cells = self.text(name)
+        joined = "".join(cells)
+        if "." not in joined and "," not in joined:
+            return "."
         if mark := self._decimal or decimal_mark_of(cells):
             return mark
         row = next((row for row, cell in enumerate(cells) if is_ambiguous(cell)), None)
         if row is None:
             return "."
-        if self._delimiter != ";" and "," not in cells[row]:
-            return "," if self._marks_in_file == {","} else "."
         if len(self._marks_in_file) == 1:
             return next(iter(self._marks_in_file))
+        usual = "," if self._delimiter == ";" else "."  # semicolons are there to leave the comma to the numbers
+        if usual in cells[row]:
+            return usual
         raise DataError(
             f"{self._quote(name, row)} may have a decimal mark or a thousands separator, and nothing in the file "
             "shows which. Set the option decimal to '.' or ','."

@@ -74,7 +74,17 @@ def test_a_file_without_a_header_keeps_its_first_row(read):
         assert read("1.5,a\n2.5,b\n").numbers("column1").tolist() == [1.5, 2.5]
     assert read("a,x\nb,y\n", header=False).text("column2") == ["x", "y"]
     assert read("400,410\n1,2\n", header=True).columns == ("400", "410")
-    assert read("0,1\n5,2\n").columns == ("0", "1")
+    assert read("0,1\n5,2\n0,1\n").text("0") == ["5", "0"]
+
+
+@pytest.mark.parametrize("text", [",b,y\n0,a,y\n1,n,n\n", "y,\ny,1\nn,2\n", "Target,y\na,b,y\nq,r,y\ns,t,n\n"])
+def test_a_value_or_a_title_that_equals_an_expected_name_is_no_header(read, text):
+    assert read(text, columns=["y"]).text("y") == ["y", "n"]
+
+
+@pytest.mark.parametrize("text", ["a;b\n1,234;1\n2,500;2\n", "a\n1,234\n2,5\n", "a,b\n1.234,1\n2.500,2\n"])
+def test_the_delimiter_tells_the_decimal_mark_where_no_cell_does(read, text):
+    assert read(text).numbers("a").tolist() == [1.234, 2.5]
 
 
 def test_lines_count_titles_gaps_and_breaks_within_cells(read):
@@ -94,6 +104,7 @@ def test_lines_count_titles_gaps_and_breaks_within_cells(read):
         ("a,b\n1,2\nten,3\n", "line 3, column 'a': 'ten' is not a number"),
         ("a,b\n1,2\n1e999,3\n", "line 3, column 'a': '1e999' is infinite"),
         ("a;b\n1.5;2\n2,5;3\n", "line 3, column 'a': '2,5'"),
+        ('a,b\n"1,234",2\n', "line 2, column 'a': '1,234' may have a decimal mark"),
         ("a;b\n1.234;2\n", "line 2, column 'a': '1.234' may have a decimal mark"),
         ("a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: the text is not valid utf-8"),
         ("a,b\n1,2\n3,\0\n", "line 3: there is a NUL"),
