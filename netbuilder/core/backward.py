@@ -118,7 +118,7 @@ class _Sweep:
         signature = (op.type, tuple(op.input), tuple(op.output))
         schema = registry.find(op.type)
         seeded = [value in self.parts and not (schema and place in schema.state) for place, value in enumerate(writes)]
-        if any(seeded):
+        if any(seeded) or op.type == "ZeroGradient":
             if op.role in (Role.UPDATE, Role.GRADIENT_EDIT):
                 self.updated.update(value[0] for value in itertools.compress(writes, seeded))
             else:

@@ -44,7 +44,7 @@ def backward_operator(
 
 def differentiable_inputs(op: OperatorDef) -> list[int]:
     """The places of the inputs to which the operator passes a gradient."""
-    if op.type in CUSTOM_RULES:
+    if op.type in CUSTOM_RULES or op.type == "ZeroGradient":
         return list(range(len(op.input)))
     where = f" (recorded at {op.location})" if op.location else ""
     if op.is_gradient_op:
@@ -76,6 +76,8 @@ def gradient_of(
         return operators, [plain(gradient) for gradient in gradients]
 
     places = range(len(op.input))
+    if op.type == "ZeroGradient":
+        return [backward_operator(op, "ZerosLike", op.input, [op.input[0] + "_grad"])], [op.input[0] + "_grad"]
     if op.type == "Sum" and len(op.output) == 1:
         return [], [seeds[0] if place in situation.wanted else None for place in places]
     sparse = _sparse_inputs(op, situation)
@@ -109,11 +111,11 @@ def _sparse_inputs(op: OperatorDef, situation: Situation) -> dict[int, int]:
     schema = registry.lookup(op.type)
     arguments = _arguments(op, schema) if schema.sparse_gradient else {}
     # On another axis, or with negative indices that wrap, the indices are not the numbers of rows.
-    if arguments.get("axis") or arguments.get("wrap_indices") or arguments.get("dense_gradient"):
+    if op.type == "Gather" and any(arguments.get(name) for name in ("axis", "wrap_indices", "dense_gradient")):
         return {}
     return {
         table: indices
-        for table, indices in schema.sparse_gradient.items()
+        for table, indices in schema.sparse_inputs(len(op.input), arguments).items()
         if table in situation.wanted and table not in situation.overwritten and indices not in situation.overwritten
     }
 

@@ -6,6 +6,7 @@ arguments of X and a `Derivation`, and writes one gradient for each wanted input
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder import graph as g
+from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
 from netbuilder.ops.registry import operator
 
@@ -42,16 +44,24 @@ class Derivation:
         return {_PREFIX + name: value for name, value in vars(self).items() if value or name == "inputs"}
 
     @classmethod
-    def split(cls, arguments: Mapping[str, Any]) -> tuple[Derivation | None, dict[str, Any]]:
-        """The derivation among recorded arguments, if any, and the other arguments."""
-        if _PREFIX + "inputs" not in arguments:
-            return None, dict(arguments)
-        own = {
+    def split(cls, arguments: Mapping[str, Any], inputs: int, outputs: int) -> tuple[Derivation, dict[str, Any]]:
+        """The derivation and the other arguments of a gradient operator with so many inputs and outputs."""
+        own: dict[str, Any] = {
             name.removeprefix(_PREFIX): tuple(value) if isinstance(value, list) else value
             for name, value in arguments.items()
             if name.startswith(_PREFIX)
         }
-        return cls(**own), {name: value for name, value in arguments.items() if not name.startswith(_PREFIX)}
+        with contextlib.suppress(TypeError):
+            found = cls(**own)
+            if (found.inputs + found.outputs + len(found.seeded), len(found.wanted)) == (inputs, outputs):
+                return found, {name: value for name, value in arguments.items() if not name.startswith(_PREFIX)}
+        raise ArgumentError("its blobs no longer match its forward operator. Add the gradient operators again")
+
+
+@operator("ZerosLike", differentiable=False)
+def zeros_like(x: Tensor) -> Tensor:
+    """Zeros of the shape and type of `x`: the gradient that ZeroGradient gives it."""
+    return g.zeros_like(x)
 
 
 @operator("DensifyGradientSlice", differentiable=False, ragged=(0, 1))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["OpContext", "OperatorSchema", "UnknownOperatorError", "lookup", "operator", "operator_names"]
 
 Body = TypeVar("Body", bound=Callable[..., Any])
+SparseInputs = Mapping[int, int] | Callable[[int, Mapping[str, Any]], Mapping[int, int]]
 
 # Every operator accepts these, and they change nothing: they chose among Caffe2's implementations.
 ENGINE_HINTS = frozenset(
@@ -97,9 +98,6 @@ class OpContext(Protocol):
     def value(self, tensor: Tensor) -> np.ndarray:
         """The array behind an input that decides a shape. Plans are then cached by that value."""
 
-    def row_count(self, tensor: Tensor) -> Tensor | int:
-        """How many leading rows of a `ragged` input are real. The rest are padding: -1 for integers, else 0."""
-
     def expand(self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0) -> dict[str, Tensor]:
         """Expand a nested net on `blobs`, and return them together with all that it wrote.
 
@@ -119,7 +117,7 @@ class OperatorSchema:
     outputs: int | Callable[[int, Mapping[str, Any]], int] = 1
     host: bool = False
     differentiable: bool | Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] = True
-    sparse_gradient: Mapping[int, int] = field(default_factory=dict)
+    sparse_gradient: SparseInputs = field(default_factory=dict)
     gradient: Callable[..., Any] | None = None
     state: Sequence[int] = ()
     ragged: Sequence[int] = ()
@@ -168,6 +166,10 @@ class OperatorSchema:
         places = self.differentiable(inputs, arguments) if callable(self.differentiable) else self.differentiable
         return [place for place in places if place < inputs]
 
+    def sparse_inputs(self, inputs: int, arguments: Mapping[str, Any]) -> Mapping[int, int]:
+        """The places of the inputs that get a sparse gradient, each with the place of its indices."""
+        return self.sparse_gradient(inputs, arguments) if callable(self.sparse_gradient) else self.sparse_gradient
+
     def check_input_count(self, count: int) -> None:
         least, most = self.input_range
         if count < least or (most is not None and count > most):
@@ -212,7 +214,7 @@ def operator(
     outputs: int | Callable[[int, Mapping[str, Any]], int] = 1,
     host: bool = False,
     differentiable: bool | Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] = True,
-    sparse_gradient: Mapping[int, int] | None = None,
+    sparse_gradient: SparseInputs | None = None,
     gradient: Callable[..., Any] | None = None,
     state: Sequence[int] = (),
     ragged: Sequence[int] = (),
@@ -235,13 +237,13 @@ def operator(
         differentiable: False, the places of the inputs that get a gradient (`(0,)` leaves out labels), or a function
             `(input count, arguments)` that returns them.
         sparse_gradient: `{0: 1}` says that input 0 gets a `GradientSlice` whose indices are input 1. The derived
-            gradient must be `g.Rows` with one row for each index, in their order.
+            gradient must be `g.Rows` with one row for each index, in their order. It may be a function too.
         gradient: For a host operator: `gradient(inputs, outputs, output_gradients, **arguments)` returns one array
             or None for each input. It receives `op` if the body does. Tensor bodies use `g.custom_gradient`.
         state: The places of outputs that are running state. No gradient flows through them, and they are not
             written while training is off.
         ragged: The places of inputs whose first axis may arrive padded to a capacity, so that a changing number of
-            ids needs no new plan. The body asks `op.row_count` for the true number.
+            ids needs no new plan. `op.padded` tells the body when they do.
         ignored: Arguments that change nothing, and pass quietly.
         refused: Arguments that Caffe2 honours and this body does not. In a mapping, the value given passes.
     """

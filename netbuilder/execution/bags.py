@@ -1,0 +1,119 @@
+"""Pads bags of ids to a capacity, so that a number of ids that changes with each batch needs no new plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from netbuilder.execution.runner import Runner
+from netbuilder.execution.steps import Step, free_inputs
+from netbuilder.execution.store import Store
+
+_PATIENCE = 2
+"""So many different counts are planned exactly: a full batch and a last one are no reason to pad."""
+
+
+def _padded_outputs(step: Step) -> list[str]:
+    """The outputs that have a row for each id."""
+    if step.derivation is None:
+        in_place = {step.inputs[place] for place in step.schema.ragged if place < len(step.inputs)}
+        return [name for name in step.outputs if name in in_place]
+    places = (*step.derivation.sparse, *step.schema.ragged)
+    return [name for place, name in zip(step.derivation.wanted, step.outputs, strict=True) if place in places]
+
+
+def _trace(steps: Sequence[Step], fed: set[str]) -> tuple[dict[str, str], list[list[str]]] | None:
+    """For each blob that would be padded, the input whose count it has; and the inputs whose counts must agree.
+
+    None unless every ragged input of every step is padded, and nothing else reads a padded blob.
+    """
+    source = {name: name for name in fed}
+    groups = []
+    for step in steps:
+        ragged = [name for place, name in enumerate(step.inputs) if place in step.schema.ragged]
+        others = [name for place, name in enumerate(step.inputs) if place not in step.schema.ragged]
+        padded = _padded_outputs(step) if ragged else []
+        if any(name not in source for name in ragged) or any(name in source for name in others):
+            return None
+        if any(name in fed or (name in source and name not in padded) for name in step.outputs):
+            return None
+        if ragged:
+            groups.append([source[name] for name in ragged])
+            source.update(dict.fromkeys(padded, source[ragged[0]]))
+    return source, groups
+
+
+class BagPadding:
+    """Copies the fed ids of one net into padded blobs, and shows its padded results cut to their true length."""
+
+    def __init__(self, steps: Sequence[Step], store: Store, source: dict[str, str], groups: list[list[str]]) -> None:
+        self.steps, self.store, self.source = steps, store, source
+        self.fed = sorted(set(source.values()))
+        self.groups = [group for group in groups if len(set(group)) > 1]
+        self.seen: set[tuple[int, ...]] = set()
+        self.exact: Runner | None = None
+        self.padded: Runner | None = None
+        self.aliases: dict[str, str] = {}
+        self.capacities = dict.fromkeys(self.fed, 0)
+        self.is_active = False
+        self.version = -1
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], store: Store) -> BagPadding | None:
+        """None if the steps read no bags, or cannot take padding."""
+        ragged = {name for step in steps for place, name in enumerate(step.inputs) if place in step.schema.ragged}
+        fed = ragged.intersection(free_inputs(steps))
+        traced = _trace(steps, fed) if fed and not any(step.host and not step.inputs for step in steps) else None
+        return None if traced is None else cls(steps, store, *traced)
+
+    def prepare(self, runner: Runner) -> Runner:
+        """The runner for what is fed now."""
+        memory = self.store.memory
+        if self.version == memory.version and not self.is_active:
+            return runner
+        self.version, self.exact = memory.version, self.exact or runner
+        arrays = {name: memory.get(name) for name in self.fed}
+        counts = {name: len(x) for name, x in arrays.items() if x is not None and x.ndim and x.dtype.kind in "if"}
+        # Bad input takes the exact path, whose errors speak of the true shapes.
+        is_sound = len(counts) == len(arrays) and all(len({counts[name] for name in g}) == 1 for g in self.groups)
+        if is_sound and len(self.seen) <= _PATIENCE:
+            self.seen.add(tuple(counts.values()))
+        self.is_active = is_sound and len(self.seen) > _PATIENCE
+        chosen = self._padded_runner(self.exact) if self.is_active else self.exact
+        if self.is_active:
+            self._pad()
+        if chosen is not runner:
+            memory.put(chosen.clock.seed, memory[runner.clock.seed])
+            memory.put(chosen.clock.step, memory[runner.clock.step])
+        return chosen
+
+    def _padded_runner(self, exact: Runner) -> Runner:
+        if self.padded is None:
+            names = self.aliases = {name: exact.hidden(name, "padded") for name in self.source}
+            steps = [
+                s.renamed((names.get(x, x) for x in s.inputs), (names.get(x, x) for x in s.outputs)) for s in self.steps
+            ]
+            self.padded = Runner(steps, self.store, padded=True, also_keep=names.values())
+        return self.padded
+
+    def _pad(self) -> None:
+        memory = self.store.memory
+        for name in self.fed:
+            array = memory[name]
+            if not self.capacities[name] // 4 <= len(array) <= self.capacities[name]:
+                self.capacities[name] = len(array) + len(array) // 4 + 16
+            padded = memory.writable(self.aliases[name], (self.capacities[name], *array.shape[1:]), array.dtype)
+            padded[: len(array)] = array
+            padded[len(array) :] = -1 if np.issubdtype(array.dtype, np.integer) else 0
+
+    def publish(self) -> None:
+        memory = self.store.memory
+        for name, fed in self.source.items() if self.is_active else ():
+            if name != fed:
+                memory.borrow(name, memory[self.aliases[name]][: len(memory[fed])])
+
+    def close(self) -> None:
+        for runner in (self.exact, self.padded):
+            if runner is not None:
+                runner.close()

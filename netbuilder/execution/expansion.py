@@ -1,0 +1,178 @@
+"""Turns steps into tensors by calling their bodies. Nothing here has an effect."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder import graph as g
+from netbuilder.errors import ArgumentError, NetBuilderError, ShapeError
+from netbuilder.execution import reporting
+from netbuilder.execution.snapshot import snapshot
+from netbuilder.execution.steps import Step, is_hidden, visible
+from netbuilder.graph import Tensor
+from netbuilder.ops.derived import Derivation
+from netbuilder.proto.caffe2_pb2 import NetDef
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How steps are expanded."""
+
+    training: bool = True
+    key: Tensor | int = 0
+    """The random key of this run; each operator derives its own from it."""
+    first_row: Tensor | int = 0
+    padded: bool = False
+    """Whether the inputs that operators declare `ragged` may end in padding."""
+    value_of: Callable[[Tensor], np.ndarray] | None = None
+    """Gives the value of a tensor that decides a shape and is not constant."""
+    count: Tensor | int = 0
+    """The number of this run, for operators that have a seed of their own."""
+    skip_effects: bool = False
+    """Leave out host steps that write nothing. A gradient expands a nested net again, and must not print again."""
+
+
+class Context:
+    """The part of `OpContext` that is the same for tensors and on the host."""
+
+    def __init__(self, step: Step, mode: Mode) -> None:
+        self.step, self.mode = step, mode
+        self.type = step.schema.name
+        self.inputs, self.outputs = step.recorded
+        self.training, self.first_row = mode.training, mode.first_row
+        self.padded = mode.padded and bool(step.schema.ragged)
+        self.on_host = step.host
+
+    @property
+    def key(self) -> Tensor:
+        if self.step.stream is None:
+            raise ArgumentError("it needs the random numbers of its forward operator. Run both in one net")
+        if self.step.seed is not None:
+            return g.random_key(self.step.seed, self.mode.count)
+        return g.random_key(self.mode.key, self.step.stream)
+
+    def value(self, tensor: Any) -> np.ndarray:
+        value = g.static_value(tensor) if isinstance(tensor, Tensor) else np.asarray(tensor)
+        if value is not None:
+            return value
+        if self.mode.value_of is None:
+            raise ShapeError("a shape depends on the values of an input, which are not known here")
+        return self.mode.value_of(tensor)
+
+    def steps_of(self, net: Any) -> list[Step]:
+        net = net if isinstance(net, NetDef) else net.Proto()
+        return self.step.nested[id(net)] if id(net) in self.step.nested else snapshot(net.op)
+
+    def expand(self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0) -> dict[str, Tensor]:
+        mode = dataclasses.replace(
+            self.mode,
+            key=g.random_key(self.mode.key if self.step.stream is None else self.key, iteration),
+            count=g.random_key(self.mode.count, iteration),
+            skip_effects=self.mode.skip_effects or self.step.derivation is not None,
+            padded=False,
+        )
+        steps = self.steps_of(net)
+        if self.step.stream is None:
+            steps = [dataclasses.replace(step, stream=None) for step in steps]
+        return {name: x for name, x in expand(steps, blobs, mode).items() if not is_hidden(name)}
+
+    def call(self, function: Callable[..., Any], *inputs: Any) -> list[Any]:
+        """The results of the body, or of its gradient, as a list."""
+        extra = {"op": self} if self.step.schema.takes_context else {}
+        results = function(*inputs, **self.step.keywords, **extra)
+        return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
+
+    def forward(self, inputs: Sequence[Any]) -> list[Any]:
+        """One value for each recorded output."""
+        results = self.call(self.step.schema.body, *inputs)
+        if len(results) < len(self.outputs):
+            raise ArgumentError(f"it names {len(self.outputs)} outputs, but has {len(results)}")
+        return results[: len(self.outputs)]
+
+    def written(self, results: Sequence[Any]) -> dict[str, Any]:
+        """The results by name, without running state while training is off."""
+        step = self.step
+        frozen = () if self.training or step.derivation else step.schema.state
+        pairs = enumerate(zip(step.outputs, results, strict=True))
+        return {
+            name: value
+            for place, (name, value) in pairs
+            if value is not None and not (place in frozen and self.outputs[place] in self.inputs)
+        }
+
+
+def expand(steps: Iterable[Step], blobs: Mapping[str, Tensor], mode: Mode | None = None) -> dict[str, Tensor]:
+    """`blobs`, together with all that the steps write. None of them may be a host step."""
+    mode, blobs = mode or Mode(), dict(blobs)
+    for step in steps:
+        if step.host and mode.skip_effects and not step.outputs:
+            continue
+        if step.host:
+            raise ArgumentError(f"{step}: this operator runs in Python, so it cannot be part of a compiled block.")
+        for name in step.inputs:
+            if name not in blobs:
+                raise reporting.missing_input(step, name, blobs)
+        inputs = [blobs[name] for name in step.inputs]
+        try:
+            with g.origin(step):
+                written = _expand_step(Context(step, mode), inputs)
+        except reporting.BODY_FAULTS as error:
+            details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(step.inputs, inputs)
+            cause = error.__cause__ if isinstance(error, NetBuilderError) else error
+            raise reporting.blame(error, step, details) from cause
+        blobs.update(written)
+    return blobs
+
+
+def _expand_step(op: Context, inputs: list[Tensor]) -> dict[str, Tensor]:
+    step = op.step
+    results = op.forward(inputs) if step.derivation is None else _derive(op, step.derivation, inputs)
+    written = op.written(results)
+    for name, value in written.items():
+        if not isinstance(value, Tensor):
+            raise ShapeError(f"its body gave {type(value).__name__} for {visible(name)!r}, not a Tensor")
+    for name, recorded in zip(step.outputs, op.outputs, strict=False):
+        if name not in written and recorded in op.inputs:
+            written[name] = inputs[op.inputs.index(recorded)]
+    return written
+
+
+def _derive(op: Context, derivation: Derivation, given: list[Tensor]) -> list[Tensor]:
+    """Expand the forward operator again, and differentiate it. The compiler merges the two expansions."""
+    # Each input gets a node of its own: two may be one tensor, or one may be computed from another.
+    inputs = [g.identity(x) if place in derivation.wanted else x for place, x in enumerate(given[: derivation.inputs])]
+    results = op.forward(inputs)
+    outputs = [results[place] for place in derivation.seeded]
+    seeds = [
+        _fitted(seed, output, op.outputs[place])
+        for seed, output, place in zip(given[derivation.inputs :], outputs, derivation.seeded, strict=True)
+    ]
+    gradients = g.gradients(outputs, seeds, [inputs[place] for place in derivation.wanted])
+    indices = op.step.schema.sparse_inputs(derivation.inputs, op.step.arguments)
+    return [
+        _rows(gradient, inputs[place], inputs[indices[place]])
+        if place in derivation.sparse
+        else g.dense(gradient, inputs[place])
+        for place, gradient in zip(derivation.wanted, gradients, strict=True)
+    ]
+
+
+def _fitted(seed: Tensor, output: Tensor, name: str) -> Tensor:
+    if seed.shape != output.shape and (seed.size, output.size) != (1, 1):
+        raise ShapeError(f"{name!r} has the shape {output.shape}, but its gradient has {seed.shape}")
+    return seed.reshape(output.shape).astype(output.dtype)
+
+
+def _rows(gradient: g.Gradient, table: Tensor, indices: Tensor) -> Tensor:
+    """The values of a sparse gradient: one row for each of `indices`."""
+    shape = indices.shape + table.shape[1:]
+    if gradient is None:
+        return g.full(shape, 0, table.dtype)
+    if not isinstance(gradient, g.Rows) or gradient.indices.size != indices.size:
+        raise ShapeError("it declares a sparse gradient, but its body does not gather one row for each index")
+    return gradient.values.reshape(shape)

@@ -1,0 +1,98 @@
+"""Runs a step in Python, between two compiled segments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from netbuilder import graph as g
+from netbuilder.errors import NetBuilderError, ShapeError
+from netbuilder.execution import reporting
+from netbuilder.execution.expansion import Context, Mode
+from netbuilder.execution.steps import Step
+from netbuilder.execution.store import Store
+from netbuilder.ops import registry
+from netbuilder.ops.derived import Derivation
+
+if TYPE_CHECKING:
+    from netbuilder.execution.runner import Runner
+
+
+class HostStep(Context):
+    """A host step of one runner, and the `OpContext` that its body sees."""
+
+    def __init__(self, step: Step, runner: Runner) -> None:
+        super().__init__(step, Mode(runner.training, padded=runner.padded))
+        self.runner, self.blobs = runner, runner.store
+        self.state: dict[str, Any] = {}
+        self._nested: dict[int, tuple[Any, Runner]] = {}
+        # What a user's own function raises is theirs to catch, so it passes unchanged.
+        is_ours = step.schema is registry.find(step.schema.name) and step.schema.name != "Python"
+        self._faults = reporting.BODY_FAULTS if is_ours else ()
+
+    @property
+    def folder(self) -> str:
+        return self.blobs.folder
+
+    @property
+    def key(self) -> g.Tensor:
+        self.mode = self.runner.mode()
+        return g.constant(g.evaluate([super().key], self.blobs.memory)[0])
+
+    @property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(int(self.value(self.key)) % 2**64)
+
+    def execute(self) -> None:
+        step, store = self.step, self.blobs
+        inputs = [self._read(name) for name in step.inputs]
+        try:
+            results = self.forward(inputs) if step.derivation is None else self._backward(step.derivation, inputs)
+        except self._faults as error:
+            details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(step.inputs, inputs)
+            cause = error.__cause__ if isinstance(error, NetBuilderError) else error
+            raise reporting.blame(error, step, details) from cause
+        written = self.written(results)
+        # A result may be a view of a blob that an earlier result is about to overwrite.
+        values = [x.copy() if isinstance(x, np.ndarray) and len(written) > 1 else x for x in written.values()]
+        for name, value in zip(written, values, strict=True):
+            store[name] = np.asarray(value) if isinstance(value, int | float) else value
+
+    def _read(self, name: str) -> Any:
+        value = self.blobs.get(name)
+        if value is None:
+            raise reporting.missing_input(self.step, name, self.blobs)
+        if isinstance(value, np.ndarray):
+            value = value.view()
+            value.flags.writeable = False
+        return value
+
+    def _backward(self, derivation: Derivation, given: Sequence[Any]) -> list[Any]:
+        inputs, outputs = given[: derivation.inputs], given[derivation.inputs : derivation.inputs + derivation.outputs]
+        seeds = dict(zip(derivation.seeded, given[derivation.inputs + derivation.outputs :], strict=True))
+        filled = [seeds[place] if place in seeds else np.zeros_like(output) for place, output in enumerate(outputs)]
+        if self.step.schema.gradient is None:
+            raise g.NoGradientError("it has no gradient")
+        gradients, results = self.call(self.step.schema.gradient, inputs, outputs, filled), []
+        for place in derivation.wanted:
+            like = np.asarray(inputs[place])
+            gradient = np.zeros_like(like) if gradients[place] is None else np.asarray(gradients[place])
+            if place not in derivation.sparse and gradient.shape != like.shape and like.dtype.kind == "f":
+                raise ShapeError(f"{self.step}: {self.inputs[place]!r} is {like.shape}, its gradient {gradient.shape}.")
+            results.append(gradient.astype(like.dtype, copy=False) if like.dtype.kind == "f" else gradient)
+        return results
+
+    def run(self, net: Any, blobs: Mapping[str, Any]) -> dict[str, Any]:
+        if id(net) not in self._nested:
+            if id(net) not in self.step.nested:
+                self._nested = {key: pair for key, pair in self._nested.items() if key in self.step.nested}
+            store = Store(folder=self.folder, owner=self.blobs.owner)
+            self._nested[id(net)] = net, self.runner.nested(self.steps_of(net), store, int(self.value(self.key)))
+        runner = self._nested[id(net)][1]
+        for name in runner.inputs:
+            runner.store[name] = blobs.get(name)
+        runner.run()
+        written = {name: runner.store[name] for name in runner.outputs if name in runner.store}
+        return {**blobs, **{name: x.copy() if isinstance(x, np.ndarray) else x for name, x in written.items()}}

@@ -1,0 +1,178 @@
+"""Runs a list of steps against a store, as compiled segments with host steps between them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder import graph as g
+from netbuilder.compiler import Plan
+from netbuilder.execution.expansion import Mode
+from netbuilder.execution.host import HostStep
+from netbuilder.execution.reporting import explain
+from netbuilder.execution.segment import Segment
+from netbuilder.execution.snapshot import snapshot
+from netbuilder.execution.steps import HIDDEN, Step, aliases, free_inputs, is_hidden, prune, visible
+from netbuilder.execution.store import Store
+from netbuilder.proto.caffe2_pb2 import OperatorDef
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The names of the integer blobs, of one element each, that random numbers are keyed by."""
+
+    seed: str
+    step: str
+    first_row: str | None = None
+
+
+class Runner:
+    """Steps, ready to run again and again. Plans are made when shapes are first met.
+
+    Args:
+        keep: The blobs to store; all others are pruned or stay private. They are written at the very end of a run,
+            so a run that fails changes none. Without `keep`, every blob is stored as soon as its segment ends.
+        seed: Of the runner's own clock, which counts its runs; fresh entropy if None.
+        clock: Blobs that the caller advances, in place of the runner's own clock.
+        steady: Inputs that change only between calls of `refresh`.
+        padded: The inputs that operators declare `ragged` may end in padding.
+        also_keep: Hidden blobs to store, besides the named ones.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        store: Store,
+        keep: Iterable[str] | None = None,
+        training: bool = True,
+        seed: int | None = None,
+        threads: int | None = None,
+        steady: Collection[str] = (),
+        padded: bool = False,
+        clock: Clock | None = None,
+        also_keep: Collection[str] = (),
+    ) -> None:
+        self.store, self.training, self.threads, self.steady, self.padded = store, training, threads, steady, padded
+        self._prefix = f"{HIDDEN}runner {next(_serials)} "
+        self._own_clock = clock is None
+        self.clock = clock or Clock(self.hidden("seed"), self.hidden("step"))
+        if self._own_clock:
+            self.restart(seed)
+
+        kept = None if keep is None else {str(name) for name in keep}
+        steps = list(steps) if kept is None else prune(steps, kept)
+        self.inputs = free_inputs(steps)
+        written = dict.fromkeys(name for step in steps for name in step.outputs)
+        stored = {*also_keep, *(name for name in written if not is_hidden(name))} if kept is None else kept
+        self.outputs = [name for name in written if name in stored]
+        self._is_one_segment = bool(steps) and not any(step.host for step in steps)
+        self._parts = self._cut(steps if self._is_one_segment else self._made_private(steps, kept is not None))
+
+    def hidden(self, name: str, purpose: str = "") -> str:
+        """A name for a blob of this runner alone."""
+        return f"{self._prefix}{purpose}{name if is_hidden(name) else HIDDEN + name}"
+
+    def _made_private(self, steps: Sequence[Step], staged: bool) -> list[Step]:
+        """Let values cross host steps under names of our own: hidden ones always, and all if `staged`."""
+        last_host = max((place for place, step in enumerate(steps) if step.host), default=-1)
+        private: dict[str, str] = {}
+        renamed = []
+        for place, step in enumerate(steps):
+            inputs = [private.get(name, name) for name in step.inputs]
+            for name in step.outputs:
+                if place <= last_host and (staged or is_hidden(name)):
+                    private[name] = self.hidden(name)
+                else:
+                    private.pop(name, None)
+            renamed.append(step.renamed(inputs, [private.get(name, name) for name in step.outputs]))
+        commits = {private[name]: name for name in self.outputs if name in private}
+        return [*renamed, aliases(commits)] if commits else renamed
+
+    def _cut(self, steps: Sequence[Step]) -> list[Segment | HostStep]:
+        parts: list[Segment | HostStep] = []
+        wanted = set(self.outputs)
+        for is_host, group in itertools.groupby(reversed(steps), key=lambda step: step.host):
+            run = list(group)[::-1]
+            parts += [HostStep(step, self) for step in reversed(run)] if is_host else [Segment(run, wanted, self)]
+            wanted = wanted | set(free_inputs(run))
+        return parts[::-1]
+
+    def restart(self, seed: int | None = None) -> None:
+        """Set the runner's own clock to zero, with a new seed."""
+        self.seed = int.from_bytes(os.urandom(7), "little") if seed is None else seed
+        self.store[self.clock.seed] = np.int64((self.seed + 2**63) % 2**64 - 2**63)
+        self.store[self.clock.step] = np.int64(0)
+
+    def _scalar(self, name: str) -> g.Tensor:
+        held = self.store.memory[name]
+        return g.placeholder(name, held.shape, held.dtype).reshape(())
+
+    def mode(self) -> Mode:
+        step = self._scalar(self.clock.step)
+        first_row = 0 if self.clock.first_row is None else self._scalar(self.clock.first_row)
+        return Mode(
+            self.training, g.random_key(self._scalar(self.clock.seed), step), first_row, self.padded, count=step
+        )
+
+    def ticks(self, read: Collection[str]) -> dict[str, g.Tensor]:
+        """The result that advances our clock inside a plan, if that plan is the whole run and reads the clock."""
+        in_plan = self._own_clock and self._is_one_segment and self.clock.step in read
+        return {self.clock.step: self._scalar(self.clock.step) + 1} if in_plan else {}
+
+    def nested(self, steps: Sequence[Step], store: Store, seed: int) -> Runner:
+        """A runner for a net that one of our host steps runs."""
+        return Runner(steps, store, training=self.training, seed=seed, threads=self.threads)
+
+    def run(self, steps: int = 1) -> None:
+        """Run the whole list `steps` times."""
+        try:
+            for _ in range(steps):
+                for part in self._parts:
+                    part.execute()
+                if self._own_clock and not self._is_one_segment:
+                    self.store.memory[self.clock.step][...] += 1
+        except g.CheckError as error:
+            raise explain(error) from None
+
+    def plan(self) -> Plan | None:
+        """The one plan that does a whole run for the present shapes; None if Python has to take part in each."""
+        if not self._is_one_segment or not isinstance(segment := self._parts[0], Segment):
+            return None
+        if segment.ready is not None and segment.version == segment.memory.version:
+            return segment.ready
+        try:
+            variant = segment.select()
+        except g.CheckError as error:
+            raise explain(error) from None
+        return None if variant.guards or variant.moves else segment.plan(variant)
+
+    def refresh(self) -> None:
+        """Say that the steady inputs have changed."""
+        for part in self._parts:
+            for _, variant in part.variants if isinstance(part, Segment) else ():
+                if variant.plan is not None:
+                    variant.plan.refresh()
+
+    def close(self) -> None:
+        """Free the runner's own blobs. It cannot run after this."""
+        self.store.discard_all(self._prefix)
+        self._parts.clear()
+
+
+def initial_values(
+    operators: Iterable[OperatorDef], seed: int | None = None, given: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """All blobs after one run of an init net that may read `given`. Fills compile nothing."""
+    store = Store()
+    store.update(given or {})
+    runner = Runner(snapshot(operators), store, seed=seed)
+    runner.run()
+    runner.close()
+    return {visible(name): store[name] for name in store}

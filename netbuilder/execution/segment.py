@@ -1,0 +1,133 @@
+"""A run of steps that compiles into one plan, and the cache of its plans."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from netbuilder import graph as g
+from netbuilder.compiler import Plan, compile_plan
+from netbuilder.errors import ShapeError
+from netbuilder.execution import reporting
+from netbuilder.execution.expansion import expand
+from netbuilder.execution.steps import Step, free_inputs, visible
+from netbuilder.graph import Tensor
+from netbuilder.graph.sources import Placeholder
+from netbuilder.graph.tensor import toposort
+from netbuilder.runtime.limits import reserve
+
+if TYPE_CHECKING:
+    from netbuilder.execution.runner import Runner
+
+MAX_PLANS = 16
+"""For each segment. A plan holds an arena, so the least recently used one makes room."""
+
+
+@dataclass(eq=False)
+class Variant:
+    """A segment's graph for one set of shapes."""
+
+    results: dict[str, Tensor]
+    guards: list[tuple[Tensor, np.ndarray]]
+    """The tensors whose values decided shapes, with those values."""
+    moves: dict[str, str]
+    """Results that change the shape or type of an input are stored aside, and then moved."""
+    is_fill: bool
+    """It reads no blob, as a net that fills parameters does not."""
+    plan: Plan | None = None
+
+
+class Segment:
+    def __init__(self, steps: Sequence[Step], wanted: Collection[str], runner: Runner) -> None:
+        self.steps, self.runner, self.memory = steps, runner, runner.store.memory
+        self.inputs = free_inputs(steps)
+        self.outputs = [name for name in dict.fromkeys(x for step in steps for x in step.outputs) if name in wanted]
+        self.variants: list[tuple[Any, Variant]] = []
+        self.has_run = False
+        self.ready: Plan | None = None
+        """The plan that fits as long as the memory's version is `version`."""
+        self.version = -1
+
+    def execute(self) -> None:
+        if self.ready is not None and self.version == self.memory.version:
+            self.ready.run()
+            return
+        self.ready, variant = None, self.select()
+        if variant.is_fill and not self.has_run:
+            self._fill(variant)
+        else:
+            self.plan(variant).run()
+        for aside, name in variant.moves.items():
+            self.memory.put(name, self.memory[aside])
+        self.has_run = True
+        if not (variant.guards or variant.moves):
+            self.ready, self.version = variant.plan, self.memory.version
+
+    def _fill(self, variant: Variant) -> None:
+        """Most fills run once, and NumPy is done with them before a kernel could be compiled."""
+        for name, x in variant.results.items():
+            reserve(x.size * x.dtype.itemsize, f"The blob {visible(name)!r} of {x.origin}")
+        values = g.evaluate(list(variant.results.values()), self.memory)
+        for name in variant.results:
+            self.memory.put(name, values.pop(0))
+
+    def plan(self, variant: Variant) -> Plan:
+        if variant.plan is None:
+            variant.plan = compile_plan(variant.results, self.memory, self.runner.threads, self.runner.steady)
+        return variant.plan
+
+    def select(self) -> Variant:
+        """The variant for what the memory holds now."""
+        types = [(x.shape, x.dtype) for x in map(self._read, self.inputs)]
+        for index, (known, variant) in enumerate(self.variants):
+            if known == types and all(np.array_equal(self._evaluate(x), value) for x, value in variant.guards):
+                self.variants.insert(0, self.variants.pop(index))
+                return variant
+        self.variants = [(types, self._expand()), *self.variants[: MAX_PLANS - 1]]
+        return self.variants[0][1]
+
+    def _evaluate(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor.primitive, Placeholder):
+            return self.memory[tensor.primitive.name]
+        return g.evaluate([tensor], self.memory)[0]
+
+    def _read(self, name: str) -> np.ndarray:
+        value = self.runner.store.get(name)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+            return value
+        reader = next(step for step in self.steps if name in step.inputs)
+        if value is None:
+            raise reporting.missing_input(reader, name, self.runner.store)
+        held = "strings" if isinstance(value, np.ndarray | bytes) else f"a {type(value).__name__}"
+        raise ShapeError(f"{reader}: the blob {visible(name)!r} holds {held}, and this operator takes numbers.")
+
+    def _expand(self) -> Variant:
+        guards: list[tuple[Tensor, np.ndarray]] = []
+
+        def value_of(tensor: Tensor) -> np.ndarray:
+            if any(
+                node.primitive.is_variable and type(node.primitive) is not Placeholder for node in toposort([tensor])
+            ):
+                raise ShapeError("a shape depends on a value that changes inside a loop or a branch")
+            guards.append((tensor, self._evaluate(tensor).copy()))
+            return guards[-1][1]
+
+        inputs = {name: g.placeholder(name, self.memory[name].shape, self.memory[name].dtype) for name in self.inputs}
+        blobs = expand(self.steps, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
+        results, moves = {}, {}
+        for name in self.outputs:
+            result, before = blobs.get(name), inputs.get(name)
+            if result is None or result is before:
+                continue
+            if before is not None and (before.shape, before.dtype) != (result.shape, result.dtype):
+                aside = self.runner.hidden(name, "aside")
+                moves[aside], name = name, aside
+            results[name] = result
+        nodes = toposort([*results.values(), *(tensor for tensor, _ in guards)])
+        read = {node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder)}
+        results.update(self.runner.ticks(read))
+        return Variant(results, guards, moves, is_fill=read.isdisjoint(self.inputs))

@@ -1,0 +1,164 @@
+"""Freezes recorded operators into steps, and ties each gradient operator to the values that its forward one read."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from netbuilder import graph as g
+from netbuilder.errors import ArgumentError, NetBuilderError
+from netbuilder.execution.reporting import blame
+from netbuilder.execution.steps import HIDDEN, Step, aliases
+from netbuilder.ops import derived, registry
+from netbuilder.proto import caffe2_pb2
+from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
+from netbuilder.proto.values import arguments_of
+
+MAX_NESTING = 32
+
+Signature = tuple[str, tuple[str, ...], tuple[str, ...]]
+"""An operator's type, inputs and outputs."""
+
+
+def require_cpu(option: caffe2_pb2.DeviceOption) -> None:
+    if option.device_type not in (caffe2_pb2.CPU, caffe2_pb2.MKLDNN, caffe2_pb2.IDEEP):
+        raise ArgumentError(
+            f"netbuilder runs on the CPU alone, and device type {option.device_type} is a GPU or another device. "
+            "Use core.DeviceOption(caffe2_pb2.CPU), or no device option."
+        )
+
+
+def snapshot(
+    operators: Iterable[OperatorDef], earlier: Mapping[Signature, Sequence[str]] | None = None, depth: int = 0
+) -> list[Step]:
+    """Checked steps that later edits of the operators do not reach.
+
+    Where a blob is overwritten before a gradient needs it, a step is added that keeps it under a hidden name.
+    `earlier` names the blobs that hold the inputs of forward operators that are not in the list, but have run.
+    """
+    if depth > MAX_NESTING:
+        raise ArgumentError(f"Nets are nested more than {MAX_NESTING} deep.")
+    linker = _Linker(earlier or {})
+    for op in operators:
+        try:
+            linker.add(op, depth)
+        except NetBuilderError as error:
+            names = (tuple(op.input), tuple(op.output))
+            raise blame(error, Step(op.type, *names, _SEED, location=op.location, recorded=names)) from None
+    return linker.finish()
+
+
+def _ones(loss: g.Tensor) -> g.Tensor:
+    """The seed of a loss is recorded as a float32 fill, as in Caffe2; a float64 loss needs a float64 one."""
+    return g.ones_like(loss) if loss.dtype.kind == "f" else g.full(loss.shape, 1.0)
+
+
+_SEED = registry.OperatorSchema("ConstantFill", _ones)
+
+
+def _stream(outputs: Sequence[str], occurrence: int) -> int:
+    """From names, so that adding a layer leaves the numbers of the others as they were."""
+    digest = hashlib.blake2b(repr((tuple(outputs), occurrence)).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
+
+
+def _nets_among(arguments: Mapping[str, Any]) -> list[NetDef]:
+    lists = [value if isinstance(value, list) else [value] for value in arguments.values()]
+    return [net for items in lists if items and isinstance(items[0], NetDef) for net in items]
+
+
+class _Linker:
+    def __init__(self, earlier: Mapping[Signature, Sequence[str]]) -> None:
+        self.earlier = earlier
+        self.steps: list[Step] = []
+        self.places: dict[Signature, list[int]] = defaultdict(list)
+        self.last_write: dict[str, int] = {}
+        self.occurrences: Counter[tuple[str, ...]] = Counter()
+        self.kept: dict[int, dict[str, str]] = defaultdict(dict)
+        """For each place, the blobs to keep in front of it."""
+
+    def add(self, op: OperatorDef, depth: int) -> None:
+        require_cpu(op.device_option)
+        arguments = arguments_of(op)
+        if op.type.endswith(derived.SUFFIX) and "derived_inputs" in arguments:
+            step = self._gradient(op, arguments, depth)
+        else:
+            step = self._forward(op, op.type, (tuple(op.input), tuple(op.output)), arguments, depth)
+            self.places[op.type, *step.recorded].append(len(self.steps))
+            self.occurrences[step.outputs] += 1
+        self.last_write.update(dict.fromkeys(step.outputs, len(self.steps)))
+        self.steps.append(step)
+
+    def _forward(self, op: OperatorDef, type: str, names: Any, arguments: dict[str, Any], depth: int) -> Step:
+        inputs, outputs = names
+        is_seed = type == "ConstantFill" and len(inputs) == 1 and arguments == {"value": 1.0}
+        if is_seed and outputs == (inputs[0] + derived.SEED_SUFFIX,):
+            return Step(type, inputs, outputs, _SEED, Role.BACKWARD, op.location, recorded=names)
+        schema = registry.lookup(type)
+        schema.check_input_count(len(inputs))
+        schema.warn_of_unknown(arg.name for arg in op.arg[op.vetted :] if arg.name in arguments)
+        if _nets_among(arguments):
+            arguments = copy.deepcopy(arguments)
+        nested = {id(net): snapshot(net.op, depth=depth + 1) for net in _nets_among(arguments)}
+        return Step(
+            type,
+            inputs,
+            outputs,
+            schema,
+            role=Role.BACKWARD if op.is_gradient_op else op.role,
+            location=op.location,
+            host=schema.host or any(step.host for steps in nested.values() for step in steps),
+            arguments=arguments,
+            keywords=schema.bind(arguments),
+            recorded=names,
+            stream=_stream(outputs, self.occurrences[outputs]),
+            seed=op.device_option.random_seed if op.device_option.HasField("random_seed") else None,
+            nested=nested,
+        )
+
+    def _gradient(self, op: OperatorDef, arguments: dict[str, Any], depth: int) -> Step:
+        derivation, arguments = derived.Derivation.split(arguments, len(op.input), len(op.output))
+        count, blobs = derivation.inputs, tuple(op.input)
+        inputs, outputs = blobs[:count], blobs[count : count + derivation.outputs]
+        signature = (op.type.removesuffix(derived.SUFFIX), inputs, outputs)
+        if len(places := self.places.get(signature, [])) > derivation.later_twins:
+            place = places[-1 - derivation.later_twins]
+            forward = self.steps[place]
+            sources = [self._value_at(place, name) for name in inputs]
+            sources += [self._value_at(place + 1, name) for name in outputs if forward.schema.host]
+        else:
+            forward = self._forward(op, signature[0], (inputs, outputs), arguments, depth)
+            if signature not in self.earlier:
+                if derivation.overwritten:
+                    raise ArgumentError(
+                        "it needs a value that the forward pass overwrites. Run both passes in one net, or give the "
+                        "operator that works in place another output name"
+                    )
+                forward = dataclasses.replace(forward, stream=None)
+            sources = [*self.earlier.get(signature, inputs), *(outputs if forward.schema.host else ())]
+        return dataclasses.replace(
+            forward,
+            type=op.type,
+            inputs=(*sources, *blobs[count + derivation.outputs :]),
+            outputs=tuple(op.output),
+            role=Role.BACKWARD,
+            host=forward.schema.host,
+            derivation=derivation,
+        )
+
+    def _value_at(self, place: int, name: str) -> str:
+        """The name that now holds what `name` held in front of the step at `place`."""
+        if self.last_write.get(name, -1) < place:
+            return name
+        return self.kept[place].setdefault(name, f"{HIDDEN}{place}{HIDDEN}{name}")
+
+    def finish(self) -> list[Step]:
+        steps = []
+        for place, step in enumerate(self.steps):
+            steps += [aliases({name: hidden}, step.role) for name, hidden in self.kept.get(place, {}).items()]
+            steps.append(step)
+        return steps

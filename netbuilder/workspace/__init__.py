@@ -1,0 +1,119 @@
+"""Caffe2's `workspace`: blobs by name, and the nets that run on them. Feeding and fetching copy."""
+
+from netbuilder.core import GlobalInit
+from netbuilder.proto import caffe2_pb2
+from netbuilder.workspace import native as C
+from netbuilder.workspace.current import (
+    BenchmarkNet,
+    BenchmarkNetOnce,
+    Blobs,
+    CreateBlob,
+    CreateNet,
+    CurrentWorkspace,
+    DeserializeBlob,
+    FeedBlob,
+    FetchBlob,
+    FetchBlobs,
+    GetBlobSizeBytes,
+    GetNameScope,
+    GetNetName,
+    HasBlob,
+    Nets,
+    RegisteredOperators,
+    ResetBlob,
+    ResetWorkspace,
+    RootFolder,
+    RunNet,
+    RunNetOnce,
+    RunOperatorMultiple,
+    RunOperatorOnce,
+    RunOperatorsOnce,
+    RunPlan,
+    RunPlanInBackground,
+    SerializeBlob,
+    StringifyBlobName,
+    StringifyNetName,
+    StringifyProto,
+    SwitchWorkspace,
+    WorkspaceGuard,
+    Workspaces,
+    blobs,
+)
+from netbuilder.workspace.immediate import (
+    FeedImmediate,
+    FetchImmediate,
+    ImmediateBlobs,
+    IsImmediate,
+    RunOperatorImmediate,
+    StartImmediate,
+    StopImmediate,
+)
+from netbuilder.workspace.inference import InferShapesAndTypes
+from netbuilder.workspace.predictor import Predictor
+from netbuilder.workspace.space import Workspace
+
+has_gpu_support = has_cuda_support = has_hip_support = False
+GpuDeviceType = caffe2_pb2.CUDA
+
+
+def NumGpuDevices() -> int:
+    """There are none: netbuilder runs on the CPU."""
+    return 0
+
+
+NumCudaDevices = NumGpuDevices
+
+__all__ = [
+    "BenchmarkNet",
+    "BenchmarkNetOnce",
+    "Blobs",
+    "C",
+    "CreateBlob",
+    "CreateNet",
+    "CurrentWorkspace",
+    "DeserializeBlob",
+    "FeedBlob",
+    "FeedImmediate",
+    "FetchBlob",
+    "FetchBlobs",
+    "FetchImmediate",
+    "GetBlobSizeBytes",
+    "GetNameScope",
+    "GetNetName",
+    "GlobalInit",
+    "GpuDeviceType",
+    "HasBlob",
+    "ImmediateBlobs",
+    "InferShapesAndTypes",
+    "IsImmediate",
+    "Nets",
+    "NumCudaDevices",
+    "NumGpuDevices",
+    "Predictor",
+    "RegisteredOperators",
+    "ResetBlob",
+    "ResetWorkspace",
+    "RootFolder",
+    "RunNet",
+    "RunNetOnce",
+    "RunOperatorImmediate",
+    "RunOperatorMultiple",
+    "RunOperatorOnce",
+    "RunOperatorsOnce",
+    "RunPlan",
+    "RunPlanInBackground",
+    "SerializeBlob",
+    "StartImmediate",
+    "StopImmediate",
+    "StringifyBlobName",
+    "StringifyNetName",
+    "StringifyProto",
+    "SwitchWorkspace",
+    "Workspace",
+    "WorkspaceGuard",
+    "Workspaces",
+    "blobs",
+    "has_cuda_support",
+    "has_gpu_support",
+    "has_hip_support",
+]

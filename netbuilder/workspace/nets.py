@@ -1,0 +1,90 @@
+"""A net that is ready to run in a workspace."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+
+from netbuilder import execution
+from netbuilder.core import Net
+from netbuilder.errors import ArgumentError, UsageError
+from netbuilder.execution.bags import BagPadding
+from netbuilder.execution.reporting import explained, missing_input
+from netbuilder.execution.snapshot import Signature, require_cpu
+from netbuilder.proto.caffe2_pb2 import NetDef
+
+_SLICE_SECONDS = 0.05
+
+
+def as_net_def(net: object) -> NetDef:
+    """The definition behind a `Net`, a `ModelHelper`, a `NetDef` or its bytes."""
+    if isinstance(net, NetDef):
+        return net
+    if isinstance(net, bytes):
+        return NetDef.FromString(net)
+    if isinstance(net, Net) or (hasattr(type(net), "Proto") and hasattr(net, "param_init_net")):
+        return net.Proto()  # type: ignore[attr-defined]
+    if type(net).__name__ == "NetDef":
+        return NetDef.FromString(net.SerializeToString())  # type: ignore[attr-defined]
+    raise UsageError(f"Expected a Net, a NetDef or its bytes, not {type(net).__name__} ({net!r:.60}).")
+
+
+class CreatedNet:
+    """A snapshot of a net's operators. It sees later feeds, and no later edits."""
+
+    def __init__(
+        self,
+        proto: NetDef,
+        store: execution.Store,
+        earlier: Mapping[Signature, Sequence[str]] | None = None,
+    ) -> None:
+        require_cpu(proto.device_option)
+        self.name, self.store = proto.name, store
+        self.seed = proto.device_option.random_seed if proto.device_option.HasField("random_seed") else None
+        self.steps = execution.snapshot(proto.op, earlier)
+        self.require_inputs()
+        self.runner = execution.Runner(self.steps, store, seed=self.seed)
+        self._bags = BagPadding.of(self.steps, store)
+
+    def require_inputs(self) -> None:
+        for name in execution.free_inputs(self.steps):
+            if name not in self.store:
+                raise missing_input(next(step for step in self.steps if name in step.inputs), name, self.store)
+
+    def declare_outputs(self) -> None:
+        """Make the blobs that the net writes exist, so that a net that reads them can be created."""
+        for name in self.runner.outputs:
+            if name not in self.store:
+                self.store[name] = None
+
+    def run(self, num_iter: int = 1) -> None:
+        """Run the net `num_iter` times."""
+        if num_iter == 1 and self._bags is None:
+            self.runner.run()
+        elif num_iter < 0:
+            raise ArgumentError(f"num_iter is {num_iter}, and cannot be negative.")
+        elif self._bags is not None and num_iter:
+            self.runner = self._bags.prepare(self.runner)
+            self._repeat(num_iter)
+            self._bags.publish()
+        elif num_iter:
+            self._repeat(num_iter)
+
+    def _repeat(self, count: int) -> None:
+        """Stay in compiled code, but come back often enough to feel Ctrl-C."""
+        plan = self.runner.plan() if count > 1 else None
+        if plan is None:
+            self.runner.run(count)
+            return
+        size = 1
+        with explained():
+            while count:
+                size, start = min(size, count), time.perf_counter()
+                plan.run(size)
+                count -= size
+                size *= 2 if time.perf_counter() - start < _SLICE_SECONDS / 2 else 1
+
+    def close(self) -> None:
+        self.runner.close()
+        if self._bags is not None:
+            self._bags.close()
