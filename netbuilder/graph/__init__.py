@@ -10,6 +10,7 @@ from netbuilder.graph.autodiff import (
     stop_gradient,
     straight_through,
 )
+from netbuilder.graph.control import cond, while_loop
 from netbuilder.graph.elementwise import (
     Operand,
     absolute,
@@ -76,6 +77,7 @@ from netbuilder.graph.indexing import (
 )
 from netbuilder.graph.ordering import argsort, cumsum, sort
 from netbuilder.graph.random import normal, random_key, uniform
+from netbuilder.graph.recurrence import scan
 from netbuilder.graph.reductions import argmax, argmin, matmul, mean, reduce
 from netbuilder.graph.reference import evaluate, static_value
 from netbuilder.graph.sources import arange, constant, full, ones_like, placeholder, zeros_like
@@ -131,6 +133,7 @@ __all__ = [
     "check",
     "clip",
     "concatenate",
+    "cond",
     "constant",
     "conv",
     "conv_transpose",
@@ -186,6 +189,7 @@ __all__ = [
     "relu",
     "reshape",
     "rint",
+    "scan",
     "scatter",
     "segment_ids",
     "segment_sum",
@@ -212,5 +216,6 @@ __all__ = [
     "uniform",
     "update_rows",
     "where",
+    "while_loop",
     "zeros_like",
 ]

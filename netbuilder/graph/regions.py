@@ -1,0 +1,183 @@
+"""What branches and loops share: the region of a graph that they record, and the closed body that they run.
+
+A region is the graph as the caller wrote it, and gradients are taken there, since a custom gradient may refer to any
+of its tensors. A body is a closed copy with only the arithmetic left. `differentiable` ties the two together.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from netbuilder.graph.autodiff import Gradient, Identity, gradients, straight_through
+from netbuilder.graph.blocks import Block, Parameter, results, substitute
+from netbuilder.graph.indexing import Rows
+from netbuilder.graph.sources import Constant, Iota
+from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
+from netbuilder.graph.views import View
+
+
+def parameter(shape: Shape, dtype: np.dtype) -> Tensor:
+    return Tensor(Parameter(), (), shape, dtype)
+
+
+def types_of(tensors: Iterable[Tensor]) -> list[tuple[Shape, np.dtype]]:
+    return [(x.shape, x.dtype) for x in tensors]
+
+
+def describe(tensors: Iterable[Tensor]) -> str:
+    return ", ".join(f"{x.dtype} {x.shape}" for x in tensors) or "nothing"
+
+
+def operands(node: Tensor) -> Sequence[Tensor]:
+    """The inputs that the value of `node` needs; the others only receive gradients."""
+    return node.inputs[:1] if isinstance(node.primitive, Identity) else node.inputs
+
+
+def is_free(node: Tensor) -> bool:
+    """Whether `node` takes neither time nor memory of its own, so that it is better repeated than passed around."""
+    return isinstance(node.primitive, View | Identity | Constant | Iota)
+
+
+def postorder(roots: Sequence[Tensor], sources: Callable[[Tensor], Sequence[Tensor]]) -> Iterator[Tensor]:
+    """Each node after its `sources`, in an order that depends on the structure of the graph alone."""
+    seen = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending += [(node, True), *((x, False) for x in reversed(sources(node)))]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Body(Block):
+    """A block that equals any other of the same structure: a loop that its gradient expands again runs only once."""
+
+    @cached_property
+    def values(self) -> list[Tensor]:
+        """The parameters, then all other nodes."""
+        return list(dict.fromkeys([*self.parameters, *self.nodes]))
+
+    @cached_property
+    def _structure(self) -> tuple[Any, ...]:
+        number = {node: position for position, node in enumerate(self.values)}
+        steps = [(x.primitive, *map(number.get, x.inputs)) for x in self.values[len(self.parameters) :]]
+        return tuple(types_of(self.values)), tuple(steps), tuple(map(number.get, self.outputs))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Body) and self._structure == other._structure
+
+    def __hash__(self) -> int:
+        return hash(self._structure)
+
+
+def enclose(
+    outputs: Sequence[Tensor], parameters: Sequence[Tensor], is_inside: Callable[[Tensor], bool]
+) -> tuple[Body, list[Tensor], dict[Tensor, Tensor]]:
+    """Copy `outputs` into a body. Returns it, the tensors that its last parameters stand for, and each node's copy."""
+    copies = {x: parameter(x.shape, x.dtype) for x in parameters}
+    captured = []
+
+    def is_copied(node: Tensor) -> bool:
+        return not node.primitive.is_variable and (is_free(node) or is_inside(node))
+
+    for node in postorder(outputs, lambda node: operands(node) if is_copied(node) else ()):
+        if node in copies:
+            continue
+        if isinstance(node.primitive, Identity):
+            copies[node] = copies[node.inputs[0]]
+        elif is_copied(node):
+            copies[node] = node.with_inputs(copies[x] for x in node.inputs)
+        else:
+            copies[node] = parameter(node.shape, node.dtype)
+            captured.append(node)
+    body = Body(tuple(copies[x] for x in (*parameters, *captured)), tuple(copies[x] for x in outputs))
+    return body, captured, copies
+
+
+class Region:
+    """The nodes that a function made when it was called on fresh parameters.
+
+    With `hoist`, only those that depend on a parameter belong to it. `captured` are the floats it reads from outside.
+    """
+
+    def __init__(
+        self, function: Callable[..., Sequence[Tensor]], types: Sequence[tuple[Shape, np.dtype]], hoist: bool = False
+    ) -> None:
+        self.since = parameter((), np.dtype(bool)).serial
+        self.parameters = [parameter(shape, dtype) for shape, dtype in types]
+        self.outputs = list(function(*self.parameters))
+        self.members = set(self.parameters)
+        self.nodes = []
+        for node in toposort(self.outputs, self.since):
+            if not node.primitive.is_variable and not (hoist and self.members.isdisjoint(node.inputs)):
+                self.members.add(node)
+                self.nodes.append(node)
+        used = dict.fromkeys([*(x for node in self.nodes for x in node.inputs), *self.outputs])
+        self.captured = [x for x in used if x not in self.members and x.dtype.kind == "f"]
+
+    def close(self) -> tuple[Body, list[Tensor]]:
+        """The region as a body, and the tensors that its last parameters stand for."""
+        return enclose(self.outputs, self.parameters, self.members.__contains__)[:2]
+
+    def pull_back(self, seeds: Sequence[Gradient]) -> list[Gradient]:
+        """The gradients of the parameters and then of the captured tensors, for one run of the region."""
+        since = parameter((), np.dtype(bool)).serial
+        # One captured tensor may depend on another. Stand-ins keep that path from being counted here and outside too.
+        copies = {x: parameter(x.shape, x.dtype) for x in self.captured}
+        leaves = [*self.parameters, *copies.values()]
+        found = gradients(substitute(self.nodes, copies, self.outputs), seeds, leaves)
+        originals = {copy: x for x, copy in copies.items()}
+        substitute(toposort(_tensors_of(found), since), originals, [])
+        return [_replaced(gradient, originals) for gradient in found]
+
+    def replay(self, tensors: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """`tensors`, with all that they need of the region made anew from `given`, so that another region owns it."""
+
+        def is_made_anew(node: Tensor) -> bool:
+            return node not in given and node.serial >= self.since and not node.primitive.is_variable
+
+        nodes = postorder(tensors, lambda node: node.inputs if is_made_anew(node) else ())
+        return substitute(list(filter(is_made_anew, nodes)), dict(given), tensors)
+
+
+def _tensors_of(found: Sequence[Gradient]) -> list[Tensor]:
+    return [x for each in found if each is not None for x in (each if isinstance(each, Rows) else [each])]
+
+
+def _replaced(gradient: Gradient, by: Mapping[Tensor, Tensor]) -> Gradient:
+    if isinstance(gradient, Rows):
+        return Rows(*(by.get(x, x) for x in gradient))
+    return None if gradient is None else by.get(gradient, gradient)
+
+
+@dataclass(frozen=True)
+class JointGradient(Primitive):
+    """Collects the gradients of several values for one rule. Nothing reads its own value."""
+
+    backward: Callable[[list[Tensor | None]], Sequence[Gradient]]
+    count: int
+
+    def evaluate(self, node: Tensor, /, *arrays: Any) -> Mapping[int, int]:
+        return defaultdict(int)
+
+    def gradient(self, node: Tensor, dy: Mapping[int, Tensor], /) -> Sequence[Gradient]:
+        return self.backward([dy.get(position) for position in range(self.count)])
+
+
+def differentiable(
+    values: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[[list[Tensor | None]], Sequence[Gradient]]
+) -> list[Tensor]:
+    """`custom_gradient` for several values: `backward` gets all their gradients at once, None where there is none."""
+    handles = results(JointGradient(backward, len(values)), inputs, values)
+    return [
+        straight_through(x, handle) if x.dtype.kind == "f" else x for x, handle in zip(values, handles, strict=True)
+    ]
