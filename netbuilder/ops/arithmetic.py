@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError, ShapeError
+from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError
 from netbuilder.graph import Shape, Tensor
 from netbuilder.ops.checks import (
     per_row,
@@ -40,7 +41,7 @@ class Alignment:
         if self.broadcast:
             return b.reshape(self.shape_inside(a.shape, b.shape))
         if self.axis != -1 or self.axis_str:
-            raise ArgumentError("axis and axis_str need broadcast=1.")
+            warnings.warn("Without broadcast=1, axis and axis_str change nothing.", NetBuilderWarning, stacklevel=2)
         return b
 
     def shape_inside(self, outer: Shape, inner: Shape) -> Shape:

@@ -100,8 +100,8 @@ def conv_transpose(
     return _finish(y, b, window.order)
 
 
-def _patches(image: Tensor, window: DilatedWindow) -> Tensor:
-    """What each window sees, as [batch, *space, features], with the features in the order of a filter's elements."""
+def window_taps(image: Tensor, window: DilatedWindow) -> list[Tensor]:
+    """For each place in the kernel, the pixels that it meets in the image, which is padded with zeros."""
     kernel = window.kernel_sizes(image.ndim - 2)
     strides, pads, dilations = window.over(image.shape[1:-1], kernel)
     space = Slide.of(kernel, strides, pads, dilations).output_space(image.shape)
@@ -111,8 +111,13 @@ def _patches(image: Tensor, window: DilatedWindow) -> Tensor:
     for tap in itertools.product(*map(range, kernel)):
         axes = zip(tap, dilations, space, strides, strict=True)
         taps.append(padded[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, n, s in axes))])
-    patches = g.stack(taps, -1 if window.order.upper() == "NCHW" else -2)
-    return patches.reshape(image.shape[0], *space, len(taps) * image.shape[-1])
+    return taps
+
+
+def _patches(image: Tensor, window: DilatedWindow) -> Tensor:
+    """What each window sees, as [batch, *space, features], with the features in the order of a filter's elements."""
+    patches = g.stack(window_taps(image, window), -1 if window.order.upper() == "NCHW" else -2)
+    return patches.reshape(*patches.shape[:-2], math.prod(patches.shape[-2:]))
 
 
 @operator("Im2Col")

@@ -5,12 +5,13 @@ from __future__ import annotations
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.ops.checks import as_matrix, require_alike, require_floats, require_rank, sized, split_axis
+from netbuilder.ops.checks import as_matrix, require_alike, require_floats, require_rank, sized
 from netbuilder.ops.layout import BREW_ARGUMENTS
 from netbuilder.ops.registry import operator
 
 
 def _affine(x: Tensor, matrix: Tensor, bias: Tensor, axis: int) -> Tensor:
+    axis = g.normalize_axis(axis, x.ndim)
     rows = as_matrix(x, axis)
     features, units = matrix.shape
     if rows.shape[1] != features:
@@ -18,7 +19,7 @@ def _affine(x: Tensor, matrix: Tensor, bias: Tensor, axis: int) -> Tensor:
             f"The input of the shape {x.shape} has {rows.shape[1]} feature(s) from axis {axis} on, "
             f"but the weight is made for {features}."
         )
-    return (rows @ matrix + sized(bias, "The bias", units)).reshape(*x.shape[: split_axis(x, axis)], units)
+    return (rows @ matrix + sized(bias, "The bias", units)).reshape(*x.shape[:axis], units)
 
 
 @operator("FC", ignored=BREW_ARGUMENTS)
@@ -38,7 +39,7 @@ def matmul(
     a: Tensor, b: Tensor, *, axis_a: int = 1, axis_b: int = 1, trans_a: bool = False, trans_b: bool = False
 ) -> Tensor:
     """The product of two matrices, each made by merging the axes before and from `axis_a` or `axis_b`."""
-    a, b = as_matrix(a, axis_a), as_matrix(b, axis_b)
+    a, b = as_matrix(a, g.normalize_axis(axis_a, a.ndim)), as_matrix(b, g.normalize_axis(axis_b, b.ndim))
     return (a.T if trans_a else a) @ (b.T if trans_b else b)
 
 

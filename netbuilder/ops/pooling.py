@@ -7,7 +7,7 @@ import math
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Shape, Tensor
-from netbuilder.ops.convolution import image_of
+from netbuilder.ops.convolution import image_of, window_taps
 from netbuilder.ops.layout import from_channels_last
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.signatures import argument_group
@@ -57,3 +57,18 @@ def lp_pool(x: Tensor, *, p: float = 2.0, global_pooling: bool = False, window: 
     # The root has no finite slope at zero, where a window after a Relu often is.
     is_zero = g.equal(total, 0)
     return from_channels_last(g.where(is_zero, 0, g.where(is_zero, 1, total) ** (1 / p)), window.order)
+
+
+@operator("MaxPoolWithIndex", outputs=2)
+@argument_group("window", DilatedWindow)
+def max_pool_with_index(x: Tensor, *, window: DilatedWindow, op: OpContext) -> tuple[Tensor, Tensor]:
+    """MaxPool, and the position of each first maximum within its flattened channel."""
+    image = image_of(x, window.order, op)
+    pooled = g.max_pool(image, *_slide(image, window, global_pooling=False))
+    space = image.shape[1:-1]
+    pixels = math.prod(space)
+    # Positions count down to 1, so that the first is the greatest and the zeros of the padding lose.
+    countdown = g.stack(window_taps(pixels - g.arange(pixels).reshape(1, *space, 1), window))
+    values = g.stack(window_taps(image, window))
+    first = g.where(g.equal(values, pooled) | g.isnan(values), countdown, 0).max(0)
+    return from_channels_last(pooled, window.order), from_channels_last(pixels - first, window.order)

@@ -23,6 +23,7 @@ from netbuilder.ops.checks import (
     require_shape,
     require_size,
 )
+from netbuilder.ops.ragged import positions_in_segments
 from netbuilder.ops.registry import OpContext, operator
 
 
@@ -84,11 +85,6 @@ def sparse_lengths_weighted_sum(
     """The weighted sum of each bag of a table's rows."""
     rows, lengths = _bags(table, indices, lengths, op)
     return g.segment_sum(_weighted(rows, weights), lengths)
-
-
-def positions_in_segments(lengths: Tensor, rows: int) -> Tensor:
-    """The place of each of `rows` rows within its segment."""
-    return g.arange(rows, lengths.dtype) - g.gather(g.cumsum(lengths) - lengths, g.segment_ids(lengths, rows))
 
 
 @operator("SparseLengthsPositionalWeightedSum", differentiable=(0, 1), sparse_gradient={0: 2})
