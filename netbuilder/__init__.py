@@ -1,7 +1,22 @@
 """Build neural nets in Caffe2's way, and train them fast on a CPU."""
 
+from netbuilder import brew, core, optimizer, regularizer, workspace
 from netbuilder.errors import NetBuilderError, NetBuilderWarning
+from netbuilder.model_helper import ModelHelper
+from netbuilder.optimizer_context import UseOptimizer
+from netbuilder.regularizer_context import UseRegularizer
 
 __version__ = "0.1.0"
 
-__all__ = ["NetBuilderError", "NetBuilderWarning"]
+__all__ = [
+    "ModelHelper",
+    "NetBuilderError",
+    "NetBuilderWarning",
+    "UseOptimizer",
+    "UseRegularizer",
+    "brew",
+    "core",
+    "optimizer",
+    "regularizer",
+    "workspace",
+]

@@ -1,6 +1,6 @@
 """Operators: small functions over the primitives, one file for each family. Importing a family registers it."""
 
-from netbuilder.ops import (  # noqa: F401  # noqa: F401
+from netbuilder.ops import (  # noqa: F401
     activations,
     arithmetic,
     convolution,
@@ -26,6 +26,7 @@ from netbuilder.ops import (  # noqa: F401  # noqa: F401
     sequences,
     shapes,
     strings,
+    updates,
 )
 from netbuilder.ops.registry import OpContext, OperatorSchema, UnknownOperatorError, lookup, operator, operator_names
 

@@ -1,0 +1,95 @@
+"""Helpers that add a layer to a model: they create and tag its parameters, and record its operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+from netbuilder.brew import left_out  # noqa: F401
+from netbuilder.brew.basic import (
+    accuracy,
+    add_weight_decay,
+    arg_min,
+    batch_mat_mul,
+    concat,
+    db_input,
+    depth_concat,
+    dropout,
+    iter,
+    mat_mul,
+    prelu,
+    reduce_sum,
+    relu,
+    softmax,
+    sub,
+    sum,
+    tanh,
+    transpose,
+)
+from netbuilder.brew.convolution import (
+    average_pool,
+    conv,
+    conv_nd,
+    conv_transpose,
+    group_conv,
+    group_conv_deprecated,
+    max_pool,
+    max_pool_with_index,
+)
+from netbuilder.brew.dense import elementwise_linear, embedding, fc, fc_decomp, packed_fc
+from netbuilder.brew.normalization import (
+    instance_norm,
+    layer_norm,
+    lrn,
+    moments_with_running_stats,
+    spatial_bn,
+    spatial_gn,
+)
+from netbuilder.brew.registry import Register, arg_scope, find_helper, get_current_scope, has_helper
+
+__all__ = [
+    "Register",
+    "accuracy",
+    "add_weight_decay",
+    "arg_min",
+    "arg_scope",
+    "average_pool",
+    "batch_mat_mul",
+    "concat",
+    "conv",
+    "conv_nd",
+    "conv_transpose",
+    "db_input",
+    "depth_concat",
+    "dropout",
+    "elementwise_linear",
+    "embedding",
+    "fc",
+    "fc_decomp",
+    "get_current_scope",
+    "group_conv",
+    "group_conv_deprecated",
+    "has_helper",
+    "instance_norm",
+    "iter",
+    "layer_norm",
+    "lrn",
+    "mat_mul",
+    "max_pool",
+    "max_pool_with_index",
+    "moments_with_running_stats",
+    "packed_fc",
+    "prelu",
+    "reduce_sum",
+    "relu",
+    "softmax",
+    "spatial_bn",
+    "spatial_gn",
+    "sub",
+    "sum",
+    "tanh",
+    "transpose",
+]
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    """The helpers that `Register` added."""
+    return find_helper(name)

@@ -1,0 +1,1 @@
+"""What a model knows about its parameters: tags, initializers and sharing."""

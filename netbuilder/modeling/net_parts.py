@@ -1,0 +1,97 @@
+"""Join a model's nets, take them apart, and cut out the part that predicts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from netbuilder import core
+from netbuilder.errors import ModelError
+from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from netbuilder.proto.values import arguments_of
+
+_INIT_MARK = "/param_init_net"
+
+
+def filled_shapes(init_net: core.Net) -> dict[str, list[int]]:
+    """The shapes of the blobs that fills of a stated shape write last."""
+    shapes = {}
+    for op in init_net.Proto().op:
+        if op.type.endswith("Fill") and op.output:
+            shape = next((list(arg.ints) or [arg.i] * arg.HasField("i") for arg in op.arg if arg.name == "shape"), None)
+            shapes[op.output[0]] = shape
+    return {name: shape for name, shape in shapes.items() if shape is not None}
+
+
+def join(init_net: core.Net, net: core.Net, name: str) -> core.Net:
+    """Both nets in one, with a mark on each operator of the first."""
+    joined = init_net.Clone(name)
+    for op in joined.Proto().op:
+        op.debug_info += _INIT_MARK
+    if net.Proto().HasField("type"):
+        joined.Proto().type = net.Proto().type
+    return joined.AppendNet(net)
+
+
+def split(net: core.Net) -> tuple[core.Net, core.Net]:
+    """The init net and the net that `join` made one."""
+    is_init = [op.debug_info.endswith(_INIT_MARK) for op in net.Proto().op]
+    init_net, main_net = (
+        net.Clone(net.Name() + suffix, op_id_mask=[i for i, mark in enumerate(is_init) if mark == wanted],
+                  update_external_list=True)
+        for suffix, wanted in (("_init", True), ("_main", False))
+    )  # fmt: skip
+    return init_net, main_net
+
+
+def ExtractPredictorNet(
+    net_proto: NetDef,
+    input_blobs: Iterable[Any],
+    output_blobs: Iterable[Any],
+    device: DeviceOption | None = None,
+    renames: Mapping[str, str] | None = None,
+    disabled_inputs: Iterable[Any] | None = None,
+) -> tuple[core.Net, list[str]]:
+    """The operators of a test net that lead from `input_blobs` to `output_blobs`, and the other blobs that they read.
+
+    The latter are the parameters to export. `renames` renames blobs, and `disabled_inputs` are dropped as inputs.
+    """
+    inputs, outputs = [str(blob) for blob in input_blobs], [str(blob) for blob in output_blobs]
+    disabled = {str(blob) for blob in disabled_inputs or ()}
+    names = {str(old): str(new) for old, new in (renames or {}).items()}
+    operators = _between(net_proto, inputs, outputs, disabled)
+
+    proto, defined, parameters = NetDef(name=net_proto.name + "_predict"), set(inputs), []
+    for op in map(copy.deepcopy, operators):
+        reads = [name for name in op.input if name not in disabled]
+        parameters += [name for name in dict.fromkeys(reads) if name not in defined]
+        defined.update(reads, op.output)
+        op.input[:] = [names.get(name, name) for name in reads]
+        op.output[:] = [names.get(name, name) for name in op.output]
+        if device is not None:
+            op.device_option.CopyFrom(device)
+        proto.op.append(op)
+    proto.external_input.extend(names.get(name, name) for name in [*inputs, *parameters])
+    proto.external_output.extend(names.get(name, name) for name in outputs)
+    return core.Net(proto, inplace=True), [names.get(name, name) for name in parameters]
+
+
+def _between(net: NetDef, inputs: list[str], outputs: list[str], disabled: set[str]) -> list[OperatorDef]:
+    start = next((place for place, op in enumerate(net.op) if not set(inputs).isdisjoint(op.input)), None)
+    if start is None:
+        raise ModelError(f"No operator of {net.name!r} reads any of the inputs {inputs}.")
+    needed, kept = set(outputs), []
+    for place, op in reversed(list(enumerate(net.op))):
+        feeds_input = place < start and not set(inputs).isdisjoint(op.output)
+        if op.role == core.Role.FORWARD and not feeds_input and not needed.isdisjoint(op.output):
+            if not arguments_of(op).get("is_test", True):
+                raise ModelError(
+                    f"The {op.type} that writes {op.output[0]!r} has is_test=0. Extract from a net built for testing."
+                )
+            needed.difference_update(op.output)
+            needed.update(set(op.input) - disabled)
+            kept.append(op)
+    if missing := [name for name in outputs if not any(name in op.output for op in kept)]:
+        raise ModelError(f"No operator of {net.name!r} writes the outputs {missing}.")
+    return kept[::-1]

@@ -1,0 +1,58 @@
+"""What can be learned about a rule by running it on placeholders: its slots, and whether rows are independent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from netbuilder import graph as g
+from netbuilder.errors import ShapeError
+from netbuilder.graph import Tensor
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.sources import Placeholder
+from netbuilder.graph.tensor import Shape, toposort
+from netbuilder.graph.views import Broadcast, Concatenate, Reshape, Slice
+from netbuilder.ops.updates.state import Rule, SlotSpec, Trace, trace_rule
+
+# Two row counts that no other axis is likely to have. If one does, the answer errs towards "not by rows".
+_PROBE_ROWS = (10007, 10009)
+_KEEPS_ROWS = (Placeholder, Map, Broadcast, Reshape, Reduce, Slice, Concatenate)
+
+
+def probe(rule: Rule, shape: Shape, settings: Mapping[str, Any], *, counts_steps: bool = True) -> Trace:
+    """Run a rule on placeholders for a float32 parameter of `shape`. `settings` leave out the rate."""
+
+    def read(spec: SlotSpec) -> Tensor:
+        return g.placeholder("slot " + spec.name, spec.stored_shape(shape), spec.dtype or np.float32)
+
+    step = None if counts_steps else g.placeholder("step", (), np.int64)
+    param, grad = g.placeholder("param", shape), g.placeholder("grad", shape)
+    return trace_rule(
+        rule, param, grad, read, {**settings, "lr": g.placeholder("lr", ())}, step, g.placeholder("n", ())
+    )
+
+
+def acts_on_rows(rule: Rule, shape: Shape, settings: Mapping[str, Any]) -> bool:
+    """Whether the rule, run on some rows alone, gives those rows what it would give them in the whole tensor."""
+    if not shape:
+        return False
+    try:
+        traces = [probe(rule, (rows, *shape[1:]), settings) for rows in _PROBE_ROWS]
+    except ShapeError:
+        return False
+    first, second = (toposort([trace.param, *trace.slots.values()]) for trace in traces)
+    # A rule that reads the number of rows shows it in its constants.
+    same_graph = [node.primitive for node in first] == [node.primitive for node in second]
+    return same_graph and not traces[0].starts_from_tensor and all(_keeps_rows_apart(node) for node in first)
+
+
+def _keeps_rows_apart(node: Tensor) -> bool:
+    rows = _PROBE_ROWS[0]
+    if all(rows not in each.shape for each in (node, *node.inputs)):
+        return True
+    is_reversed = isinstance(node.primitive, Slice) and node.primitive.steps[0] != 1
+    leads = node.shape[:1] == (rows,) and rows not in node.shape[1:]
+    return isinstance(node.primitive, _KEEPS_ROWS) and leads and not is_reversed
