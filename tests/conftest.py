@@ -31,3 +31,9 @@ def engine(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> s
     else:
         monkeypatch.delenv("NETBUILDER_ENGINE", raising=False)
     return str(request.param)
+
+
+@pytest.fixture(params=["128", "256", "512"])
+def vector_width(request, monkeypatch):
+    """The vectors and tiles of NEON, AVX2 and AVX-512, whatever this CPU has."""
+    monkeypatch.setenv("NETBUILDER_VECTOR_BITS", request.param)

@@ -34,9 +34,9 @@ class CumSum(Primitive):
 
 def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
     """The int32 positions in sorted order. Ties keep the lower position first, and NaN comes last."""
-    keys = moveaxis(x.astype(np.float32) if x.dtype == np.float16 else x, axis, -1)
+    keys = moveaxis(x.astype(np.float32) if x.dtype in (np.float16, bool) else x, axis, -1)
     if descending:
-        keys = -keys if x.dtype.kind == "f" else ~keys
+        keys = -keys if keys.dtype.kind == "f" else ~keys
     return moveaxis(Tensor(ArgSort(), [keys], keys.shape, np.dtype(np.int32)), -1, axis)
 
 

@@ -1,0 +1,256 @@
+"""Turns a graph into rows: simplify, fuse, order, decide what is written in place, and lower each group."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from netbuilder.compiler.fusion import Group, fuse, producer, root, schedule
+from netbuilder.compiler.nests import Loop, Output, dense, emit_copy, emit_loop, epilogue_call
+from netbuilder.compiler.program import Program
+from netbuilder.compiler.simplify import COPY, Simplifier
+from netbuilder.compiler.strided import Bound, Strided
+from netbuilder.errors import CompileError
+from netbuilder.graph.blocks import Result
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.sources import Constant, Iota
+from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
+from netbuilder.graph.views import Reshape, Transpose, View, inverse
+from netbuilder.kernels.chain import Step
+from netbuilder.runtime.tape import Buffer, Call
+
+Lower = Callable[["Emitter", Tensor, Any], None]
+Destination = Strided | Callable[[Shape], Strided]  # A function is told which order of the axes would cost nothing.
+
+
+class Lowering(NamedTuple):
+    lower: Lower
+    has_epilogue: bool
+    may_fail: bool
+    overwrites: Callable[[Tensor, int], int | None]
+
+
+_LOWERINGS: dict[type[Primitive], Lowering] = {}
+
+
+def lowers(
+    *kinds: type[Primitive],
+    has_epilogue: bool = False,
+    may_fail: bool = False,
+    overwrites: Callable[[Tensor, int], int | None] = lambda node, position: None,
+) -> Callable[[Lower], Lower]:
+    """Register `lower(emitter, node, primitive)`, which emits the rows of one node.
+
+    With `has_epilogue` it hands its sums to `emitter.epilogue`; otherwise it fills `emitter.output`. State is not
+    written before the last node that `may_fail`. `overwrites` says which input a result may replace in memory.
+    """
+
+    def register(lower: Lower) -> Lower:
+        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, has_epilogue, may_fail, overwrites)))
+        return lower
+
+    return register
+
+
+def _lowering(node: Tensor) -> Lowering:
+    if type(node.primitive) not in _LOWERINGS:
+        raise CompileError(f"There is no kernel for {type(node.primitive).__name__}. Use NETBUILDER_ENGINE=reference.")
+    return _LOWERINGS[type(node.primitive)]
+
+
+def emit_graph(
+    program: Program,
+    bindings: Mapping[Tensor, Strided],
+    assignments: Sequence[tuple[Tensor, Destination]],
+    hoist: bool = False,
+) -> None:
+    """Append rows that store each tensor at its destination, as if all at once; leaves are read from `bindings`.
+
+    A destination may be one of the bindings. With `hoist`, what depends only on steady buffers goes to the setup.
+    """
+    Emitter(program).run(bindings, assignments, hoist)
+
+
+class Emitter:
+    """Lowers one graph, and knows where each of its tensors lies."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._places: dict[Tensor, Strided] = {}
+        self._homes: dict[Tensor, Strided] = {}
+        self._results: dict[tuple[Tensor, int], Tensor] = {}
+        self._steady: set[Tensor] = set()
+        self._escaping: set[Tensor] = set()
+        self._unfused: Loop | None = None
+
+    def place(self, x: Tensor) -> Strided:
+        """Where `x` lies, with any strides."""
+        views = []
+        while x not in self._places and isinstance(x.primitive, View):
+            views.append(x)
+            x = x.inputs[0]
+        if isinstance(x.primitive, Bound):
+            place = x.primitive.place
+        elif isinstance(x.primitive, Constant):
+            place = self.program.constant(x.primitive.evaluate(x))
+        elif isinstance(x.primitive, Iota):
+            place = Strided.dense(None, x.shape, x.dtype)
+        else:
+            place = self._places[x]
+        for view in reversed(views):
+            moved = place.through(view)
+            assert moved is not None  # The simplifier put a copy in front of any reshape that needs one.
+            place = self._places[view] = moved
+        return place
+
+    def dense(self, x: Tensor) -> Strided:
+        """`x` in row-major order; this emits a copy if it lies otherwise."""
+        return dense(self.program, self.place(x))
+
+    def is_steady(self, x: Tensor) -> bool:
+        """Whether `x` keeps its value between runs, so that work on it may go to `program.in_setup()`."""
+        return x in self._steady
+
+    def output(self, node: Tensor) -> Strided:
+        """The dense place that `node` is to be written to."""
+        if node not in self._places:
+            self._places[node] = self._homes.get(node) or self.program.temporary(node.shape, node.dtype)
+        return self._places[node]
+
+    def result(self, node: Tensor, position: int) -> Strided | None:
+        """Like `output`, for one value of a node that has several; None if nothing reads it."""
+        result = self._results.get((node, position))
+        return None if result is None else self.output(result)
+
+    def epilogue(self, node: Tensor, shape: tuple[int, int, int]) -> Call:
+        """The kernel that takes blocks of `node`, seen as (batch, rows, columns), and does what was fused to it."""
+        sums = Strided.dense(None, node.shape, node.dtype)
+        call = epilogue_call(self._loop(self._group, sums), 0, shape)
+        if call is None:
+            sums = self.program.temporary(node.shape, node.dtype)
+            self._unfused = self._loop(self._group, sums)
+            call = epilogue_call(Loop(node.shape, [sums], (), [Output(0, sums)]), 0, shape)
+            assert call is not None
+        return call
+
+    def run(
+        self, bindings: Mapping[Tensor, Strided], assignments: Sequence[tuple[Tensor, Destination]], hoist: bool
+    ) -> None:
+        simplifier = Simplifier()
+        values = simplifier.run([x for x, _ in assignments], bindings)
+        for value, (_, destination) in zip(values, assignments, strict=True):
+            self._assign(simplifier, value, destination)
+        nodes = toposort([*self._homes, *simplifier.checks])
+        self._results = {(x.inputs[0], x.primitive.position): x for x in nodes if isinstance(x.primitive, Result)}
+        if hoist:
+            self._find_steady(nodes)
+        groups = fuse(
+            nodes, lambda node: type(node.primitive) in _LOWERINGS and _lowering(node).has_epilogue, self._steady
+        )
+        self._escaping = {root(x) for group in groups for x in group.operands} | set(self._homes)
+        groups, postponed = self._order(groups, {place.buffer for place in bindings.values()})
+        for group in groups:
+            with self.program.in_setup() if group.members[0] in self._steady else contextlib.nullcontext():
+                self._lower(group)
+        for node, home in postponed.items():
+            self.program.origins = (node.origin,)
+            emit_copy(self.program, self.place(node), home)
+
+    def _assign(self, simplifier: Simplifier, x: Tensor, destination: Destination) -> None:
+        """Have the kernel that computes `x` write it at `destination`, or failing that a copy."""
+        if callable(destination):
+            axes = x.primitive.axes if isinstance(x.primitive, Transpose) else range(x.ndim)
+            destination = destination(inverse(axes))
+        x, home = simplifier.transpose(x, destination.order), destination.transpose(destination.order)
+        if isinstance(x.primitive, Reshape) and home.is_dense:
+            x = x.inputs[0]
+            home = Strided.dense(home.buffer, x.shape, x.dtype)._replace(offset=home.offset)
+        if x.size == 0 or x.primitive == Bound(home):
+            return
+        if x in self._homes or not x.inputs or isinstance(x.primitive, View) or not home.is_dense:
+            copy = Tensor(COPY, [x], x.shape, x.dtype)
+            copy.origin, x = x.origin, copy
+        self._homes[x] = home
+
+    def _find_steady(self, nodes: Sequence[Tensor]) -> None:
+        written = {producer(x) for x in self._homes}
+        for node in nodes:
+            is_input = isinstance(node.primitive, Bound) and node.primitive.place.buffer not in self.program.steady
+            if not is_input and node not in written and self._steady.issuperset(node.inputs):
+                self._steady.add(node)
+
+    def _order(self, groups: list[Group], state: set[Buffer | None]) -> tuple[list[Group], dict[Tensor, Strided]]:
+        """Schedule the groups. A write that would come before a check or a reader of the old value is postponed."""
+        made_by = {node: group for group in groups for node in group.members}
+        readers: dict[Buffer | None, list[Group]] = defaultdict(list)
+        for group in groups:
+            for buffer in {_buffer(x) for x in group.operands}:
+                readers[buffer].append(group)
+        writes = {x: made_by[producer(x)] for x, home in self._homes.items() if home.buffer in state}
+        waits: dict[Group, list[Group]] = defaultdict(list)
+        for x, writer in writes.items():
+            waits[writer] += [group for group in readers[self._homes[x].buffer] if group.position < writer.position]
+        fallible = [group for group in groups if group.head is not None and _lowering(group.head).may_fail]
+        ordered = schedule(groups, fallible, waits)
+        turn = {group: position for position, group in enumerate(ordered)}
+        safe_after = max((turn[group] for group in fallible), default=-1)
+        postponed = {}
+        for x, writer in writes.items():
+            is_last = all(turn[group] <= turn[writer] for group in readers[self._homes[x].buffer])
+            if not (is_last and turn[writer] > safe_after and self._can_overwrite(writer, x)):
+                postponed[x] = self._homes.pop(x)
+        return ordered, postponed
+
+    def _can_overwrite(self, group: Group, x: Tensor) -> bool:
+        """Whether the group reads each element of x's home only to compute that same element."""
+        home = self._homes[x]
+        if (head := group.head) is not None:
+            position = x.primitive.position if isinstance(x.primitive, Result) else 0
+            allowed = _lowering(head).overwrites(head, position)
+            for i, source in enumerate(head.inputs):
+                if _buffer(source) is home.buffer and (i != allowed or not _is_same(self.place(source), home)):
+                    return False
+        sources = (source for node in group.body for source in node.inputs if _buffer(source) is home.buffer)
+        return all(_is_same(self.place(source), home) for source in sources)
+
+    def _lower(self, group: Group) -> None:
+        self._group = group
+        origins = {id(node.origin): node.origin for node in group.members if node.origin is not None}
+        self.program.origins = tuple(origins.values())
+        if group.head is None:
+            emit_loop(self.program, self._loop(group))
+            return
+        _lowering(group.head).lower(self, group.head, group.head.primitive)
+        if self._unfused is not None:
+            emit_loop(self.program, self._unfused)
+            self._unfused = None
+
+    def _loop(self, group: Group, sums: Strided | None = None) -> Loop:
+        """The group's body. Its first operand is the head, if there is one, which lies at `sums`."""
+        inside = set(group.members)
+        outside = list(dict.fromkeys(x for node in group.body for x in node.inputs if x not in inside))
+        places = [self.place(x) for x in outside]
+        if group.head is not None and sums is not None:
+            outside, places = [group.head, *outside], [sums, *places]
+        numbers = {x: i for i, x in enumerate(outside)}
+        steps, outputs = [], []
+        for node in group.body:
+            if isinstance(node.primitive, Reduce):
+                outputs.append(Output(numbers[node.inputs[0]], self.output(node), node.primitive.kind))
+            elif isinstance(node.primitive, Map):
+                steps.append(Step(node.primitive.function, node.dtype, tuple(numbers[x] for x in node.inputs)))
+                numbers[node] = len(numbers)
+        outputs += [Output(numbers[x], self.output(x)) for x in group.members if x in numbers and x in self._escaping]
+        return Loop(group.shape, places, tuple(steps), outputs, group.axes or ())
+
+
+def _buffer(x: Tensor) -> Buffer | None:
+    leaf = root(x).primitive
+    return leaf.place.buffer if isinstance(leaf, Bound) else None
+
+
+def _is_same(a: Strided, b: Strided) -> bool:
+    return a == b or (a.is_dense and b.is_dense and (a.shape, a.offset) == (b.shape, b.offset))

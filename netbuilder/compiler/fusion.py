@@ -1,0 +1,157 @@
+"""Groups nodes into kernels, and puts the groups in order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from netbuilder.graph.blocks import Result
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.tensor import Shape, Tensor
+from netbuilder.graph.views import View
+
+_LONGEST_CHAIN = 64  # Compile time grows faster than a chain does, and long chains run out of registers.
+
+
+@dataclass(eq=False)
+class Group:
+    """What one kernel computes: a `head` with a kernel of its own, element-wise `body` nodes, or both in that order."""
+
+    shape: Shape
+    position: int  # Everything that the group reads is ready before this place in the order of the nodes.
+    head: Tensor | None = None
+    body: list[Tensor] = field(default_factory=list)
+    axes: Shape | None = None  # What the reductions in the body reduce.
+    is_open: bool = True
+
+    @property
+    def members(self) -> list[Tensor]:
+        return self.body if self.head is None else [self.head, *self.body]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """What it reads from outside."""
+        inside = set(self.members)
+        return list(dict.fromkeys(x for node in self.members for x in node.inputs if x not in inside))
+
+
+def root(x: Tensor) -> Tensor:
+    """The leaf or computed node whose memory `x` is a view of."""
+    while isinstance(x.primitive, View):
+        x = x.inputs[0]
+    return x
+
+
+def producer(x: Tensor) -> Tensor:
+    x = root(x)
+    return x.inputs[0] if isinstance(x.primitive, Result) else x
+
+
+def _is_loop(node: Tensor) -> bool:
+    return isinstance(node.primitive, Map | Reduce)
+
+
+def _scalars_first(nodes: Sequence[Tensor]) -> list[Tensor]:
+    """Rates and counters need nothing from the net; computed first, they keep no update waiting."""
+    early: dict[Tensor, None] = {}
+    for node in nodes:
+        if node.size == 1 and _is_loop(node) and all(x in early or not x.inputs for x in map(producer, node.inputs)):
+            early[node] = None
+    return [*early, *(node for node in nodes if node not in early)]
+
+
+def fuse(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], steady: Collection[Tensor]) -> list[Group]:
+    """Groups for the computed nodes, in an order in which they can run. `steady` nodes stay among themselves."""
+    computed = _scalars_first([node for node in nodes if node.inputs and producer(node) is node])
+    groups = _sink(computed, has_epilogue, steady)
+    return _merge(groups, steady)
+
+
+def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], steady: Collection[Tensor]) -> list[Group]:
+    """Compute each value in the first kernel that needs it, if that kernel reads it element by element."""
+    readers: dict[Tensor, list[tuple[Group, bool]]] = defaultdict(list)
+    groups = []
+    for position, node in reversed(list(enumerate(nodes))):
+        group = min((group for group, _ in readers[node]), key=lambda group: group.position, default=None)
+        fits = (
+            group is not None
+            and group.is_open
+            and len(group.body) < _LONGEST_CHAIN
+            and all(is_direct for reader, is_direct in readers[node] if reader is group)
+            and (node in steady) == (group.body[0] in steady)
+        )
+        if group and fits and isinstance(node.primitive, Map):
+            group.body.append(node)
+        elif group and fits and has_epilogue(node) and group.head is None and group.axes is None:
+            group.head = node
+        else:
+            if _is_loop(node):
+                axes = node.primitive.axes if isinstance(node.primitive, Reduce) else None
+                group = Group(node.inputs[0].shape, position, body=[node], axes=axes)
+            else:
+                group = Group(node.shape, position, head=node, is_open=has_epilogue(node))
+            groups.append(group)
+        for x in node.inputs:
+            readers[producer(x)].append((group, _is_loop(node) and x is producer(x)))
+    return groups[::-1]
+
+
+def _merge(groups: Sequence[Group], steady: Collection[Tensor]) -> list[Group]:
+    """Move a loop up into an earlier one that makes or reads the same data, to save a pass over memory."""
+    made_by: dict[Tensor, Group] = {}
+    last_read_by: dict[Tensor, Group] = {}
+    merged = []
+
+    def accepts(host: Group, group: Group, operands: Sequence[Tensor]) -> bool:
+        if not host.is_open or host.shape != group.shape or len(host.body) + len(group.body) > _LONGEST_CHAIN:
+            return False
+        if group.axes and (host.head is not None or host.axes not in (None, group.axes)):
+            return False
+        for x in operands:
+            maker = made_by.get(producer(x))
+            if maker is host and (x is not producer(x) or isinstance(x.primitive, Reduce)):
+                return False
+            if maker and maker.position > host.position:
+                return False
+        return (host.members[0] in steady) == (group.members[0] in steady)
+
+    for group in groups:
+        operands, host = group.operands, None
+        if group.head is None:
+            hosts = [known[x] for known in (made_by, last_read_by) for x in operands if x in known]
+            host = next((host for host in dict.fromkeys(hosts) if accepts(host, group, operands)), None)
+        if host is None:
+            merged.append(host := group)
+        else:
+            host.body += group.body
+            host.axes = host.axes or group.axes
+        made_by.update(dict.fromkeys(group.members, host))
+        last_read_by.update({x: host for x in operands if not x.is_static and root(x).size == x.size})
+    for group in merged:
+        group.body.sort(key=lambda node: node.serial)
+    return merged
+
+
+def schedule(groups: Sequence[Group], urgent: Iterable[Group], waits: Mapping[Group, Sequence[Group]]) -> list[Group]:
+    """The order to run in: `urgent` groups first, and each after its inputs and after the groups that it `waits` for.
+
+    A product runs where it was recorded, and pulls its epilogue's inputs forward. So a weight is updated in the
+    middle of the backward pass, while it and its gradient are still in the cache.
+    """
+    made_by = {node: group for group in groups for node in group.members}
+    rest = sorted(groups, key=lambda group: (group.body[-1] if group.head is None else group.head).serial)
+    done: dict[Group, None] = {}
+    for goal in (*urgent, *rest):
+        pending = [(goal, False)]
+        while pending:
+            group, is_ready = pending.pop()
+            if is_ready:
+                done[group] = None
+            elif group not in done:
+                makers = (made_by.get(producer(x)) for x in group.operands)
+                needs = {maker for maker in (*makers, *waits.get(group, ())) if maker and maker not in done}
+                pending.append((group, True))
+                pending += [(need, False) for need in sorted(needs, key=lambda need: -need.position)]
+    return list(done)

@@ -1,0 +1,61 @@
+"""In which order to store the axes of named arrays, so that kernels read weights as they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from netbuilder.compiler.memory import Memory
+from netbuilder.graph.autodiff import Identity
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.guards import Check
+from netbuilder.graph.indexing import Gather, Scatter, UpdateRows
+from netbuilder.graph.reductions import MatMul
+from netbuilder.graph.sources import Placeholder
+from netbuilder.graph.tensor import Shape, Tensor
+from netbuilder.graph.views import Broadcast, Transpose
+from netbuilder.graph.windows import Conv, ConvInputGradient
+
+# The input that each primitive wants in row-major order.
+_STREAMED_INPUT = {MatMul: 1, Conv: 1, ConvInputGradient: 1, Gather: 0, Scatter: 0, UpdateRows: 1}
+
+
+def choose_layouts(nodes: Sequence[Tensor], results: Mapping[str, Tensor], memory: Memory) -> None:
+    """Settle each placeholder as its first demanding reader wants it, which is the forward pass.
+
+    Tensors that meet element by element share the choice: a weight, its slots, its mask and its gradient.
+    """
+    leaders: dict[Tensor, Tensor] = {}
+
+    def leader(x: Tensor) -> Tensor:
+        while x in leaders:
+            leaders[x] = leaders.get(leaders[x], leaders[x])
+            x = leaders[x]
+        return x
+
+    def join(a: Tensor, b: Tensor) -> None:
+        if a.shape == b.shape and (a := leader(a)) is not (b := leader(b)):
+            leaders[a] = b
+
+    wishes: list[tuple[Tensor, Shape]] = []
+    names = {node: node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder) and node.ndim > 1}
+    for node in nodes:
+        if isinstance(node.primitive, Map):
+            for x in node.inputs:
+                if not isinstance(x.primitive, Broadcast):
+                    join(node, x)
+        elif isinstance(node.primitive, Identity | Check):
+            join(node, node.inputs[0])
+        elif type(node.primitive) in _STREAMED_INPUT:
+            x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
+            order = tuple(range(x.ndim))
+            while isinstance(x.primitive, Transpose):
+                x, order = x.inputs[0], tuple(x.primitive.axes[axis] for axis in order)
+            wishes.append((x, order))
+    for node, name in names.items():
+        join(node, results.get(name, node))
+
+    settled = [(node, order) for node, name in names.items() if (order := memory.order(name))]
+    chosen = {leader(x): order for x, order in reversed(settled + wishes)}
+    for node, name in names.items():
+        if memory.order(name) is None and leader(node) in chosen:
+            memory.settle(name, chosen[leader(node)])

@@ -1,0 +1,99 @@
+"""Chooses the blocks of a matrix product, and what to pack. No choice here changes a bit of the result."""
+
+from __future__ import annotations
+
+import math
+
+from netbuilder.compiler.emitter import Emitter, lowers
+from netbuilder.compiler.nests import dense
+from netbuilder.compiler.strided import Strided
+from netbuilder.graph.reductions import MatMul
+from netbuilder.graph.tensor import Tensor
+from netbuilder.kernels.gemm import Gemm, Multiply, tile_vectors
+from netbuilder.kernels.target import second_level_cache_bytes
+from netbuilder.runtime.tape import Call
+
+_BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
+_DEEPEST_BLOCK = 1024
+_ROWS_THAT_REPAY_PACKING = 24
+_CONFLICTING_STRIDE = 1024  # Rows a multiple of this many bytes apart crowd into a few sets of each cache.
+
+
+def _up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _even_block(count: int, most: int, multiple: int = 1, parts: int = 1) -> int:
+    """A size of about `most` or less that cuts `count` into equal blocks, a multiple of `parts` of them."""
+    blocks = _up(-(-count // most), parts)
+    return _up(-(-count // blocks), multiple)
+
+
+def _stack(e: Emitter, x: Tensor, shape: tuple[int, ...], needs_unit_stride: bool) -> Strided:
+    place = e.place(x).reshape(shape)
+    if place is None or place.buffer is None or (needs_unit_stride and 1 not in place.strides[2:]):
+        place = dense(e.program, e.place(x)).reshape(shape)
+    assert place is not None
+    return place
+
+
+@lowers(MatMul, has_epilogue=True)
+def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
+    *batch, m, n = node.shape
+    depth, itemsize = node.inputs[0].shape[-1], node.dtype.itemsize
+    stack = (math.prod(batch[:-1]), math.prod(batch[-1:]))
+    a = _stack(e, node.inputs[0], (*stack, m, depth), needs_unit_stride=False)
+    b = _stack(e, node.inputs[1], (*stack, depth, n), needs_unit_stride=True)
+    count, lanes = math.prod(stack), e.program.target.lanes(itemsize)
+    widest = lanes * tile_vectors(e.program.target)
+    cycles = count * m * (_up(n, lanes) // lanes) * (depth / 2 + 4)
+    shares = e.program.shares(cycles)
+
+    block_depth = _even_block(depth, _DEEPEST_BLOCK)
+    fitting_columns = max(widest, second_level_cache_bytes() * 2 // 5 // (block_depth * itemsize) // widest * widest)
+    # Splitting the columns leaves each thread its own part of a weight, in the forward pass and in the update.
+    splits_columns = count < shares and n >= shares * widest // 2 and 2 * n >= m
+    block_columns = _even_block(n, min(fitting_columns, 4 * widest), lanes, shares if splits_columns else 1)
+    column_blocks = -(-n // block_columns)
+    row_parts = shares // math.gcd(shares, count * column_blocks)
+    most_rows = _BLOCK_ROWS if block_depth == depth else 5 * _BLOCK_ROWS  # B is packed again for each such block.
+    block_rows = most_rows if m >= 16 * most_rows or row_parts == 1 else _even_block(m, most_rows, 2, row_parts)
+    block_rows = min(block_rows, m)
+    panel = _even_block(block_columns, widest, lanes)
+
+    b_depth, b_column = (b.strides[2], 1) if n == 1 else b.strides[2:]
+    always_pack = m >= _ROWS_THAT_REPAY_PACKING and b_depth > panel
+    packs_a = a.strides[2] == 1 and a.strides[3] * itemsize % _CONFLICTING_STRIDE == 0 and block_columns > panel
+    packed_b = block_rows * block_columns
+    packed_a = packed_b + block_depth * block_columns
+    arguments = {
+        "m": m,
+        "n": n,
+        "depth": depth,
+        "inner_batch": stack[1],
+        "a": a.address,
+        "b": b.address,
+        **dict(zip(("a_outer", "a_inner", "a_row", "a_depth"), a.strides, strict=True)),
+        **dict(zip(("b_outer", "b_inner", "b_depth", "b_column"), (*b.strides[:2], b_depth, b_column), strict=True)),
+        "block_rows": block_rows,
+        "block_columns": block_columns,
+        "block_depth": block_depth,
+        "row_blocks": -(-m // block_rows),
+        "column_blocks": column_blocks,
+        "panel": panel,
+        "sums_row": block_columns,
+        "always_pack": int(always_pack),
+        "packed_b": packed_b,
+        "packed_a": packed_a if packs_a else 0,
+        "multiply": Call(Multiply(node.dtype), {}),
+        "epilogue": e.epilogue(node, (count, m, n)),
+    }
+    e.program.emit(
+        Gemm(node.dtype),
+        arguments,
+        units=count * column_blocks * -(-m // block_rows),
+        cycles=cycles,
+        scratch_bytes=itemsize * (packed_a + packs_a * block_depth * _up(block_rows, lanes)),
+        flops=2 * node.size * depth,
+        traffic=itemsize * count * (m * depth + depth * n + m * n),
+    )

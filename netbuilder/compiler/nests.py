@@ -1,0 +1,209 @@
+"""From a chain and the places of its operands to rows: merge axes, cut long ones into blocks, pick the kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from netbuilder.compiler.program import Program
+from netbuilder.compiler.strided import Strided
+from netbuilder.graph.tensor import Shape
+from netbuilder.kernels.chain import Access, Chain, Operand, Step, Store
+from netbuilder.kernels.functions import LIBM
+from netbuilder.kernels.loops import Epilogue, Nest, Single
+from netbuilder.runtime.tape import Call
+
+# Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
+_COLUMNS_PER_SUM = 4096
+_ROWS_PER_SUM = 256
+_CYCLES = {"divide": 10, "sqrt": 15, "sigmoid": 25, "draw": 10, **dict.fromkeys(LIBM, 20)}  # For a vector.
+
+
+class Output(NamedTuple):
+    """Where a chain's value goes. The place of a reduction has size 1 along the reduced axes."""
+
+    value: int
+    place: Strided
+    reduction: str | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Element-wise steps over `shape`."""
+
+    shape: Shape
+    operands: Sequence[Strided]
+    steps: tuple[Step, ...]
+    outputs: Sequence[Output]
+    axes: Shape = ()
+
+    @property
+    def places(self) -> list[Strided]:
+        return [*self.operands, *(output.place.broadcast(self.shape) for output in self.outputs)]
+
+    def traffic(self) -> int:
+        """The bytes read and written."""
+        return sum(
+            place.dtype.itemsize * math.prod(n for n, stride in zip(place.shape, place.strides, strict=True) if stride)
+            for place in self.places
+            if place.buffer is not None
+        )
+
+    def cycles_per_vector(self) -> float:
+        return 1 + len(self.operands) / 2 + len(self.outputs) + sum(_CYCLES.get(s.function, 0.5) for s in self.steps)
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: Shape  # One for each place.
+    is_reduced: bool = False
+
+    def blocks(self, length: int) -> _Axis:
+        return _Axis(-(-self.size // length), tuple(stride * length for stride in self.strides))
+
+
+def _merged_axes(loop: Loop, places: Sequence[Strided]) -> list[_Axis]:
+    axes: list[_Axis] = []
+    for position, size in enumerate(loop.shape):
+        axis = _Axis(size, tuple(place.strides[position] for place in places), position in loop.axes)
+        if axes and axes[-1][1:] == (axis.blocks(size).strides, axis.is_reduced):
+            axes[-1] = axis._replace(size=axes[-1].size * size)
+        elif size != 1:
+            axes.append(axis)
+    return axes
+
+
+def _bind(
+    loop: Loop, places: Sequence[Strided], outer: Sequence[_Axis], inner: _Axis, given: int | None = None
+) -> tuple[Chain, dict[str, Any]]:
+    """The chain, specialised to how each place lies along `inner`, and the arguments of its streams."""
+    streams, arguments = [], dict[str, Any]()
+    for i, place in enumerate(places):
+        is_input, stride = i < len(loop.operands), inner.strides[i]
+        name = f"in{i}" if is_input else f"out{i - len(loop.operands)}"
+        if i == given:
+            streams.append(Operand(place.dtype, Access.GIVEN))
+            continue
+        if place.buffer is None:
+            access = Access.POSITION
+        elif is_input and not stride:
+            access = Access.REPEATED if any(axis.strides[i] for axis in outer) else Access.SCALAR
+        else:
+            access = Access.VECTOR if stride in (0, 1) or inner.size == 1 else Access.STRIDED
+        streams.append(Operand(place.dtype, access))
+        arguments[name] = place.offset if place.buffer is None else place.address
+        arguments[f"{name}.inner"] = stride
+        arguments.update({f"{name}.{position}": axis.strides[i] for position, axis in enumerate(outer)})
+    operands, targets = streams[: len(loop.operands)], streams[len(loop.operands) :]
+    stores = (Store(out.value, target, out.reduction) for out, target in zip(loop.outputs, targets, strict=True))
+    return Chain(tuple(operands), loop.steps, tuple(stores)), arguments
+
+
+def epilogue_call(loop: Loop, given: int, shape: tuple[int, int, int]) -> Call | None:
+    """`loop` as the epilogue of a product of (batch, rows, columns), if its places can be indexed that way."""
+    places = [place for place in (place.reshape(shape) for place in loop.places) if place]
+    if len(places) < len(loop.operands) + len(loop.outputs):
+        return None
+    *outer, inner = (_Axis(n, tuple(p.strides[i] * (n > 1) for p in places)) for i, n in enumerate(shape))
+    chain, arguments = _bind(loop, places, outer, inner, given)
+    return Call(Epilogue(chain, places[given].dtype), arguments)
+
+
+def emit_loop(program: Program, loop: Loop) -> None:
+    if not math.prod(loop.shape):
+        return
+    places = loop.places
+    *outer, inner = _merged_axes(loop, places) or [_Axis(1, (0,) * len(places))]
+    if inner.size == 1:
+        chain, arguments = _bind(loop, places, [], inner)
+        program.emit(Single(chain), arguments)
+        return
+    lanes = program.target.lanes()
+    kept, reduced = ([axis for axis in outer if axis.is_reduced == flag] for flag in (False, True))
+    cycles = math.prod(axis.size for axis in outer) * (2 + -(-inner.size // lanes) * loop.cycles_per_vector())
+    if any(abs(stride) > 1 for stride in inner.strides):
+        cycles += math.prod(loop.shape)
+    limits = {"all_rows": 0, "row_step": 0, "all_columns": inner.size, "column_step": 0}
+    stages = []  # The kept axes along which there are partial results.
+
+    if reduced:
+        limits["all_rows"] = reduced[0].size
+        if reduced[0].size * (rest := math.prod(axis.size for axis in reduced[1:])) > 2 * _ROWS_PER_SUM:
+            limits["row_step"] = rows = max(1, _ROWS_PER_SUM // rest)
+            kept.insert(0, reduced[0].blocks(rows))
+            reduced[0] = reduced[0]._replace(size=rows)
+            stages.append(0)
+    units, shares = math.prod(axis.size for axis in kept), program.shares(cycles)
+    if inner.is_reduced:
+        columns = _COLUMNS_PER_SUM if inner.size > 2 * _COLUMNS_PER_SUM else inner.size
+    else:
+        columns = -(-inner.size // (16 * shares)) * 16 if units % shares and units < 8 * shares else inner.size
+    if columns < inner.size:
+        limits["column_step"] = columns
+        stages += [len(kept)] * inner.is_reduced
+        kept.append(inner.blocks(columns))
+    kept = kept or [_Axis(1, (0,) * len(places))]
+
+    second_stage = None
+    if stages:
+        second_stage, places, kept, inner = _with_partial_results(program, loop, kept, inner, stages, limits)
+    chain, arguments = _bind(loop, places, kept + reduced, inner)
+    arguments.update({f"size.{position}": axis.size for position, axis in enumerate(kept + reduced)})
+    program.emit(
+        Nest(chain, len(kept), len(reduced), inner.is_reduced),
+        {**arguments, **limits, "columns": columns},
+        units=math.prod(axis.size for axis in kept),
+        cycles=cycles,
+        flops=math.prod(loop.shape) * (len(loop.steps) + sum(bool(out.reduction) for out in loop.outputs)),
+        traffic=loop.traffic(),
+    )
+    if second_stage:
+        emit_loop(program, second_stage)
+
+
+def _with_partial_results(
+    program: Program, loop: Loop, kept: list[_Axis], inner: _Axis, stages: list[int], limits: dict[str, int]
+) -> tuple[Loop, list[Strided], list[_Axis], _Axis]:
+    """Send the reductions to temporaries that keep the `stages` axes; returns the loop that finishes them, too."""
+    places = loop.places
+    is_chunked = bool(limits["column_step"]) and not inner.is_reduced
+    axes = kept[: len(kept) - is_chunked] + [inner] * (not inner.is_reduced)
+    shape = tuple(axis.size for axis in axes)
+    columns = [list(axis.strides) for axis in axes]
+    partials, outputs = [], []
+    for i, output in enumerate(loop.outputs, len(loop.operands)):
+        if output.reduction:
+            final_shape = tuple(1 if position in stages else size for position, size in enumerate(shape))
+            final = output.place._replace(shape=final_shape, strides=tuple(axis.strides[i] for axis in axes))
+            outputs.append(Output(len(partials), final, output.reduction))
+            places[i] = program.temporary(shape, final.dtype)
+            partials.append(places[i])
+            for strides, stride in zip(columns, places[i].strides, strict=True):
+                strides[i] = stride
+    axes = [axis._replace(strides=tuple(strides)) for axis, strides in zip(axes, columns, strict=True)]
+    if not inner.is_reduced:
+        inner = axes.pop()
+        axes += [inner.blocks(limits["column_step"])] if is_chunked else []
+    return (
+        replace(loop, shape=shape, operands=partials, steps=(), outputs=outputs, axes=tuple(stages)),
+        places,
+        axes,
+        inner,
+    )
+
+
+def emit_copy(program: Program, source: Strided, target: Strided) -> None:
+    if source != target:
+        source, target = source.transpose(target.order), target.transpose(target.order)
+        emit_loop(program, Loop(target.shape, [source], (), [Output(0, target)]))
+
+
+def dense(program: Program, place: Strided) -> Strided:
+    """`place` if it is dense, or else a copy that is."""
+    if place.is_dense:
+        return place
+    copy = program.temporary(place.shape, place.dtype)
+    emit_copy(program, place, copy)
+    return copy

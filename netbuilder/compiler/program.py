@@ -1,0 +1,76 @@
+"""The rows of a plan as they are written, and what a primitive's lowering uses to write them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder.compiler.strided import Strided
+from netbuilder.graph.tensor import Shape
+from netbuilder.kernels.builder import Kernel
+from netbuilder.kernels.jitted import Jitted
+from netbuilder.kernels.target import Target
+from netbuilder.runtime.tape import Buffer, Call, Row
+
+_CYCLES_PER_SHARE = 8000  # Less work than this does not repay waking another core and moving the data to it.
+
+Failure = Callable[[Callable[[Strided], np.ndarray]], Exception]
+
+
+@dataclass
+class Program:
+    """`rows` run in every step; `setup` runs only when the `steady` buffers have changed."""
+
+    target: Target
+    threads: int
+    steady: Collection[Buffer] = ()
+
+    def __post_init__(self) -> None:
+        self.rows: list[Row] = []
+        self.setup: list[Row] = []
+        self.failures: dict[Row, Failure] = {}  # Given a way to read a tensor, each makes the error of a failed row.
+        self.origins: tuple[Any, ...] = ()
+        self._constants: dict[bytes, Buffer] = {}
+
+    def shares(self, cycles: float) -> int:
+        """Among how many threads to split work of this estimated cost."""
+        return max(1, min(self.threads, int(cycles // _CYCLES_PER_SHARE)))
+
+    def emit(
+        self,
+        kernel: Kernel | Jitted,
+        arguments: Mapping[str, Any],
+        units: int = 1,
+        cycles: float = 0,
+        scratch_bytes: int = 0,
+        flops: int = 0,
+        traffic: int = 0,
+    ) -> Row:
+        """Append a row. Each share gets `scratch_bytes` of its own; `flops` and `traffic` are for the profiler."""
+        shares = max(1, min(units, self.shares(cycles)))
+        row = Row(Call(kernel, arguments), units, shares, scratch_bytes, None, flops, traffic, self.origins)
+        self.rows.append(row)
+        return row
+
+    @contextlib.contextmanager
+    def in_setup(self) -> Iterator[None]:
+        rows, self.rows = self.rows, self.setup
+        try:
+            yield
+        finally:
+            self.rows = rows
+
+    def temporary(self, shape: Shape, dtype: np.dtype) -> Strided:
+        """Dense space in the arena, from the first row that names it to the last. It starts with any contents."""
+        return Strided.dense(Buffer(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def constant(self, array: np.ndarray) -> Strided:
+        data = array.tobytes()
+        if data not in self._constants:
+            self._constants[data] = Buffer(len(data), data=data)
+        return Strided.dense(self._constants[data], array.shape, array.dtype)

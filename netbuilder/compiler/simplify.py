@@ -1,0 +1,273 @@
+"""One sweep that merges equal subgraphs, folds constants and chooses layouts.
+
+Every computed tensor is stored in row-major order, so choosing a layout means moving transposes. They sink through
+element-wise work until they cancel: NCHW operators in a row become one channels-last pipeline.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netbuilder.compiler.strided import Bound, Strided
+from netbuilder.graph import broadcast_shapes, evaluate
+from netbuilder.graph.autodiff import Identity
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.guards import Check
+from netbuilder.graph.reductions import MatMul, Reduce
+from netbuilder.graph.sources import Constant
+from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
+from netbuilder.graph.views import (
+    Broadcast,
+    Concatenate,
+    Embed,
+    Reshape,
+    Slice,
+    Transpose,
+    View,
+    inverse,
+    scalar_value,
+)
+
+Rule = Callable[["Simplifier", Tensor, list[Tensor]], Tensor]
+_RULES: dict[type[Primitive], Rule] = {}
+_FOLDED_ELEMENTS = 4096
+_NEUTRAL = {"multiply": 1, "add": 0}
+COPY = Map("cast")
+
+
+def rewrites(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
+    """Register how to rebuild a node from its simplified inputs."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def _long_axes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+class Simplifier:
+    """Builds the new graph. Its methods take and return tensors of that graph, in their simplest form."""
+
+    def __init__(self) -> None:
+        self.checks: dict[Tensor, None] = {}
+        self._made: dict[tuple[Any, ...], Tensor] = {}
+        self._places: dict[Tensor, Strided] = {}
+        self._follows_product: set[Tensor] = set()
+        self._origin: Any = None
+
+    def run(self, outputs: Sequence[Tensor], bindings: Mapping[Tensor, Strided]) -> list[Tensor]:
+        """`outputs`, rebuilt on leaves that lie at `bindings`."""
+        new: dict[Tensor, Tensor] = {}
+        for node in toposort(outputs):
+            self._origin = node.origin
+            if node in bindings:
+                new[node] = self._bind(bindings[node])
+            elif isinstance(node.primitive, Identity):
+                new[node] = new[node.inputs[0]]
+            elif node.size == 0 and not isinstance(node.primitive, Check):
+                new[node] = self.constant(np.empty(node.shape, node.dtype))
+            else:
+                rule = _RULES.get(type(node.primitive), Simplifier.keep)
+                new[node] = rule(self, node, [new[x] for x in node.inputs])
+        return [new[x] for x in outputs]
+
+    def _bind(self, place: Strided) -> Tensor:
+        stored = place.transpose(place.order)
+        leaf = self.make(Bound(stored), (), stored.shape, stored.dtype)
+        self._places[leaf] = stored
+        return self.transpose(leaf, inverse(place.order))
+
+    def keep(self, node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        return self.make(node.primitive, inputs, node.shape, node.dtype)
+
+    def make(self, primitive: Primitive, inputs: Sequence[Tensor], shape: Shape, dtype: np.dtype) -> Tensor:
+        """The one node for this computation."""
+        key = (primitive, tuple(inputs), shape, dtype)
+        node = self._made.get(key)
+        if node is None:
+            node = Tensor(primitive, inputs, shape, dtype)
+            node.origin = self._origin
+            if isinstance(primitive, View):
+                place = self.place(inputs[0]).through(node)
+                if place is None:
+                    return self.make(primitive, [self.make(COPY, inputs, inputs[0].shape, dtype)], shape, dtype)
+                self._places[node] = place
+            elif self._is_foldable(node):
+                node = self.constant(evaluate([node])[0])
+            self._made[key] = node
+        return node
+
+    @staticmethod
+    def _is_foldable(node: Tensor) -> bool:
+        if not (node.is_static and node.inputs) or node.dtype == object or isinstance(node.primitive, Check):
+            return False
+        return all(x.size <= _FOLDED_ELEMENTS for x in (node, *node.inputs)) and all(map(_is_leaf_view, node.inputs))
+
+    def place(self, x: Tensor) -> Strided:
+        """The strides that `x` will have."""
+        return self._places.get(x) or Strided.dense(None, x.shape, x.dtype)
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        return self.make(Constant(array.tobytes()), (), array.shape, array.dtype)
+
+    def full(self, shape: Shape, value: float, dtype: np.dtype) -> Tensor:
+        return self.broadcast(self.constant(np.array(value, dtype)), shape)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        while isinstance(x.primitive, Reshape) or (isinstance(x.primitive, Transpose) and _moves_only_ones(x)):
+            x = x.inputs[0]
+        if isinstance(x.primitive, Broadcast) and not x.inputs[0].ndim:
+            return self.broadcast(x.inputs[0], shape)
+        return x if x.shape == shape else self.make(Reshape(), [x], shape, x.dtype)
+
+    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        shape = tuple(x.shape[axis] for axis in axes)
+        if isinstance(x.primitive, Transpose):
+            x, axes = x.inputs[0], [x.primitive.axes[axis] for axis in axes]
+        if tuple(axes) == tuple(range(x.ndim)):
+            return x
+        if isinstance(x.primitive, Broadcast):
+            (source,) = x.inputs
+            return self.broadcast(self.transpose(source, axes) if source.ndim else source, shape)
+        return self.make(Transpose(tuple(axes)), [x], shape, x.dtype)
+
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        if isinstance(x.primitive, Broadcast):
+            x = x.inputs[0]
+        if x.size == math.prod(shape):
+            return x if x.shape == shape else self.reshape(x, shape)
+        return self.make(Broadcast(), [self.reshape(x, ()) if x.size == 1 else x], shape, x.dtype)
+
+    def map(self, primitive: Map, inputs: Sequence[Tensor], dtype: np.dtype) -> Tensor:
+        shape = inputs[0].shape
+        if primitive.function in _NEUTRAL:
+            for x, other in (inputs, inputs[::-1]):
+                if other.is_static and scalar_value(other) == _NEUTRAL[primitive.function]:
+                    return x
+        if all(isinstance(x.primitive, Broadcast) for x in inputs):
+            small = broadcast_shapes(*(x.inputs[0].shape for x in inputs))
+            if small != shape:
+                return self.broadcast(self.map(primitive, [self.broadcast(x, small) for x in inputs], dtype), shape)
+        if not self._follows_product.isdisjoint(inputs):
+            return self._map_here(primitive, inputs, dtype)
+        if len(_long_axes(shape)) <= 1:  # [c], [1, c] and [1, c, 1, 1] fuse once they have one shape.
+            return self._map_as(_long_axes(shape), primitive, inputs, dtype)
+        if axes := commonest_transpose(inputs):
+            stored = [self.transpose(x, inverse(axes)) for x in inputs]
+            return self.transpose(self._map_here(primitive, stored, dtype), axes)
+        for x in inputs:  # Meet a product in its own shape, to run in its epilogue.
+            is_product = isinstance(x.primitive, Reshape) and x.inputs[0] in self._follows_product
+            if is_product and all(self.place(other).reshape(x.inputs[0].shape) for other in inputs):
+                return self._map_as(x.inputs[0].shape, primitive, inputs, dtype)
+        return self._map_here(primitive, inputs, dtype)
+
+    def _map_here(self, primitive: Map, inputs: Sequence[Tensor], dtype: np.dtype) -> Tensor:
+        node = self.make(primitive, inputs, inputs[0].shape, dtype)
+        if node.inputs and not self._follows_product.isdisjoint(inputs):
+            self._follows_product.add(node)
+        return node
+
+    def _map_as(self, shape: Shape, primitive: Map, inputs: Sequence[Tensor], dtype: np.dtype) -> Tensor:
+        reshaped = [self.reshape(x, shape) for x in inputs]
+        return self.reshape(self._map_here(primitive, reshaped, dtype), inputs[0].shape)
+
+    def product(self, node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        if any(x.size == 0 for x in inputs):
+            return self.full(node.shape, 0, node.dtype)
+        result = self.keep(node, inputs)
+        if result.shape[-1] > 1:  # A single column vectorises better down the rows, in a kernel of its own.
+            self._follows_product.add(result)
+        return result
+
+
+def _is_leaf_view(x: Tensor) -> bool:
+    while isinstance(x.primitive, View):
+        x = x.inputs[0]
+    return not x.inputs and x.size <= _FOLDED_ELEMENTS
+
+
+def _moves_only_ones(x: Tensor) -> bool:
+    assert isinstance(x.primitive, Transpose)
+    moved = [axis for axis, size in zip(x.primitive.axes, x.shape, strict=True) if size != 1]
+    return moved == sorted(moved)
+
+
+def commonest_transpose(tensors: Sequence[Tensor]) -> Shape | None:
+    votes = [x.primitive.axes for x in tensors if isinstance(x.primitive, Transpose)]
+    return Counter(votes).most_common(1)[0][0] if votes else None
+
+
+rewrites(Reshape)(lambda s, node, inputs: s.reshape(inputs[0], node.shape))
+rewrites(Broadcast)(lambda s, node, inputs: s.broadcast(inputs[0], node.shape))
+rewrites(MatMul)(Simplifier.product)
+
+
+@rewrites(Transpose)
+def _transpose(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, Transpose)
+    return s.transpose(inputs[0], node.primitive.axes)
+
+
+@rewrites(Map)
+def _map(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, Map)
+    return s.map(node.primitive, inputs, node.dtype)
+
+
+@rewrites(Reduce)
+def _reduce(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, Reduce)
+    (x,), kind = inputs, node.primitive.kind
+    if x.size == 0:
+        return s.full(node.shape, kind == "prod", node.dtype)
+    if len(_long_axes(x.shape)) == 1:
+        return s.reshape(s.make(Reduce(kind, (0,)), [s.reshape(x, (x.size,))], (1,), x.dtype), node.shape)
+    if not isinstance(x.primitive, Transpose):
+        return s.keep(node, inputs)
+    order = x.primitive.axes
+    stored = Reduce(kind, tuple(sorted(order[axis] for axis in node.primitive.axes)))
+    return s.transpose(s.make(stored, x.inputs, _stored(node.shape, order), node.dtype), order)
+
+
+def _stored(values: Sequence[int], order: Sequence[int]) -> Shape:
+    return tuple(values[axis] for axis in inverse(order))
+
+
+@rewrites(Slice, Embed)
+def _region(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, Slice | Embed)
+    x, *fill = inputs
+    if x.size == 0:
+        return s.broadcast(fill[0], node.shape)
+    if not isinstance(x.primitive, Transpose):
+        return s.keep(node, inputs)
+    order = x.primitive.axes
+    stored = type(node.primitive)(_stored(node.primitive.starts, order), _stored(node.primitive.steps, order))
+    return s.transpose(s.make(stored, [*x.inputs, *fill], _stored(node.shape, order), node.dtype), order)
+
+
+@rewrites(Concatenate)
+def _concatenate(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, Concatenate)
+    order = commonest_transpose(inputs) or tuple(range(node.ndim))
+    parts = [s.transpose(x, inverse(order)) for x in inputs if x.size]
+    stored = Concatenate(order[node.primitive.axis])
+    return s.transpose(s.make(stored, parts, _stored(node.shape, order), node.dtype), order)
+
+
+@rewrites(Check)
+def _check(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    """A check leaves the data path, where it would block fusion: kernels are safe on any value, and state waits."""
+    value, ok, shown = inputs
+    if ok.size and not (isinstance(ok.primitive, Constant) and ok.primitive.evaluate(ok).all()):
+        s.checks[s.make(node.primitive, [ok, shown], (), ok.dtype)] = None
+    return value

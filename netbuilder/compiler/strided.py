@@ -1,0 +1,111 @@
+"""Where a tensor's elements lie in a buffer. Views only change this description."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from netbuilder.graph.tensor import Primitive, Shape, Tensor
+from netbuilder.graph.views import Broadcast, Slice, Transpose, inverse
+from netbuilder.runtime.tape import Address, Buffer
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+class Strided(NamedTuple):
+    """Element i lies at offset + i . strides, counted in elements. Without a buffer, that number is its value."""
+
+    buffer: Buffer | None
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, buffer: Buffer | None, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Strided:
+        """Packed tightly, with the axes in `order`, outermost first."""
+        if order is None:
+            return cls(buffer, shape, dense_strides(shape), dtype)
+        return cls.dense(buffer, tuple(shape[axis] for axis in order), dtype).transpose(inverse(order))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def address(self) -> Address:
+        assert self.buffer is not None
+        return Address(self.buffer, self.offset * self.dtype.itemsize)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is in memory, in row-major order, with no gaps."""
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return self.buffer is not None and all(size == 1 or stride == packed for size, stride, packed in axes)
+
+    @property
+    def order(self) -> Shape:
+        """The axes from outermost to innermost."""
+        axes = range(len(self.shape))
+        if 0 in self.strides or self.is_dense:
+            return tuple(axes)
+        return tuple(sorted(axes, key=lambda axis: (-abs(self.strides[axis]), self.shape[axis] == 1)))
+
+    def transpose(self, axes: Sequence[int]) -> Strided:
+        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def broadcast(self, shape: Shape) -> Strided:
+        """From a scalar, or from the same rank."""
+        axes = zip(self.shape or (1,) * len(shape), self.strides or shape, shape, strict=True)
+        return self._replace(shape=shape, strides=tuple(stride if old == new else 0 for old, stride, new in axes))
+
+    def slice(self, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None) -> Strided:
+        offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        strides = tuple(s * step for s, step in zip(self.strides, steps or (1,) * len(shape), strict=True))
+        return self._replace(shape=shape, strides=strides, offset=offset)
+
+    def reshape(self, shape: Shape) -> Strided | None:
+        """The same elements under `shape`, if strides can express that."""
+        if self.size <= 1:
+            return self._replace(shape=shape, strides=dense_strides(shape))
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        strides, left, stride = [], 1, 1
+        for size in reversed(shape):
+            if size > 1 and left == 1:
+                left, stride = axes.pop()
+            while left % size:
+                outer, outer_stride = axes.pop()
+                if outer_stride != left * stride:
+                    return None
+                left *= outer
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+    def through(self, view: Tensor) -> Strided | None:
+        """The place of `view`, whose input lies here."""
+        primitive = view.primitive
+        if isinstance(primitive, Transpose):
+            return self.transpose(primitive.axes)
+        if isinstance(primitive, Broadcast):
+            return self.broadcast(view.shape)
+        if isinstance(primitive, Slice):
+            return self.slice(primitive.starts, view.shape, primitive.steps)
+        return self.reshape(view.shape)
+
+
+@dataclass(frozen=True)
+class Bound(Primitive):
+    """A leaf whose value is already in memory."""
+
+    place: Strided
+    is_variable = True

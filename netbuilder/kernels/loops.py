@@ -1,0 +1,128 @@
+"""The kernels that run a chain: over a loop nest, or over a block that a matrix product has just finished."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
+from netbuilder.kernels.chain import Chain, ChainWriter, write
+from netbuilder.kernels.functions import Accumulator, combine, neutral, register_type
+from netbuilder.kernels.values import I64, Pointer, Value
+
+
+@dataclass(frozen=True)
+class Single(Kernel):
+    """A chain on one element, as for a rate or a counter."""
+
+    chain: Chain
+
+    def write(self, k: Builder) -> None:
+        ChainWriter(k, self.chain, lanes=1).run([], k.constant(0), None)
+
+
+@dataclass(frozen=True)
+class Nest(Kernel):
+    """A chain over `kept` outer axes, then `reduced` axes, then a vectorised inner axis; size.0, size.1, ... long.
+
+    A unit of work is one index of the kept axes. Long axes arrive cut into blocks, of which the last may be short:
+    the last kept axis advances by `column_step` through `all_columns`, and the first by `row_step` through `all_rows`.
+    """
+
+    chain: Chain
+    kept: int
+    reduced: int
+    reduces_inner: bool
+
+    def write(self, k: Builder) -> None:
+        lanes = k.target.lanes()
+        writer = ChainWriter(k, self.chain, lanes)
+        with self._kept_loops(k) as kept:
+            columns = k.integer("columns").min(k.integer("all_columns") - kept[-1] * k.integer("column_step"))
+            if self.reduces_inner:
+                self._reduce_along(k, writer, kept, columns)
+            else:
+                self._reduce_across(k, writer, kept, columns)
+
+    @contextlib.contextmanager
+    def _kept_loops(self, k: Builder) -> Iterator[list[Value]]:
+        if self.kept == 1:
+            with k.loop(k.begin, k.end) as unit:
+                yield [unit]
+            return
+        sizes = [k.integer(f"size.{axis}") for axis in range(self.kept)]
+        done = Variable(k.begin)
+        with k.repeat(lambda: done.get() < k.end):
+            *outer, first = unravel(done.get(), sizes)
+            run = (sizes[-1] - first).min(k.end - done.get())
+            with k.loop(first, first + run) as last:
+                yield [*outer, last]
+            done.set(done.get() + run)
+
+    @contextlib.contextmanager
+    def _reduced_loops(self, k: Builder, kept: list[Value]) -> Iterator[list[Value]]:
+        sizes = [k.integer(f"size.{self.kept + axis}") for axis in range(self.reduced)]
+        if sizes:
+            sizes[0] = sizes[0].min(k.integer("all_rows") - kept[0] * k.integer("row_step"))
+        with contextlib.ExitStack() as loops:
+            yield kept + [loops.enter_context(k.loop(0, size)) for size in sizes]
+
+    def _reductions(self) -> list[tuple[int, str, np.dtype]]:
+        return [(i, s.reduction, s.target.dtype) for i, s in enumerate(self.chain.stores) if s.reduction]
+
+    def _reduce_along(self, k: Builder, writer: ChainWriter, kept: list[Value], columns: Value) -> None:
+        lanes = k.target.lanes()
+        totals = {i: Accumulator(k, kind, dtype, lanes) for i, kind, dtype in self._reductions()}
+        with self._reduced_loops(k, kept) as index:
+            for column, mask in k.vectors(columns, lanes):
+                values = writer.run(index, column, mask)
+                for i, total in totals.items():
+                    total.add(values[i], mask)
+        for i, total in totals.items():
+            write(writer.targets[i].row(kept), total.result())
+
+    def _reduce_across(self, k: Builder, writer: ChainWriter, kept: list[Value], columns: Value) -> None:
+        """Totals build up in the target's row, so that the operands stream through memory in order."""
+        lanes = k.target.lanes()
+        for i, kind, dtype in self._reductions():
+            for column, mask in k.vectors(columns, lanes):
+                writer.targets[i].store(kept, column, mask, k.constant(neutral(kind, dtype), register_type(dtype)))
+        with self._reduced_loops(k, kept) as index:
+            for column, mask in k.vectors(columns, lanes):
+                values = writer.run(index, column, mask)
+                for i, kind, _ in self._reductions():
+                    target = writer.targets[i]
+                    target.store(kept, column, mask, combine(kind, target.load(kept, column, mask), values[i]))
+
+
+@dataclass(frozen=True)
+class Epilogue(Kernel):
+    """A chain over [batch, row, column], one of whose operands is a block of sums that is still in the cache.
+
+    Being a kernel of its own, it is compiled once for all the products that it follows. Call it with `finish`.
+    """
+
+    chain: Chain
+    dtype: np.dtype
+
+    def write(self, k: Builder) -> None:
+        lanes = k.target.lanes()
+        writer = ChainWriter(k, self.chain, lanes)
+        address, stride, batch, first_column, columns = ((k.scratch.of(I64) + field).load() for field in range(5))
+        with k.loop(k.begin, k.end) as row:
+            sums = k.at(address, self.dtype) + (row - k.begin) * stride
+            for column, mask in k.vectors(columns, lanes):
+                writer.run([batch, row], first_column + column, mask, given=(sums + column).load(lanes, mask))
+
+
+def finish(
+    k: Builder, sums: Pointer, stride: Value, batch: Value, rows: tuple[Value, Value], columns: tuple[Value, Value]
+) -> None:
+    """Pass a block of sums to the `Epilogue` in the argument "epilogue". `rows` and `columns` are (first, count)."""
+    block = k.array(5, I64)
+    for field, value in enumerate((sums.address, stride, batch, *columns)):
+        (block + field).store(value)
+    k.call_kernel("epilogue", rows[0], rows[0] + rows[1], block)

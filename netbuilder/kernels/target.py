@@ -1,0 +1,60 @@
+"""The CPU that kernels are built for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from netbuilder.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def lanes(self, itemsize: int = 4) -> int:
+        return self.vector_bytes // itemsize
+
+
+def current_target() -> Target:
+    """This CPU, as NUMBA_CPU_NAME, NUMBA_CPU_FEATURES and NETBUILDER_VECTOR_BITS describe it."""
+    return _target(*map(os.environ.get, ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NETBUILDER_VECTOR_BITS")))
+
+
+@functools.cache
+def _target(cpu: str | None, features: str | None, bits: str | None) -> Target:
+    from llvmlite import binding
+
+    triple = binding.get_process_triple()
+    if features is None:
+        features = "" if cpu == "generic" else binding.get_host_cpu_features().flatten()
+    enabled = set(features.split(","))
+    if bits is None:
+        width = 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
+        roomy = width == 64 or not triple.startswith("x86_64")
+    elif bits in ("128", "256", "512"):
+        width = int(bits) // 8
+        roomy = width != 32  # The register files of NEON, AVX2 and AVX-512: an override gets their tiles.
+    else:
+        raise ArgumentError(f"NETBUILDER_VECTOR_BITS is {bits!r}. Set it to 128, 256 or 512, or unset it.")
+    return Target(triple, cpu or binding.get_host_cpu_name(), features, width, 32 if roomy else 16)
+
+
+@functools.cache
+def second_level_cache_bytes() -> int:
+    """The size of one core's L2 cache, or a cautious guess. It steers blocking, which never changes a result."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return max(int(size.removesuffix("K")), 256) * 1024
+    except (OSError, ValueError):
+        return 512 * 1024

@@ -1,0 +1,129 @@
+"""A tape: rows of (kernel, arguments) in one array, which the executor walks."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netbuilder.kernels.builder import Kernel
+from netbuilder.kernels.jitted import Jitted
+from netbuilder.kernels.target import Target
+from netbuilder.runtime import layout, team
+from netbuilder.runtime.native import load
+
+_LEAD = Jitted("netbuilder.runtime.executor", "lead")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Bytes that kernels use: a named array outside the plan, constant `data`, or else space in the arena."""
+
+    nbytes: int
+    name: str | None = None
+    data: bytes | None = None
+
+
+class Address(NamedTuple):
+    buffer: Buffer
+    offset: int = 0
+
+
+class Call(NamedTuple):
+    """A kernel and its arguments: integers, addresses, or the calls that it makes in turn."""
+
+    kernel: Kernel | Jitted
+    arguments: Mapping[str, Any]
+
+    def buffers(self) -> Iterator[Buffer]:
+        for value in self.arguments.values():
+            if isinstance(value, Address):
+                yield value.buffer
+            elif isinstance(value, Call):
+                yield from value.buffers()
+
+
+@dataclass(eq=False)
+class Row:
+    """One call. If its kernel signals, the tape goes on at `on_signal`, or fails if that is None."""
+
+    call: Call
+    units: int = 1
+    shares: int = 1
+    scratch_bytes: int = 0
+    on_signal: Row | None = None
+    flops: int = 0
+    traffic: int = 0
+    origins: tuple[Any, ...] = field(default=(), repr=False)
+
+
+class Tape:
+    """Rows laid out for the executor. Addresses are filled in by `place`, and again whenever a buffer moves."""
+
+    def __init__(self, rows: Sequence[Row], target: Target, scratch: Buffer, share_bytes: int) -> None:
+        self.rows = list(rows)
+        self.threads = max((row.shares for row in rows), default=1)
+        self._target = target
+        self._words: list[int] = []
+        self._itself = Buffer(0)
+        self._uses: dict[Buffer, list[int]] = {}
+        self._starts = {row: self._write_row(row, scratch, share_bytes) for row in rows}
+        for row, following in zip(rows, [*rows[1:], None], strict=False):
+            for word, destination in ((layout.NEXT, following), (layout.ON_SIGNAL, row.on_signal)):
+                if destination is not None:
+                    self._set(self._starts[row] + word, Address(self._itself, 8 * self._starts[destination]))
+        self._offsets = np.array(self._words, np.int64)
+        self._array = self._offsets.copy()
+        self._first_row = self._array.ctypes.data if rows else 0
+        self._lead = load(_LEAD, target).function
+        self.place(self._itself, self._first_row)
+
+    def _set(self, position: int, value: int | Address | Call) -> None:
+        if isinstance(value, Call):
+            value = Address(self._itself, 8 * self._write_call(value, header=1))
+        if isinstance(value, Address):
+            self._uses.setdefault(value.buffer, []).append(position)
+            value = value.offset
+        self._words[position] = value
+
+    def _write_call(self, call: Call, header: int) -> int:
+        native, start = load(call.kernel, self._target), len(self._words)
+        self._words += [native.address] + [0] * (header - 1 + len(native.arguments))
+        for position, name in enumerate(native.arguments, start + header):
+            self._set(position, call.arguments[name])
+        return start
+
+    def _write_row(self, row: Row, scratch: Buffer, share_bytes: int) -> int:
+        start = self._write_call(row.call, layout.HEADER)
+        self._set(start + layout.UNITS, row.units)
+        self._set(start + layout.SHARES, row.shares)
+        self._set(start + layout.SCRATCH, Address(scratch))
+        self._set(start + layout.SCRATCH_BYTES, share_bytes)
+        return start
+
+    def place(self, buffer: Buffer, address: int) -> None:
+        """Say where `buffer` lies. The caller keeps that memory alive."""
+        if positions := self._uses.get(buffer):
+            self._array[positions] = self._offsets[positions] + address
+
+    def run(self, steps: int, clock: int = 0) -> Row | None:
+        """Walk the tape `steps` times, or until a row fails; returns that row."""
+        crew = 0
+        if self.threads > 1 or clock:
+            team.current.wake(self.threads)
+            crew = team.current.address
+        failed = self._lead(self._first_row, steps, crew, clock)
+        if not failed:
+            return None
+        return next(row for row, start in self._starts.items() if self._first_row + 8 * start == failed)
+
+    def profile(self, steps: int) -> tuple[Row | None, list[float]]:
+        """Like `run`, and also the seconds that each row took in all."""
+        clock = (ctypes.c_int64 * 3)(0, 0, time.CLOCK_MONOTONIC)
+        counters = np.array([start + layout.NANOSECONDS for start in self._starts.values()], np.intp)
+        self._array[counters] = 0
+        return self.run(steps, ctypes.addressof(clock)), (self._array[counters] * 1e-9).tolist()
