@@ -36,7 +36,6 @@ _register("Exp", g.exp, "The exponential.")
 _register("Log", g.log, "The natural logarithm.")
 _register("Log1p", g.log1p, "log(1 + x), exact for small x.")
 _register("Negative", g.negative, "-x.")
-_register("Reciprocal", lambda x: x**-1, "1 / x.")
 _register("Rsqrt", lambda x: x**-0.5, "1 / sqrt(x).")
 _register("Sin", g.sin, "The sine.")
 _register("Sinh", g.sinh, "The hyperbolic sine.")
@@ -47,6 +46,13 @@ _register("Ceil", g.ceil, "Rounds up.", differentiable=False)
 _register("Floor", g.floor, "Rounds down.", differentiable=False)
 _register("Sign", g.sign, "-1, 0 or 1.", differentiable=False)
 _register("IsNaN", lambda x: g.isnan(x).astype(np.uint8), "1 for NaN and 0 otherwise, as uint8.", differentiable=False)
+
+
+@operator("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    """1 / x."""
+    require_floats(x)
+    return 1 / x
 
 
 @operator("Not", differentiable=False)
@@ -67,6 +73,7 @@ def logit(x: Tensor, *, eps: float = 1e-6) -> Tensor:
 
 def clamp(x: Tensor, low: float, high: float) -> Tensor:
     """`x` limited to [low, high]. An element on a bound gets no gradient, and NaN stays NaN."""
+    require_floats(x)
     if not low <= high:
         raise ArgumentError(f"min must not exceed max, but they are {low} and {high}.")
     y = x if low == -math.inf else g.maximum(x, low)

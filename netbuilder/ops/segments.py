@@ -47,23 +47,23 @@ def _averaged(sums: Tensor, counts: Tensor) -> Tensor:
     return sums * per_row(1 / g.maximum(counts, 1).astype(sums.dtype), sums)
 
 
-def _look_up(table: Tensor, indices: Tensor, blob: str, real_rows: Tensor | int | None = None) -> Tensor:
-    """The rows of a table. Indices beyond `real_rows` are padding, and give zeros."""
+def _look_up(table: Tensor, indices: Tensor, blob: str) -> Tensor:
     require_rank(indices, f"The indices in {blob!r}", 1, 1)
-    size = _rows(table)
-    if real_rows is None or (isinstance(real_rows, int) and real_rows == indices.size):
-        return g.gather(table, checked_indices(indices, size, blob))
-    indices = integers(indices, f"The values of {blob!r}")
-    count = real_rows.astype(np.int32).reshape(()) if isinstance(real_rows, Tensor) else real_rows
-    ok = ((indices >= 0) & (indices < size)) | (g.arange(indices.size) >= count)
-    return g.gather(table, g.check(indices, ok, range_message(size, blob)))
+    return g.gather(table, checked_indices(indices, _rows(table), blob))
 
 
 def _bags(table: Tensor, indices: Tensor, lengths: Tensor, op: OpContext) -> tuple[Tensor, Tensor]:
     """The looked-up rows and the guarded lengths, for an operator whose last inputs are indices and lengths."""
-    require_rank(indices, f"The indices in {op.inputs[-2]!r}", 1, 1)
-    count = op.row_count(indices)
-    return _look_up(table, indices, op.inputs[-2], count), checked_lengths(lengths, indices.size, op.inputs[-1], count)
+    *_, indices_blob, lengths_blob = op.inputs
+    if not (op.padded and indices.size):
+        return _look_up(table, indices, indices_blob), checked_lengths(lengths, indices.size, lengths_blob)
+    # Only a run of -1 at the very end is padding, and the lengths must cover all that is before it.
+    require_rank(indices, f"The indices in {indices_blob!r}", 1, 1)
+    indices, positions = integers(indices, f"The values of {indices_blob!r}"), g.arange(indices.size)
+    count = g.where(g.equal(indices, -1), 0, positions + 1).max()
+    ok = ((indices >= 0) & (indices < _rows(table))) | (positions >= count)
+    rows = g.gather(table, g.check(indices, ok, range_message(_rows(table), indices_blob)))
+    return rows, checked_lengths(lengths, indices.size, lengths_blob, count)
 
 
 @operator("SparseLengthsSum", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,))
