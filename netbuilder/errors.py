@@ -46,6 +46,10 @@ class MissingBlobError(NetBuilderError, RuntimeError, KeyError, ValueError):
     __str__ = RuntimeError.__str__  # KeyError would put the message in quotes.
 
 
+class NotOfferedError(NetBuilderError, NotImplementedError):
+    """A part of Caffe2 is left out. The message names the way to do it here."""
+
+
 class CompileError(NetBuilderError, RuntimeError):
     """A kernel cannot be built for this machine."""
 

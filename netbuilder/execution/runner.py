@@ -147,6 +147,8 @@ class Runner:
             return None
         if segment.ready is not None and segment.version == segment.memory.version:
             return segment.ready
+        if segment.reads_objects():
+            return None
         try:
             variant = segment.select()
         except g.CheckError as error:

@@ -15,6 +15,7 @@ from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.steps import Step, free_inputs, visible
+from netbuilder.execution.strings import run_on_objects
 from netbuilder.graph import Tensor
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
@@ -47,6 +48,7 @@ class Segment:
         self.inputs = free_inputs(steps)
         self.outputs = [name for name in dict.fromkeys(x for step in steps for x in step.outputs) if name in wanted]
         self.variants: list[tuple[Any, Variant]] = []
+        self.pieces: list[Segment] = []
         self.has_run = False
         self.ready: Plan | None = None
         """The plan that fits as long as the memory's version is `version`."""
@@ -56,7 +58,11 @@ class Segment:
         if self.ready is not None and self.version == self.memory.version:
             self.ready.run()
             return
-        self.ready, variant = None, self.select()
+        self.ready = None
+        if self.reads_objects():
+            self._execute_stepwise()
+            return
+        variant = self.select()
         if variant.is_fill and not self.has_run:
             self._fill(variant)
         else:
@@ -96,14 +102,21 @@ class Segment:
         return g.evaluate([tensor], self.memory)[0]
 
     def _read(self, name: str) -> np.ndarray:
-        value = self.runner.store.get(name)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
-            return value
-        reader = next(step for step in self.steps if name in step.inputs)
-        if value is None:
-            raise reporting.missing_input(reader, name, self.runner.store)
-        held = "strings" if isinstance(value, np.ndarray | bytes) else f"a {type(value).__name__}"
-        raise ShapeError(f"{reader}: the blob {visible(name)!r} holds {held}, and this operator takes numbers.")
+        if name not in self.memory:
+            raise reporting.missing_input(next(s for s in self.steps if name in s.inputs), name, self.runner.store)
+        return self.memory[name]
+
+    def reads_objects(self) -> bool:
+        return any(name not in self.memory and self.runner.store.objects.get(name) is not None for name in self.inputs)
+
+    def _execute_stepwise(self) -> None:
+        """Strings cannot enter a plan, so each step runs alone."""
+        self.pieces = self.pieces or [Segment([step], step.outputs, self.runner) for step in self.steps]
+        for piece in self.pieces:
+            if piece.reads_objects():
+                run_on_objects(piece.steps[0], self.runner.store)
+            else:
+                piece.execute()
 
     def _expand(self) -> Variant:
         guards: list[tuple[Tensor, np.ndarray]] = []

@@ -88,7 +88,7 @@ class _Linker:
             step = self._gradient(op, arguments, depth)
         else:
             step = self._forward(op, op.type, (tuple(op.input), tuple(op.output)), arguments, depth)
-            self.places[op.type, *step.recorded].append(len(self.steps))
+            self.places[op.type, step.inputs, step.outputs].append(len(self.steps))
             self.occurrences[step.outputs] += 1
         self.last_write.update(dict.fromkeys(step.outputs, len(self.steps)))
         self.steps.append(step)
@@ -100,7 +100,8 @@ class _Linker:
             return Step(type, inputs, outputs, _SEED, Role.BACKWARD, op.location, recorded=names)
         schema = registry.lookup(type)
         schema.check_input_count(len(inputs))
-        schema.warn_of_unknown(arg.name for arg in op.arg[op.vetted :] if arg.name in arguments)
+        # Caffe2's brew put `order` on every operator, so its files are full of it.
+        schema.warn_of_unknown(a.name for a in op.arg[op.vetted :] if a.name in arguments and a.name != "order")
         if _nets_among(arguments):
             arguments = copy.deepcopy(arguments)
         nested = {id(net): snapshot(net.op, depth=depth + 1) for net in _nets_among(arguments)}

@@ -8,6 +8,7 @@ from netbuilder.ops import (  # noqa: F401
     diagnostics,
     elementwise,
     encodings,
+    files,
     fills,
     images,
     indexing,

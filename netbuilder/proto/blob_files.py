@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import ArgumentError
-from netbuilder.proto.caffe2_pb2 import BlobProto, DBReaderProto, TensorProto
+from netbuilder.proto.caffe2_pb2 import BlobProto, DBReaderProto, TensorProto, TensorProtos
 from netbuilder.proto.databases import Reader
 from netbuilder.proto.values import elements_of, to_array, to_tensor_proto
-from netbuilder.proto.wire import DecodeError
+from netbuilder.proto.wire import DecodeError, parse_mirror
 
-__all__ = ["CHUNK_MARK", "from_blob_bytes", "from_chunks", "to_array", "to_blob_proto", "to_records"]
+__all__ = ["CHUNK_MARK", "from_blob_bytes", "from_chunks", "tensor_rows", "to_array", "to_blob_proto", "to_records"]
 
 CHUNK_MARK = "#%"
 """Stands between a blob's name and the number of its chunk in a key."""
@@ -36,17 +36,32 @@ def to_blob_proto(name: str, value: Any) -> BlobProto:
     raise ArgumentError(f"The blob {name!r} holds a {type(value).__name__}, which cannot be stored.")
 
 
-def to_records(name: str, value: Any, chunk_size: int = CHUNK_SIZE) -> Iterator[tuple[str, bytes]]:
-    """The keys and values under which a database holds a blob."""
+def to_records(
+    name: str, value: Any, chunk_size: int | None = CHUNK_SIZE, as_bfloat16: bool = False
+) -> Iterator[tuple[str, bytes]]:
+    """The keys and values under which a database holds a blob. Without a `chunk_size` it is one chunk."""
     if not isinstance(value, np.ndarray):
         yield name, to_blob_proto(name, value).SerializeToString()
         return
-    flat = value.ravel()
+    flat, chunk_size = value.ravel(), chunk_size or max(value.size, 1)
     for number, start in enumerate(range(0, max(flat.size, 1), chunk_size)):
         blob = to_blob_proto(name, flat[start : start + chunk_size])
+        if as_bfloat16 and flat.dtype == np.float32:
+            blob.tensor.ClearField("float_data")
+            blob.tensor.data_format, blob.tensor.raw_data = 1, _bfloat16(flat[start : start + chunk_size])
         blob.tensor.dims[:] = value.shape
         blob.tensor.segment.begin, blob.tensor.segment.end = start, min(start + chunk_size, flat.size)
         yield f"{name}{CHUNK_MARK}{number}", blob.SerializeToString()
+
+
+def _bfloat16(values: np.ndarray) -> bytes:
+    rounded = (values.view(np.uint32).astype(np.uint64) + 0x8000) >> 16
+    return np.where(np.isnan(values), 0x7FC0, rounded).astype("<u2").tobytes()
+
+
+def tensor_rows(records: Sequence[bytes]) -> list[list[np.ndarray]]:
+    """The arrays of each of these `TensorProtos`. It is on the path of every batch, so it builds no messages of ours."""
+    return [[to_array(tensor) for tensor in parse_mirror(record, TensorProtos).protos] for record in records]
 
 
 def from_blob_bytes(content: bytes) -> Any:

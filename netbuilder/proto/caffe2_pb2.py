@@ -244,3 +244,20 @@ class DBReaderProto(Message):
     source = Field(2, "string")
     db_type = Field(3, "string")
     key = Field(4, "string")
+
+
+class BlobSerializationOptions(Message):
+    """How `Save` stores the blobs whose names match."""
+
+    __slots__ = ()
+    FloatFormat = Enum("FloatFormat", FLOAT_DEFAULT=0, FLOAT_PROTOBUF=1, FLOAT_BFLOAT16=2)
+    blob_name_regex = Field(1, "string")
+    chunk_size = Field(2, "int64")
+    float_format = Field(3, FloatFormat)
+
+
+class SerializationOptions(Message):
+    """The `options` of `Save`. The first entry that matches a blob applies."""
+
+    __slots__ = ()
+    options = Field(1, "BlobSerializationOptions", repeated=True)

@@ -9,7 +9,7 @@ import os
 import struct
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, BinaryIO, ClassVar
 
 from netbuilder.errors import ArgumentError, NetBuilderError, require
 from netbuilder.proto.wire import DecodeError
@@ -56,7 +56,7 @@ def _minidb_records(path: str) -> Iterator[Record]:
 class _Environment:
     """LMDB lets a process open a database only once, so its readers share this."""
 
-    opened: weakref.WeakValueDictionary[Any, _Environment] = weakref.WeakValueDictionary()
+    opened: ClassVar[weakref.WeakValueDictionary[Any, _Environment]] = weakref.WeakValueDictionary()
 
     def __init__(self, path: str, data: str) -> None:
         self.lmdb = require("lmdb", "interop")
@@ -91,19 +91,25 @@ def write(db_type: str, path: str, items: Iterable[tuple[str | bytes, bytes]], a
         raise DatabaseError(f"The database {path!r} cannot be written: {error.strerror or error}.") from error
 
 
-def _write_minidb(path: str, items: Iterable[Record], append: bool) -> None:
-    target = path if append else f"{path}.{os.urandom(4).hex()}.partial"
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    partial = f"{path}.{os.urandom(4).hex()}.partial"
     try:
-        with open(target, "ab") as file:
-            for key, value in items:
-                file.writelines([_HEADER.pack(len(key), len(value)), key, value])
+        with open(partial, "xb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(target, path)
+        os.replace(partial, path)
     finally:
-        if not append:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(target)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
+
+
+def _write_minidb(path: str, items: Iterable[Record], append: bool) -> None:
+    with open(path, "ab") if append else replacing(path) as file:
+        for key, value in items:
+            file.writelines([_HEADER.pack(len(key), len(value)), key, value])
 
 
 def _write_lmdb(path: str, items: Iterable[Record], append: bool) -> None:

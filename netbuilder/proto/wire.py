@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from netbuilder.errors import NetBuilderError, require
+from netbuilder.errors import NetBuilderError, UsageError, require
 
 if TYPE_CHECKING:
     from netbuilder.proto.message import Message
@@ -19,13 +19,12 @@ class DecodeError(NetBuilderError, RuntimeError, ValueError):
 
 def mirror_class(cls: type[Message]) -> Any:
     """The protobuf class with the same fields."""
-    from netbuilder.proto import metanet_pb2  # noqa: F401  (one file describes all messages)
-
     return _mirrors()[cls.__name__]
 
 
 @functools.cache
 def _mirrors() -> dict[str, Any]:
+    from netbuilder.proto import metanet_pb2  # noqa: F401  (one file describes all messages)
     from netbuilder.proto.message import MESSAGE_CLASSES
 
     descriptor_pb2 = require("google.protobuf.descriptor_pb2", "interop")
@@ -62,15 +61,23 @@ def to_bytes(message: Message) -> bytes:
     return mirror.SerializeToString()
 
 
-def merge_bytes(message: Message, data: bytes) -> None:
+def parse_mirror(data: bytes, cls: type[Message]) -> Any:
+    """The bytes of a message of the class `cls`, as protobuf's own object."""
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(f"Expected bytes, not {type(data).__name__}. Open the file with 'rb'.")
-    mirror = mirror_class(type(message))()
+        raise UsageError(f"Expected the bytes of a {cls.__name__}, not {type(data).__name__}. Open the file with 'rb'.")
+    mirror = mirror_class(cls)()
     try:
         mirror.ParseFromString(bytes(data))
-        _read(mirror, message)
     except (require("google.protobuf.message", "interop").DecodeError, UnicodeDecodeError) as error:
-        raise DecodeError(f"The bytes are no whole {type(message).__name__}: cut short, or of another kind.") from error
+        raise DecodeError(f"The bytes are no whole {cls.__name__}: they are cut short, or of another kind.") from error
+    return mirror
+
+
+def merge_bytes(message: Message, data: bytes) -> None:
+    try:
+        _read(parse_mirror(data, type(message)), message)
+    except UnicodeDecodeError as error:
+        raise DecodeError(f"The bytes are no {type(message).__name__}: a name in them is not UTF-8.") from error
 
 
 def parse_text(text: str | bytes, cls: type[M]) -> M:

@@ -28,6 +28,8 @@ def InferShapesAndTypes(
     blob_dimensions: Mapping[Any, Sequence[int]] | None = None,
     nets_proto: bool = False,
     blob_types: Mapping[Any, int] | None = None,
+    *,
+    workspace: Workspace | None = None,
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
     """The shape and the `core.DataType` of each blob of the nets, leaving out those that cannot be known.
 
@@ -35,7 +37,7 @@ def InferShapesAndTypes(
     `blob_types` is int32 if it serves as labels, indices or lengths, and float32 otherwise.
     """
     steps = execution.snapshot(op for net in nets for op in as_net_def(net).op)
-    arrays: Mapping[str, np.ndarray] = Workspace.current.store.memory if blob_dimensions is None else {}
+    arrays: Mapping[str, np.ndarray] = (workspace or Workspace.current).store.memory if blob_dimensions is None else {}
     blobs = {name: g.placeholder(name, x.shape, x.dtype) for name, x in arrays.items()}
     types = {str(name): number for name, number in (blob_types or {}).items()}
     integers = _integer_inputs(steps)

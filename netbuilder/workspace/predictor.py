@@ -8,6 +8,7 @@ from typing import Any
 from netbuilder import execution
 from netbuilder.errors import ArgumentError, did_you_mean
 from netbuilder.execution.snapshot import require_cpu
+from netbuilder.execution.trust import require_self_contained
 from netbuilder.workspace.nets import as_net_def
 from netbuilder.workspace.space import Workspace, blob_name
 
@@ -20,6 +21,7 @@ class Predictor:
         if not proto.op:
             raise ArgumentError("The predict net has no operators. Is the file empty, or of another kind?")
         require_cpu(proto.device_option)
+        require_self_contained([init, proto])
         self._workspace = Workspace()
         self._workspace.store.update(execution.initial_values(init.op))
         steps = execution.snapshot(proto.op)
