@@ -74,9 +74,9 @@ class Executable:
         share_bytes = -(-max((row.scratch_bytes for row in rows), default=0) // ALIGNMENT) * ALIGNMENT
         scratch = Buffer(share_bytes * max((row.shares for row in rows), default=1))
         spans = {scratch: (0, len(rows)), **arena.lifetimes(program.setup, program.rows)}
-        self._offsets, total = arena.pack(spans)
-        reserve(total + result_bytes, "One step of this net")
-        self._arena = allocate([total], np.dtype(np.uint8))
+        self._offsets, self.arena_bytes = arena.pack(spans)
+        reserve(self.arena_bytes + result_bytes, "One step of this net")
+        self._arena = allocate([self.arena_bytes], np.dtype(np.uint8))
         self.setup, self.tape = (
             Tape(part, program.target, scratch, share_bytes) for part in (program.setup, program.rows)
         )

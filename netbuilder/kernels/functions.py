@@ -11,7 +11,8 @@ import numpy as np
 from netbuilder.kernels.builder import Builder, Variable
 from netbuilder.kernels.values import F16, F32, I32, I64, U16, U32, U64, Value
 
-LIBM = ["exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "fmod", "cbrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"]
+LIBM = ["exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "fmod", "cbrt"]
+LIBM += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"]
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The first is short, so its multiples are exact.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 

@@ -11,7 +11,8 @@ import numpy as np
 if TYPE_CHECKING:
     from netbuilder.kernels.builder import Builder
 
-BOOL, U8, U16, I32, U32, I64, U64, F16, F32, F64 = map(np.dtype, ["?", "u1", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"])
+BOOL, F16, F32, F64 = map(np.dtype, ("bool", "f2", "f4", "f8"))
+U8, U16, I32, U32, I64, U64 = map(np.dtype, ("u1", "u2", "i4", "u4", "i8", "u8"))
 
 _ARITHMETIC = {  # For floats, signed and unsigned integers.
     "+": ("fadd", "add", "add"),

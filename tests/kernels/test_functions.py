@@ -5,8 +5,8 @@ from netbuilder import graph as g
 from netbuilder.graph.elementwise import FUNCTIONS
 from tests.support.engines import assert_engines_agree, placeholders, run
 
-BINARY = ["add", "subtract", "multiply", "divide", "fmod", "pow", "maximum", "minimum", "less", "less_equal", "equal", "not_equal"]
-BINARY += ["bitwise_and", "bitwise_or", "bitwise_xor"]
+BINARY = ["add", "subtract", "multiply", "divide", "fmod", "pow", "maximum", "minimum", "less", "less_equal", "equal"]
+BINARY += ["not_equal", "bitwise_and", "bitwise_or", "bitwise_xor"]
 UNARY = sorted(set(FUNCTIONS) - {*BINARY, "where", "mix", "draw"})
 EDGES = [
     0.0,
