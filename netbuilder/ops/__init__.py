@@ -21,6 +21,7 @@ from netbuilder.ops import (  # noqa: F401
     normalization,
     pooling,
     python,
+    quantized,
     ranking,
     reductions,
     segments,

@@ -69,7 +69,7 @@ def require_size(shape: Sequence[int]) -> tuple[int, ...]:
 
 def integers(x: V, what: str) -> V:
     """`x` as int32 or int64, if it holds integers. Floats are refused, since 0.9 is no label."""
-    if x.dtype.kind not in "iu":
+    if x.dtype.kind not in "iu" and x.size:  # An empty list has no type of its own, and NumPy makes it float.
         raise ShapeError(f"{what} must be integers, not {x.dtype}. Feed them as int32 or int64.")
     return x if x.dtype in (np.int32, np.int64) else x.astype(np.int32 if x.dtype.itemsize < 4 else np.int64)
 

@@ -133,8 +133,6 @@ def sinusoid_position_encoding(
 
 def _draw(totals: Tensor, shares: Tensor) -> Tensor:
     """How many of the running totals, along the last axis, lie at or below a share of the last one."""
-    if not totals.shape[-1]:
-        raise ShapeError("There must be at least one weight to draw from.")
     whole = totals[..., -1:]
     return ((totals <= shares * whole) & (totals < whole)).astype(np.int32).sum(-1)
 
@@ -144,6 +142,8 @@ def weighted_sample(weights: Tensor, values: Tensor | None = None, *, op: OpCont
     """Draws a column for each row, in proportion to the weights. Also gives the value there, if there are values."""
     require_floats(weights, "The weights")
     require_rank(weights, "The weights", 2, 2)
+    if not weights.size:
+        return [g.full([0], 0, np.int32), g.full([0], 0, weights.dtype)]
     weights = g.check(weights, weights >= 0, f"{op.inputs[0]!r} has the weight {{value}} at position {{index}}.")
     shares = g.uniform((weights.shape[0], 1), op.key, op.first_row, weights.dtype)
     columns = _draw(g.cumsum(weights), shares)[:, None]
@@ -163,4 +163,6 @@ def weighted_multi_sampling(
     if like is not None and num_samples:
         raise ArgumentError("Give num_samples or a second input, not both.")
     shape = require_size([num_samples] if like is None else like.shape)
+    if not totals.size:
+        return g.full([0], 0, np.int32)
     return _draw(totals, g.uniform((*shape, 1), op.key, dtype=totals.dtype))

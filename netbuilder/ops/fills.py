@@ -23,11 +23,13 @@ from netbuilder.runtime.limits import reserve
 class Extent:
     """The arguments that say what shape to fill."""
 
-    shape: Sequence[int] = ()
+    shape: int | Sequence[int] = ()
     extra_shape: Sequence[int] = ()
     input_as_shape: bool = False
 
     def of(self, like: Value | None, op: OpContext) -> Shape:
+        if isinstance(self.shape, int):
+            raise ArgumentError(f"shape must be a list, such as [{self.shape}].")
         if like is None:
             if self.extra_shape or self.input_as_shape:
                 raise ArgumentError("extra_shape and input_as_shape need an input. Without one, give shape.")

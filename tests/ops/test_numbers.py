@@ -14,6 +14,7 @@ from tests.support.operator_cases.case import seed_for
 from tests.support.operators import apply, case_of, forward_and_backward
 
 reference = pytest.mark.usefixtures("reference_engine")
+UNBOUNDED = ["Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Selu", "Gelu", "Softplus", "Swish", "Mish"]
 LOSS = {"outputs": 2, "seeded": (1,)}
 
 
@@ -35,10 +36,7 @@ def test_tanh_and_exp_are_exact_at_their_ends(engine):
 
 
 @reference
-@pytest.mark.parametrize(
-    "operator",
-    "Relu ReluN LeakyRelu ThresholdedRelu Elu Selu Gelu Sigmoid HardSigmoid Tanh Softplus Softsign Swish Mish Clip".split(),  # noqa: SIM905
-)
+@pytest.mark.parametrize("operator", [*UNBOUNDED, "ReluN", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Clip"])
 def test_activations_keep_nan(operator):
     assert np.isnan(apply(operator, [np.nan, 1.0])).tolist() == [True, False]
 
@@ -48,7 +46,7 @@ def test_relu_keeps_nan_in_its_gradient(engine):
 
 
 @reference
-@pytest.mark.parametrize("operator", ["Softplus", "Elu", "Selu", "Mish", "Swish", "Gelu", "Softsign"])
+@pytest.mark.parametrize("operator", [*UNBOUNDED, "Softsign"])
 def test_activations_and_their_gradients_do_not_overflow(operator):
     result = forward_and_backward(case_of(operator, [-1e4, -100.0, 100.0, 1e4]))
     assert np.isfinite(result.outputs[0]).all()

@@ -101,8 +101,14 @@ INDEXING = [
     Case("SparseToDense", i32([1]), real(1, 2), output_first_dim=3),
     Case("SparseToDenseMask", i32([7, 1, 9, 7]), real(4, 2), real(2), mask=[9, 5, 7]),
     Case(
-        "SparseToDenseMask", i64([7, 1, 9, 7]), real(4), f32(-1), i32([2, 0, 2]),
-        mask=[9, 5, 7], return_presence_mask=True, outputs=2,
+        "SparseToDenseMask",
+        i64([7, 1, 9, 7]),
+        real(4),
+        f32(-1),
+        i32([2, 0, 2]),
+        mask=[9, 5, 7],
+        return_presence_mask=True,
+        outputs=2,
     ),
     Case("OneHot", i64([2, 0, 2]), i64(4)),
     Case("BatchOneHot", i64([[2, 3], [4, 1]]), i32([2, 3]), i64([2, 4, 1, 3, 5])),
@@ -133,7 +139,9 @@ INDEXING = [
     Case("SequenceMask", real(2, 1, 3, 3), mode="lower", batch=1, axis=3, fill_val=-9.0),
     Case("WeightedSample", unit(3, 4), random=True),
     Case("WeightedSample", f32([[0, 1], [2, 0]]), real(2, 2), outputs=2, smooth=False),
+    Case("WeightedSample", real(0, 3), random=True),
+    Case("WeightedMultiSampling", real(0), num_samples=4, random=True),
     Case("WeightedMultiSampling", f32([0.5, 1.0, 3.0]), num_samples=4, random=True),
-]  # fmt: skip
+]
 
 FAMILIES = {"shapes": SHAPES, "joining": JOINING, "indexing": INDEXING}

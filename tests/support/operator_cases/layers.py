@@ -90,16 +90,31 @@ CONVOLUTION = [
         Case("Conv2D", image(order, 1, 2, 3, 3), image(order, 2, 2, 2, 2), real(2), kernel=2, order=order),
         Case("ConvRelu", image(order, 1, 2, 3, 3), image(order, 2, 2, 2, 2), real(2), kernel=2, order=order),
         Case(
-            "Conv1D", image(order, 2, 2, 7), image(order, 3, 2, 3), real(3),
-            kernels=[3], strides=[2], pads=[1, 2], dilations=[2], order=order,
+            "Conv1D",
+            image(order, 2, 2, 7),
+            image(order, 3, 2, 3),
+            real(3),
+            kernels=[3],
+            strides=[2],
+            pads=[1, 2],
+            dilations=[2],
+            order=order,
         ),
         Case(
-            "Conv3D", image(order, 1, 2, 3, 4, 3), image(order, 2, 2, 2, 3, 1), real(2),
-            kernels=[2, 3, 1], strides=[1, 2, 2], pads=[1, 0, 0, 0, 1, 0], order=order,
+            "Conv3D",
+            image(order, 1, 2, 3, 4, 3),
+            image(order, 2, 2, 2, 3, 1),
+            real(2),
+            kernels=[2, 3, 1],
+            strides=[1, 2, 2],
+            pads=[1, 0, 0, 0, 1, 0],
+            order=order,
             differs="gradients" if order == "NHWC" else "",
         ),
         *[
-            Case("ConvTranspose", image(order, 2, 2, 3, 2), image(order, 2, 3, *kernel_of(w)), real(3), order=order, **w)
+            Case(
+                "ConvTranspose", image(order, 2, 2, 3, 2), image(order, 2, 3, *kernel_of(w)), real(3), order=order, **w
+            )
             for w in (
                 *WINDOWS[:5],
                 {"kernel": 3, "stride": 2, "pad": 1, "adj": 1},
@@ -110,7 +125,9 @@ CONVOLUTION = [
             )
         ],
         Case("ConvTranspose", image(order, 1, 2, 2, 2), image(order, 2, 1, 2, 2), kernel=2, no_bias=1, order=order),
-        Case("ConvTranspose", image(order, 1, 4, 2, 2), image(order, 4, 3, 2, 2), real(6), kernel=2, group=2, order=order),
+        Case(
+            "ConvTranspose", image(order, 1, 4, 2, 2), image(order, 4, 3, 2, 2), real(6), kernel=2, group=2, order=order
+        ),
         Case("ConvTranspose", image(order, 0, 2, 2, 2), image(order, 2, 1, 2, 2), real(1), kernel=2, order=order),
         Case("Im2Col", image(order, 2, 2, 4, 3), kernel=2, order=order),
         Case("Im2Col", image(order, 1, 2, 5, 5), kernel_h=2, kernel_w=3, stride=2, pad=1, dilation=2, order=order),
@@ -124,7 +141,7 @@ CONVOLUTION = [
     Case("LC2D", real(1, 2, 3, 3), real(2, 2, 1, 2, 2, 2), kernel=2, stride=2, pad=1),
     Case("LC1D", real(2, 2, 4), real(3, 3, 2, 2), real(3, 3), kernels=[2]),
     Case("LC3D", real(1, 1, 2, 3, 2), real(1, 2, 1, 2, 1, 2, 2, 2), real(1, 2, 1, 2), kernels=[2, 2, 2]),
-]  # fmt: skip
+]
 
 POOLING = [
     case

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tests.support.operator_cases.case import TIED, Case, f32, i32, i64, real
 
 LENGTHS = i32([2, 0, 3])
@@ -30,6 +32,7 @@ SEGMENTS = [
     ],
     Case("SparseLengthsWeightedSum", real(4, 3), real(5), IDS, LENGTHS),
     Case("SparseLengthsWeightedSum", real(4, 3), real(5), IDS, LENGTHS, grad_on_weights=1),
+    Case("SparseLengthsWeightedSum", np.ones((4, 2), np.float16), real(5), IDS, LENGTHS, differs="gradients"),
     Case("SparseLengthsPositionalWeightedSum", real(4, 3), real(3), IDS, LENGTHS),
     Case("LengthsWeightedSum", real(5, 2), real(5), LENGTHS),
     Case("LengthsWeightedSum", real(5, 2), real(5), LENGTHS, grad_on_weights=1),
@@ -90,4 +93,25 @@ SEQUENCES = [
     Case("SinusoidPositionEncoding", i32([[3], [7]]), embedding_size=4, alpha=100.0, amplitude=2.0),
 ]
 
-FAMILIES = {"segments": SEGMENTS, "lengths": LENGTH_FORMS, "sequences": SEQUENCES}
+
+def quantized_table(bits: int) -> np.ndarray:
+    """Four rows of three bytes of codes, each followed by a scale and an offset."""
+    codes = (np.arange(12) * 23).astype(np.uint8).reshape(4, 3)
+    ends = np.array([[0.5, -1], [0.25, 0], [1, 2], [0.125, -3]], "<f4" if bits == 8 else "<f2")
+    return np.concatenate([codes, ends.view(np.uint8)], 1)
+
+
+QUANTIZED = [
+    case
+    for bits in (8, 4, 2)
+    for case in (
+        Case(f"FloatToFused{bits}BitRowwiseQuantized", real(3, 8)),
+        Case(f"FloatToFused{bits}BitRowwiseQuantized", f32([[2, 2, 2, 2]])),
+        Case(f"Fused{bits}BitRowwiseQuantizedToFloat", quantized_table(bits)),
+        Case(f"SparseLengthsSumFused{bits}BitRowwise", quantized_table(bits), IDS, LENGTHS),
+        Case(f"SparseLengthsMeanFused{bits}BitRowwise", quantized_table(bits), IDS, LENGTHS),
+        Case(f"SparseLengthsSum{bits}BitRowwiseSparse", quantized_table(bits), IDS, LENGTHS, i32([2, -1, 0, 3, 1])),
+    )
+] + [Case("GatherFused8BitRowwise", quantized_table(8), IDS)]
+
+FAMILIES = {"quantized": QUANTIZED, "segments": SEGMENTS, "lengths": LENGTH_FORMS, "sequences": SEQUENCES}
