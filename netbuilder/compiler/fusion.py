@@ -73,6 +73,10 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
     """Compute each value in the first kernel that needs it, if that kernel reads it element by element."""
     readers: dict[Tensor, list[tuple[Group, bool]]] = defaultdict(list)
     groups = []
+    after_product: set[Tensor] = set()
+    for node in nodes:
+        if has_epilogue(node) or (isinstance(node.primitive, Map) and not after_product.isdisjoint(node.inputs)):
+            after_product.add(node)
     for position, node in reversed(list(enumerate(nodes))):
         group = min((group for group, _ in readers[node]), key=lambda group: group.position, default=None)
         fits = (
@@ -80,6 +84,8 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
             and group.is_open
             and len(group.body) < _LONGEST_CHAIN
             and all(is_direct for reader, is_direct in readers[node] if reader is group)
+            # A value that is stored anyway costs less in a product's epilogue than in a reduction's pass.
+            and not (group.axes and node in after_product and any(reader is not group for reader, _ in readers[node]))
             and (node in steady) == (group.body[0] in steady)
         )
         if group and fits and isinstance(node.primitive, Map):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from netbuilder.compiler.memory import Memory
+from netbuilder.compiler.simplify import is_narrow
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
@@ -45,7 +46,7 @@ def choose_layouts(nodes: Sequence[Tensor], results: Mapping[str, Tensor], memor
                     join(node, x)
         elif isinstance(node.primitive, Identity | Check):
             join(node, node.inputs[0])
-        elif type(node.primitive) in _STREAMED_INPUT:
+        elif type(node.primitive) in _STREAMED_INPUT and not (isinstance(node.primitive, MatMul) and is_narrow(node)):
             x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
             order = tuple(range(x.ndim))
             while isinstance(x.primitive, Transpose):

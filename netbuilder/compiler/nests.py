@@ -18,6 +18,7 @@ from netbuilder.runtime.tape import Call
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
 _COLUMNS_PER_SUM = 4096
 _ROWS_PER_SUM = 256
+_BYTES_PER_CYCLE = 12  # From the second-level cache, or from another core's.
 _CYCLES = {"divide": 10, "sqrt": 15, "sigmoid": 25, "draw": 10, **dict.fromkeys(LIBM, 20)}  # For a vector.
 
 
@@ -75,14 +76,17 @@ def _merged_axes(loop: Loop, places: Sequence[Strided]) -> list[_Axis]:
     return axes
 
 
+def _stream_names(loop: Loop) -> list[str]:
+    return [f"in{i}" for i in range(len(loop.operands))] + [f"out{i}" for i in range(len(loop.outputs))]
+
+
 def _bind(
     loop: Loop, places: Sequence[Strided], outer: Sequence[_Axis], inner: _Axis, given: int | None = None
 ) -> tuple[Chain, dict[str, Any]]:
     """The chain, specialised to how each place lies along `inner`, and the arguments of its streams."""
     streams, arguments = [], dict[str, Any]()
-    for i, place in enumerate(places):
+    for i, (name, place) in enumerate(zip(_stream_names(loop), places, strict=True)):
         is_input, stride = i < len(loop.operands), inner.strides[i]
-        name = f"in{i}" if is_input else f"out{i - len(loop.operands)}"
         if i == given:
             streams.append(Operand(place.dtype, Access.GIVEN))
             continue
@@ -108,6 +112,7 @@ def epilogue_call(loop: Loop, given: int, shape: tuple[int, int, int]) -> Call |
         return None
     *outer, inner = (_Axis(n, tuple(p.strides[i] * (n > 1) for p in places)) for i, n in enumerate(shape))
     chain, arguments = _bind(loop, places, outer, inner, given)
+    arguments["is_flat"] = all(p.strides[1] == shape[2] * p.strides[2] for p in places)
     return Call(Epilogue(chain, places[given].dtype), arguments)
 
 
@@ -123,6 +128,7 @@ def emit_loop(program: Program, loop: Loop) -> None:
     lanes = program.target.lanes()
     kept, reduced = ([axis for axis in outer if axis.is_reduced == flag] for flag in (False, True))
     cycles = math.prod(axis.size for axis in outer) * (2 + -(-inner.size // lanes) * loop.cycles_per_vector())
+    cycles += loop.traffic() / _BYTES_PER_CYCLE
     if any(abs(stride) > 1 for stride in inner.strides):
         cycles += math.prod(loop.shape)
     limits = {"all_rows": 0, "row_step": 0, "all_columns": inner.size, "column_step": 0}

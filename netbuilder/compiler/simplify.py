@@ -36,6 +36,7 @@ from netbuilder.graph.views import (
 Rule = Callable[["Simplifier", Tensor, list[Tensor]], Tensor]
 _RULES: dict[type[Primitive], Rule] = {}
 _FOLDED_ELEMENTS = 4096
+_WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
 COPY = Map("cast")
 
@@ -208,7 +209,22 @@ def commonest_transpose(tensors: Sequence[Tensor]) -> Shape | None:
 
 rewrites(Reshape)(lambda s, node, inputs: s.reshape(inputs[0], node.shape))
 rewrites(Broadcast)(lambda s, node, inputs: s.broadcast(inputs[0], node.shape))
-rewrites(MatMul)(Simplifier.product)
+
+
+def is_narrow(product: Tensor) -> bool:
+    """Whether a matrix product has too few columns to fill a vector, as a classifier's last layer has."""
+    rows, columns = product.shape[-2:]
+    return columns < _WIDEST_VECTOR and rows >= 2 * columns
+
+
+@rewrites(MatMul)
+def _matmul(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    """A narrow product is computed transposed. Its vectors then run down the batch, and so do those of the loss."""
+    if not is_narrow(node):
+        return s.product(node, inputs)
+    swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
+    flipped = node.inputs[1].T @ node.inputs[0].T
+    return s.transpose(s.product(flipped, [s.transpose(x, swap) for x in inputs[::-1]]), swap)
 
 
 @rewrites(Transpose)

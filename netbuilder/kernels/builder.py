@@ -143,6 +143,16 @@ class Builder:
         record = self.pointer(name, I64)
         self.emit(f"call i64 {self.at(record.load(), U8).name}({record + 1}, {begin}, {end}, {scratch})")
 
+    def record(self, values: Sequence[Value]) -> Pointer:
+        """Integers on the stack: pass them as the scratch memory of a called kernel, which reads them with `fields`."""
+        start = self.array(len(values), I64)
+        for position, value in enumerate(values):
+            (start + position).store(value)
+        return start
+
+    def fields(self, count: int) -> list[Value]:
+        return [(self.scratch.of(I64) + position).load() for position in range(count)]
+
     def signal(self) -> None:
         """Return at once, and make the tape jump or fail."""
         self.do("ret i64 1")

@@ -88,6 +88,17 @@ def _log1p(x: Value) -> Value:
     return (rounded.eq(1) | x.eq(math.inf)).select(x, _log(rounded) * (x / (rounded - 1)))
 
 
+def _sqrt(x: Value) -> Value:
+    """AVX-512's square root takes 20 cycles and bounds Adam's update; refining its estimate takes 5, to half an ulp."""
+    if (x.dtype, x.lanes) != (F32, 16) or "+avx512f" not in x.k.target.features:
+        return x.intrinsic("sqrt")
+    estimate = x.k.call("llvm.x86.avx512.rsqrt14.ps.512", [x, x, "i16 -1"], F32, 16)
+    root, half = x * estimate, estimate * 0.5
+    root = (-root).fma(half, 0.5).fma(root, root)
+    root = (-root).fma(root, x).fma(half, root)
+    return (x.eq(0) | x.eq(math.inf)).select(x, root)
+
+
 def _erf(x: Value) -> Value:
     """Taylor's series near zero; further out, formula 7.1.26 of Abramowitz and Stegun."""
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
@@ -180,6 +191,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "minimum": lambda a, b: b.eq(b).select(a.min(b), b),
     "relu": lambda x: x.max(0),
     "sigmoid": lambda x: 1 / (_transcendental("exp", -x) + 1),
+    "sqrt": _sqrt,
     "binade": _binade,
     "less": operator.lt,
     "less_equal": operator.le,
@@ -206,7 +218,7 @@ def apply(function: str, inputs: Sequence[Value], dtype: np.dtype) -> Value:
     inputs = [x.splat(lanes) for x in inputs]
     if function == "cast":
         result = _cast(inputs[0], register_type(dtype))
-    elif function in ("sqrt", "floor", "ceil", "trunc", "rint"):
+    elif function in ("floor", "ceil", "trunc", "rint"):
         result = inputs[0].intrinsic(function)
     elif function in _FUNCTIONS:
         result = _FUNCTIONS[function](*inputs)

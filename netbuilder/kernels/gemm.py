@@ -54,8 +54,7 @@ class Multiply(Kernel):
     dtype: np.dtype
 
     def write(self, k: Builder) -> None:
-        fields = (k.scratch.of(k.begin.dtype) + field for field in range(10))
-        a, a_row, a_depth, b, b_depth, c, c_row, depth, vectors, resume = (field.load() for field in fields)
+        a, a_row, a_depth, b, b_depth, c, c_row, depth, vectors, resume = k.fields(10)
         for width in range(1, tile_vectors(k.target) + 1):
             with k.when(vectors.eq(width)):
                 row = Variable(k.begin)
@@ -67,7 +66,7 @@ class Multiply(Kernel):
                         with k.when(resume.ne(0)):
                             for total, place in tile.places(sums, c_row):
                                 total.set(place.load(tile.lanes))
-                        rows = [k.at(a, self.dtype) + (first + i) * a_row for i in range(height)]
+                        rows = [(k.at(a, self.dtype) + (first + i) * a_row).pinned() for i in range(height)]
                         with k.loop(0, depth) as d:
                             tile.add([start + d * a_depth for start in rows], k.at(b, self.dtype) + d * b_depth)
                         for total, place in tile.places(sums, c_row):
@@ -92,6 +91,7 @@ class Gemm(Kernel):
 
     A unit of work is a block of `block_rows` by `block_columns`, rows fastest, so that a thread packs each block of B
     once. Scratch memory holds the block's sums, then packed B from `packed_b`, then packed A from `packed_a`.
+    A block that `is_flat` holds whole rows with no gaps, and goes to the epilogue as one long row.
     """
 
     dtype: np.dtype
@@ -112,6 +112,8 @@ class Gemm(Kernel):
                 span = block_depth.min(depth - start)
                 a_block, b_block = a + start * k.integer("a_depth"), b + start * k.integer("b_depth")
                 self._block(k, a_block, b_block, rows, columns, span, is_new_b, resume=start)
+            is_flat = k.integer("is_flat").ne(0)
+            columns, rows = is_flat.select(rows * columns, columns), is_flat.select(1, rows)
             finish(k, sums, k.integer("sums_row"), batch, (row, rows), (column, columns))
 
     def _matrix(self, k: Builder, name: str, batch: Value) -> Pointer:
@@ -125,55 +127,65 @@ class Gemm(Kernel):
         lanes = k.target.lanes(self.dtype.itemsize)
         panel = k.integer("panel")
         sums = k.scratch.of(self.dtype)
-        packs_a, packed_a, padded_rows = k.integer("packed_a").ne(0), sums + k.integer("packed_a"), _up(rows, lanes)
+        packs_a, packed_a = k.integer("packed_a").ne(0), sums + k.integer("packed_a")
+        a_row, a_depth, packed_row = k.integers("a_row a_depth packed_a_row")
         with k.when(packs_a):
-            self._copy(k, a, k.integer("a_depth"), packed_a, padded_rows, span, rows)
+            _pack(k, "transpose", (a, a_depth), (packed_a, packed_row), rows, span)
         a_fields = [
-            packs_a.select(packed_a.address, a.address),
-            k.integer("a_row"),
-            packs_a.select(padded_rows, k.integer("a_depth")),
+            packs_a.select(*pair) for pair in ((packed_a.address, a.address), (packed_row, a_row), (1, a_depth))
         ]
-        with k.loop(0, columns, panel) as column:
+        with k.loop(0, columns, panel) as done:
+            # Last panel first: in a flat block its spare lanes spill onto the start of the next row.
+            column = (columns - 1) / panel * panel - done
             count = (columns - column).min(panel)
             width = _up(count, lanes)
             source, packed = b + column * k.integer("b_column"), sums + k.integer("packed_b") + column * span
             is_across = k.integer("b_column").ne(1)
             packs = is_across | k.integer("always_pack").ne(0) | count.ne(width)  # Tiles read whole vectors.
             with k.when(is_new & is_across):
-                self._transpose(k, source, k.integer("b_column"), packed, width, span, count)
+                _pack(k, "transpose", (source, k.integer("b_column")), (packed, width), span, count)
             with k.when(is_new & packs & ~is_across):
-                self._copy(k, source, k.integer("b_depth"), packed, width, span, count)
+                _pack(k, "copy", (source, k.integer("b_depth")), (packed, width), span, count)
             b_fields = [packs.select(packed.address, source.address), packs.select(width, k.integer("b_depth"))]
             fields = [*a_fields, *b_fields, (sums + column).address, k.integer("sums_row"), span, width / lanes, resume]
-            call = k.array(len(fields), span.dtype)
-            for position, field in enumerate(fields):
-                (call + position).store(field)
-            k.call_kernel("multiply", k.constant(0), rows, call)
+            k.call_kernel("multiply", k.constant(0), rows, k.record(fields))
 
-    def _copy(
-        self, k: Builder, source: Pointer, stride: Value, target: Pointer, width: Value, span: Value, count: Value
-    ) -> None:
-        """`span` rows of `count` elements, each padded with zeros to `width`."""
-        lanes = k.target.lanes(self.dtype.itemsize)
-        with k.loop(0, span) as d:
-            for position, mask in k.vectors(count, lanes):
-                (source + (d + _ROWS_AHEAD) * stride + position).prefetch()
-                (target + d * width + position).store((source + d * stride + position).load(lanes, mask))
 
-    def _transpose(
-        self, k: Builder, source: Pointer, stride: Value, target: Pointer, width: Value, span: Value, count: Value
-    ) -> None:
-        """Like `_copy`, from a source that holds `count` rows of `span` elements. The padding repeats the last."""
+def _pack(
+    k: Builder, how: str, source: tuple[Pointer, Value], target: tuple[Pointer, Value], rows: Value, columns: Value
+) -> None:
+    """Call a `Pack`. `source` and `target` are (start, stride); `rows` and `columns` are the target's."""
+    k.call_kernel(
+        how, k.constant(0), rows, k.record([source[0].address, source[1], target[0].address, target[1], columns])
+    )
+
+
+@dataclass(frozen=True)
+class Pack(Kernel):
+    """Copies or transposes a block so that tiles can stream it. The target's rows are filled up to whole vectors."""
+
+    dtype: np.dtype
+    transposes: bool
+
+    def write(self, k: Builder) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)
-        with k.loop(0, count, lanes) as first:
-            for d, mask in k.vectors(span, lanes):
-                place, square = source + first * stride + d, []
+        start, stride, target_start, width, columns = k.fields(5)
+        source, target, rows = k.at(start, self.dtype), k.at(target_start, self.dtype), k.end
+        if not self.transposes:
+            with k.loop(0, rows) as row:
+                for column, mask in k.vectors(columns, lanes):
+                    (source + (row + _ROWS_AHEAD) * stride + column).prefetch()
+                    (target + row * width + column).store((source + row * stride + column).load(lanes, mask))
+            return
+        with k.loop(0, columns, lanes) as column:
+            for row, mask in k.vectors(rows, lanes):
+                place, square = source + column * stride + row, []
                 for lane in range(lanes):
                     square.append(place.load(lanes, mask))
-                    place = place + (first + (lane + 1) < count).select(stride, 0)
+                    place += (column + (lane + 1) < columns).select(stride, 0)
                 for lane, vector in enumerate(transposed(square)):
-                    with contextlib.nullcontext() if mask is None else k.when(d + lane < span):
-                        (target + (d + lane) * width + first).store(vector)
+                    with contextlib.nullcontext() if mask is None else k.when(row + lane < rows):
+                        (target + (row + lane) * width + column).store(vector)
 
 
 def _up(count: Value, multiple: int) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
 from netbuilder.kernels.chain import Chain, ChainWriter, write
 from netbuilder.kernels.functions import Accumulator, combine, neutral, register_type
-from netbuilder.kernels.values import I64, Pointer, Value
+from netbuilder.kernels.values import Pointer, Value
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Epilogue(Kernel):
     def write(self, k: Builder) -> None:
         lanes = k.target.lanes()
         writer = ChainWriter(k, self.chain, lanes)
-        address, stride, batch, first_column, columns = ((k.scratch.of(I64) + field).load() for field in range(5))
+        address, stride, batch, first_column, columns = k.fields(5)
         with k.loop(k.begin, k.end) as row:
             sums = k.at(address, self.dtype) + (row - k.begin) * stride
             for column, mask in k.vectors(columns, lanes):
@@ -122,7 +122,4 @@ def finish(
     k: Builder, sums: Pointer, stride: Value, batch: Value, rows: tuple[Value, Value], columns: tuple[Value, Value]
 ) -> None:
     """Pass a block of sums to the `Epilogue` in the argument "epilogue". `rows` and `columns` are (first, count)."""
-    block = k.array(5, I64)
-    for field, value in enumerate((sums.address, stride, batch, *columns)):
-        (block + field).store(value)
-    k.call_kernel("epilogue", rows[0], rows[0] + rows[1], block)
+    k.call_kernel("epilogue", rows[0], rows[0] + rows[1], k.record([sums.address, stride, batch, *columns]))

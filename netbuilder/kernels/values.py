@@ -231,6 +231,10 @@ class Pointer:
         step = offset if isinstance(offset, Value) else f"i64 {offset}"
         return Pointer(self.k, self.k.emit(f"getelementptr {llvm_type(self._stored)}, {self}, {step}"), self.dtype)
 
+    def pinned(self) -> Pointer:
+        """The same address, in a register of its own: LLVM would else derive it again from its neighbours in a loop."""
+        return Pointer(self.k, self.k.emit(f'call ptr asm "", "=r,0"({self})'), self.dtype)
+
     def of(self, dtype: np.dtype) -> Pointer:
         """The same address, for elements of another type."""
         return Pointer(self.k, self.name, dtype)

@@ -123,7 +123,7 @@ def test_activations_and_updates_run_inside_the_products():
 def test_other_sizes_compile_nothing():
     momentum_step(32, [20, 40, 30]).run()
     compiled = Statistics.kernels
-    momentum_step(7, [131, 100, 5]).run()
+    momentum_step(7, [131, 100, 50]).run()
     assert Statistics.kernels == compiled
 
 

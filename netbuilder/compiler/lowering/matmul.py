@@ -9,14 +9,14 @@ from netbuilder.compiler.nests import dense
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.tensor import Tensor
-from netbuilder.kernels.gemm import Gemm, Multiply, tile_vectors
+from netbuilder.kernels.gemm import Gemm, Multiply, Pack, tile_vectors
 from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Call
 
 _BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
 _DEEPEST_BLOCK = 1024
 _ROWS_THAT_REPAY_PACKING = 24
-_CONFLICTING_STRIDE = 1024  # Rows a multiple of this many bytes apart crowd into a few sets of each cache.
+_FAR_STRIDE = 512  # Rows this many bytes apart crowd into a few sets of the cache, and defeat its prefetcher.
 
 
 def _up(count: int, multiple: int) -> int:
@@ -51,9 +51,11 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
 
     block_depth = _even_block(depth, _DEEPEST_BLOCK)
     fitting_columns = max(widest, second_level_cache_bytes() * 2 // 5 // (block_depth * itemsize) // widest * widest)
-    # Splitting the columns leaves each thread its own part of a weight, in the forward pass and in the update.
-    splits_columns = count < shares and n >= shares * widest // 2 and 2 * n >= m
-    block_columns = _even_block(n, min(fitting_columns, 4 * widest), lanes, shares if splits_columns else 1)
+    # Threads split the rows, which keeps each sample on one core, unless too few would be left to repay packing.
+    column_parts = min(-(-shares * _BLOCK_ROWS // (count * m)), shares, max(1, 2 * n // widest))
+    block_columns = _even_block(
+        n, min(fitting_columns, n if n <= 8 * widest else 4 * widest), lanes, math.gcd(shares, column_parts)
+    )
     column_blocks = -(-n // block_columns)
     row_parts = shares // math.gcd(shares, count * column_blocks)
     most_rows = _BLOCK_ROWS if block_depth == depth else 5 * _BLOCK_ROWS  # B is packed again for each such block.
@@ -63,9 +65,12 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
 
     b_depth, b_column = (b.strides[2], 1) if n == 1 else b.strides[2:]
     always_pack = m >= _ROWS_THAT_REPAY_PACKING and b_depth > panel
-    packs_a = a.strides[2] == 1 and a.strides[3] * itemsize % _CONFLICTING_STRIDE == 0 and block_columns > panel
+    packs_a = a.strides[2] == 1 and a.strides[3] * itemsize >= _FAR_STRIDE and block_columns > panel
     packed_b = block_rows * block_columns
     packed_a = packed_b + block_depth * block_columns
+    packed_a_row = _up(block_depth, lanes) | lanes  # An odd number of vectors, so that rows spread over the cache.
+    epilogue = e.epilogue(node, (count, m, n))
+    is_flat = epilogue.arguments["is_flat"] and column_blocks == 1 and block_depth == depth
     arguments = {
         "m": m,
         "n": n,
@@ -81,19 +86,23 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
         "row_blocks": -(-m // block_rows),
         "column_blocks": column_blocks,
         "panel": panel,
-        "sums_row": block_columns,
+        "is_flat": int(is_flat),
+        "sums_row": n if is_flat else block_columns,
         "always_pack": int(always_pack),
         "packed_b": packed_b,
         "packed_a": packed_a if packs_a else 0,
+        "packed_a_row": packed_a_row,
+        "copy": Call(Pack(node.dtype, transposes=False), {}),
+        "transpose": Call(Pack(node.dtype, transposes=True), {}),
         "multiply": Call(Multiply(node.dtype), {}),
-        "epilogue": e.epilogue(node, (count, m, n)),
+        "epilogue": epilogue,
     }
     e.program.emit(
         Gemm(node.dtype),
         arguments,
         units=count * column_blocks * -(-m // block_rows),
         cycles=cycles,
-        scratch_bytes=itemsize * (packed_a + packs_a * block_depth * _up(block_rows, lanes)),
+        scratch_bytes=itemsize * (packed_a + packs_a * packed_a_row * block_rows),
         flops=2 * node.size * depth,
         traffic=itemsize * count * (m * depth + depth * n + m * n),
     )
