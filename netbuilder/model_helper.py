@@ -14,9 +14,10 @@ from netbuilder.modeling import net_parts
 from netbuilder.modeling.backward import Gradient, record_gradients
 from netbuilder.modeling.initializers import ExternalInitializer, Initializer
 from netbuilder.modeling.net_parts import ExtractPredictorNet
+from netbuilder.modeling.notebook import model_html
 from netbuilder.modeling.parameter_info import ParameterInfo, ParameterTags
 from netbuilder.modeling.parameter_sharing import as_prefix, parameter_sharing_context
-from netbuilder.modeling.summary import parameter_table
+from netbuilder.modeling.summary import PARAMETERS_ATTRIBUTE, parameter_table
 from netbuilder.modifier_context import note_tags, open_contexts
 from netbuilder.optimizer_context import DEFAULT_OPTIM
 
@@ -89,6 +90,8 @@ class ModelHelper:
         self._updated_by: dict[str, Optimizer] = {}
         self._clips_rate = False
         self._devices: list[int] = []
+        # A drawing of the net alone still colours its parameters.
+        self.net.add_attribute(PARAMETERS_ATTRIBUTE, (self._parameters_info, self._updated_by))
 
     @property
     def arg_scope(self) -> dict[str, Any]:
@@ -279,9 +282,7 @@ class ModelHelper:
         return parameter_table(self)
 
     def _repr_html_(self) -> str:
-        from netbuilder import net_drawer
-
-        return net_drawer.model_html(self)
+        return model_html(self)
 
 
 def _as_tags(tags: Tags) -> tuple[str, ...]:

@@ -116,6 +116,12 @@ def batch_mat_mul(model: ModelHelper, blob_in: Sequence[Blob], blob_out: Blob, *
 
 
 @helper
+def fused_8bit_rowwise_quantized_to_float(model: ModelHelper, blob_in: Blob, blob_out: Blob) -> BlobReference:
+    """Unpack rows of bytes that each end in their scale and offset."""
+    return record(model, "Fused8BitRowwiseQuantizedToFloat", blob_in, blob_out)[0]
+
+
+@helper
 def accuracy(model: ModelHelper, blob_in: Sequence[Blob], blob_out: Blob, **kwargs: Any) -> BlobReference:
     """From `[scores, label]`, the share of rows whose label is among the `top_k` (1) best."""
     return record(model, "Accuracy", blob_in, blob_out, **kwargs)[0]

@@ -9,7 +9,13 @@ from netbuilder.errors import NetBuilderError
 
 _PRUNE = "Use brew.fc under a pruner from netbuilder.compression."
 _DECODE = "Decode the files with another library, and feed the arrays."
-_INSTEAD = {"fc_prune": _PRUNE, "fc_sparse": _PRUNE, "image_input": _DECODE, "video_input": _DECODE}
+_INSTEAD = {
+    "fc_prune": _PRUNE,
+    "fc_sparse": _PRUNE,
+    "image_input": _DECODE,
+    "video_input": _DECODE,
+    "sparse_lengths_sum_4bit_rowwise_sparse": "Use brew.embedding under a quantizer from netbuilder.compression.",
+}
 
 
 class HelperLeftOutError(NetBuilderError, NotImplementedError, AttributeError):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from netbuilder.model_helper import ModelHelper
     from netbuilder.modeling.parameter_info import ParameterInfo
 
+PARAMETERS_ATTRIBUTE = "parameters and their fallbacks"
 HEADER = ("parameter", "shape", "tags", "optimizer", "chosen at")
 
 

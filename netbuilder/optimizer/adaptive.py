@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -332,6 +333,9 @@ class FtrlOptimizer(RuleOptimizer, registers=False):
         self.alpha, self.beta, self.lambda1, self.lambda2 = alpha, beta, lambda1, lambda2
         self._require("beta", "lambda1", "lambda2")
         self._setup(policy, sparse_dedup_aggregator, kwargs)
+
+    def splits_by_rows(self, shape: Sequence[int]) -> bool:
+        return bool(shape) and super().splits_by_rows([math.prod(shape)])
 
     def _record(self, update: Update) -> None:
         op_type, inputs = "Sparse" * update.is_sparse + self._operator, [*update.state, *update.gradient, update.lr]

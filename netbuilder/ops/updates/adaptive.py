@@ -110,7 +110,7 @@ def sparse_adadelta(
 
 
 @operator("Wngrad", outputs=2, differentiable=False)
-def wngrad(param: Tensor, moment: Tensor, grad: Tensor | g.Rows, lr: Tensor, *, epsilon: float = 1e-5) -> Outputs:
+def wngrad(param: Tensor, moment: Tensor, grad: Tensor, lr: Tensor, *, epsilon: float = 1e-5) -> Outputs:
     """WNGrad. Outputs: the parameter, its divisor, and optionally the rate and the step."""
     new = apply_rule(rules.wngrad, param, grad, -lr, {"moment": moment}, epsilon=epsilon)
     return *new.state, -new.reports["rate"].reshape(moment.shape), -new.reports["step"]
@@ -122,7 +122,8 @@ def sparse_wngrad(
     *, epsilon: float = 1e-5, dedup: Dedup = "", op: OpContext,
 ) -> Outputs:  # fmt: skip
     """`Wngrad` on the rows `indices`."""
-    return wngrad(param, moment, touched_rows(op, param, indices, grad, dedup), lr, epsilon=epsilon)[:2]
+    rows = touched_rows(op, param, indices, grad, dedup)
+    return apply_rule(rules.wngrad, param, rows, -lr, {"moment": moment}, epsilon=epsilon, sparse=True).state
 
 
 @operator("Storm", outputs=3, differentiable=False)
@@ -214,7 +215,13 @@ def sparse_ftrl(
 ) -> Outputs:  # fmt: skip
     """`Ftrl` on the rows `indices`."""
     rows = touched_rows(op, param, indices, grad, dedup)
-    return ftrl(param, sums, rows, rate, alpha=alpha, beta=beta, lambda1=lambda1, lambda2=lambda2)
+    # Each element counts as a row of its own, whose slot is one pair.
+    width = math.prod(param.shape[1:])
+    places = rows.indices.astype(np.int64)[:, None] * width + g.arange(width, np.int64)
+    elements = g.Rows(places.reshape(places.size), rows.values.reshape(places.size))
+    flat = param.reshape(param.size)
+    flat, sums = ftrl(flat, sums, elements, rate, alpha=alpha, beta=beta, lambda1=lambda1, lambda2=lambda2)
+    return flat.reshape(param.shape), sums
 
 
 @operator("GFtrl", outputs=2, differentiable=False)

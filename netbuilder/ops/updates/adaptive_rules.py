@@ -61,10 +61,14 @@ def adadelta(param: Param, grad: Tensor, *, lr: Tensor, epsilon: float, decay: f
     return param - lr * step
 
 
-def wngrad(param: Param, grad: Tensor, *, lr: Tensor, epsilon: float, moment_init: float = 0.0) -> Tensor:
-    """One growing divisor for the whole tensor. The step uses it before it grows."""
+def wngrad(
+    param: Param, grad: Tensor, *, lr: Tensor, epsilon: float, moment_init: float = 0.0, sparse: bool = False
+) -> Tensor:
+    """One growing divisor for the whole tensor. The step uses it before it grows, and Caffe2's sparse form grows it
+    without epsilon.
+    """
     divisor = param.slot("moment", moment_init, per="tensor")
-    divisor.assign(divisor + param.squared_gradient_norm / (divisor + epsilon))
+    divisor.assign(divisor + param.squared_gradient_norm / (divisor if sparse else divisor + epsilon))
     return param - param.report("step", param.report("rate", lr / (divisor + epsilon)) * grad)
 
 
@@ -140,8 +144,11 @@ def _follow_leader(
 ) -> tuple[Tensor, Tensor]:
     """Advance the interleaved sums n and z. At a rate of 0 they stand still, as the formulas divide by it."""
     sums = param.slot(name, extra=[2])
-    squares = sums[..., 0] + grad * grad
+    # Masks and sums pick the halves of a pair, since a rule that is to run on single rows cannot slice.
+    is_n = g.arange(2) < 1
+    n, z = g.where(is_n, sums, 0).sum(-1), g.where(is_n, 0, sums).sum(-1)
+    squares = n + grad * grad
     root, inverse_rate = g.sqrt(squares), 1 / lr
-    linear = sums[..., 1] + grad - (root - g.sqrt(sums[..., 0])) * inverse_rate * param
-    sums.assign(g.where(lr > 0, g.stack([squares, linear], -1), sums))
+    linear = z + grad - (root - g.sqrt(n)) * inverse_rate * param
+    sums.assign(g.where(lr > 0, g.where(is_n, squares[..., None], linear[..., None]), sums))
     return linear, (beta + root) * inverse_rate + lambda2

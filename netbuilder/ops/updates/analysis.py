@@ -14,12 +14,12 @@ from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import Reduce
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, toposort
-from netbuilder.graph.views import Broadcast, Concatenate, Reshape, Slice
+from netbuilder.graph.views import Broadcast, Reshape
 from netbuilder.ops.updates.state import Rule, SlotSpec, Trace, trace_rule
 
 # Two row counts that no other axis is likely to have. If one does, the answer errs towards "not by rows".
 _PROBE_ROWS = (10007, 10009)
-_KEEPS_ROWS = (Placeholder, Map, Broadcast, Reshape, Reduce, Slice, Concatenate)
+_KEEPS_ROWS = (Placeholder, Map, Broadcast, Reshape, Reduce)
 
 
 def probe(rule: Rule, shape: Shape, settings: Mapping[str, Any], *, counts_steps: bool = True) -> Trace:
@@ -46,13 +46,12 @@ def acts_on_rows(rule: Rule, shape: Shape, settings: Mapping[str, Any]) -> bool:
     first, second = (toposort([trace.param, *trace.slots.values()]) for trace in traces)
     # A rule that reads the number of rows shows it in its constants.
     same_graph = [node.primitive for node in first] == [node.primitive for node in second]
-    return same_graph and not traces[0].starts_from_tensor and all(_keeps_rows_apart(node) for node in first)
+    return same_graph and not traces[0].starts_from_tensor and _keeps_rows_apart(first, _PROBE_ROWS[0])
 
 
-def _keeps_rows_apart(node: Tensor) -> bool:
-    rows = _PROBE_ROWS[0]
-    if all(rows not in each.shape for each in (node, *node.inputs)):
-        return True
-    is_reversed = isinstance(node.primitive, Slice) and node.primitive.steps[0] != 1
-    leads = node.shape[:1] == (rows,) and rows not in node.shape[1:]
-    return isinstance(node.primitive, _KEEPS_ROWS) and leads and not is_reversed
+def _keeps_rows_apart(nodes: list[Tensor], rows: int) -> bool:
+    """Whether all that has rows is an element-wise function of whole rows, or one number for each row."""
+    with_rows = [node for node in nodes if any(rows in each.shape for each in (node, *node.inputs))]
+    leading = all(node.shape[:1] == (rows,) and rows not in node.shape[1:] for node in with_rows)
+    widths = {node.size // rows for node in with_rows} - {1}
+    return leading and len(widths) <= 1 and all(isinstance(node.primitive, _KEEPS_ROWS) for node in with_rows)

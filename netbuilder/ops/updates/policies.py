@@ -154,7 +154,7 @@ def cyclical(t: Tensor, stepsize: float, base_lr: float, max_lr: float = 0.005, 
 
 @_policy("cosine")
 def cosine(
-    t: Tensor, min_lr: float = 0.01, max_lr: float = 0.5, period: float = 50, t_mult: float = 1, lr_shrink: float = 0.99
+    t: Tensor, min_lr: float = 0.1, max_lr: float = 0.5, period: float = 50, t_mult: float = 1, lr_shrink: float = 0.99
 ) -> Tensor:
     _positive(period=period, t_mult=t_mult)
     if t_mult == 1:
@@ -189,7 +189,7 @@ def composite_cosine(
     start_warmup_multiplier: float = 0.1,
     constant_warmup_num_iter: float = 1e7,
     linear_warmup_num_iter: float = 1e7,
-    cosine_min_lr: float = 0.01,
+    cosine_min_lr: float = 0.1,
     cosine_max_lr: float = 0.5,
     cosine_period: float = 50,
     cosine_t_mult: float = 1,
@@ -224,7 +224,7 @@ def _composite(t: Tensor, arguments: Mapping[str, Any]) -> Tensor:
     factors = [rate_factor(part["policy"], t, part) * float(part.get("lr_scale", 1)) for part in parts]
     result = factors[-1]
     for end, factor in reversed(list(zip(np.cumsum(lengths), factors[:-1], strict=False))):
-        result = g.where(t < float(end), factor, result)
+        result = g.where(t <= float(end), factor, result)
     return result
 
 

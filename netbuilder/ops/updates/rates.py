@@ -54,7 +54,8 @@ def learning_rate_adaption(
     if grad.size != direction.size:
         raise ShapeError(f"the gradient has the shape {grad.shape}, but the direction has {direction.shape}")
     agreement = (grad * direction.reshape(grad.shape)).sum()
+    rate = scalar(lr, "the learning rate").astype(grad.dtype)
     if normalized_lr_adaption:
         first, second = (g.sqrt(g.maximum((x * x).sum(), 1e-12)) for x in (grad, direction))
-        agreement = agreement / (first * second)
-    return (scalar(lr, "the learning rate") - lr_alpha * agreement.astype(lr.dtype)).reshape(lr.shape)
+        agreement = rate * agreement / (first * second)
+    return (rate - lr_alpha * agreement).reshape(lr.shape).astype(lr.dtype)
