@@ -50,12 +50,12 @@ def choose_layouts(nodes: Sequence[Tensor], results: Mapping[str, Tensor], memor
             x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
             order = tuple(range(x.ndim))
             while isinstance(x.primitive, Transpose):
-                x, order = x.inputs[0], tuple(x.primitive.axes[axis] for axis in order)
+                order, x = tuple(x.primitive.axes[axis] for axis in order), x.inputs[0]
             wishes.append((x, order))
     for node, name in names.items():
         join(node, results.get(name, node))
 
-    settled = [(node, order) for node, name in names.items() if (order := memory.order(name))]
+    settled = [(node, known) for node, name in names.items() if (known := memory.order(name))]
     chosen = {leader(x): order for x, order in reversed(settled + wishes)}
     for node, name in names.items():
         if memory.order(name) is None and leader(node) in chosen:

@@ -178,7 +178,8 @@ def _with_partial_results(
     axes = kept[: len(kept) - is_chunked] + [inner] * (not inner.is_reduced)
     shape = tuple(axis.size for axis in axes)
     columns = [list(axis.strides) for axis in axes]
-    partials, outputs = [], []
+    partials: list[Strided] = []
+    outputs = []
     for i, output in enumerate(loop.outputs, len(loop.operands)):
         if output.reduction:
             final_shape = tuple(1 if position in stages else size for position, size in enumerate(shape))

@@ -133,7 +133,7 @@ class Simplifier:
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         shape = tuple(x.shape[axis] for axis in axes)
         if isinstance(x.primitive, Transpose):
-            x, axes = x.inputs[0], [x.primitive.axes[axis] for axis in axes]
+            axes, x = [x.primitive.axes[axis] for axis in axes], x.inputs[0]
         if tuple(axes) == tuple(range(x.ndim)):
             return x
         if isinstance(x.primitive, Broadcast):

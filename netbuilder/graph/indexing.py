@@ -208,8 +208,8 @@ def update_rows(
 ) -> list[Tensor]:
     """The tables after `rule(*table_rows, *value_rows)` has replaced their rows, for one index after another.
 
-    The rule sees single rows, without the first axis. It may use element-wise functions, reductions over a whole
-    row, and any tensor from outside, such as a rate. Only the touched rows cost time.
+    The rule sees single rows, without the first axis. It may use any tensor from outside, such as a rate. Only the
+    touched rows cost time; least if the rule keeps to element-wise functions and reductions over a whole row.
     """
     for table in tables:
         _require_rows(table)

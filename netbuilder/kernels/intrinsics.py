@@ -6,11 +6,13 @@ Addresses are int64. Each intrinsic's parameters are numba types while it is com
 from __future__ import annotations
 
 import platform
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba import extending, types
+
+intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic  # Callers leave the first parameter out.
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -64,7 +65,7 @@ class Team:
                 self._alarms.append(alarm)
                 self._state[layout.WORKERS] = share
 
-    def _work(self, serve: ctypes._CFuncPtr, alarm: threading.Lock, share: int) -> None:
+    def _work(self, serve: Callable[..., int], alarm: threading.Lock, share: int) -> None:
         while alarm.acquire() and not self._state[layout.LEAVE]:
             serve(self.address, share, 0, 0)
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
-from netbuilder.errors import ShapeError
-from tests.support.engines import assert_engines_agree, placeholders, run
+from tests.support.engines import assert_engines_agree, placeholders
 
 
 def table_feeds(row, index_type=np.int32, count=700):
@@ -58,11 +57,16 @@ def test_a_rule_sees_repeated_rows_one_after_another(vector_width, columns):
     assert_engines_agree(dict(zip(["table", "squares"], updated, strict=True)), feeds, steps=2)
 
 
-def test_a_rule_that_needs_more_than_its_row_is_refused():
-    feeds = table_feeds((4, 4))
-    table, ids, values, _ = placeholders(feeds)
-    with pytest.raises(ShapeError, match="cannot use MatMul"):
-        run({"table": g.update_rows([table], ids, [values], lambda row, value: [row @ value])[0]}, feeds)
+def test_a_rule_may_do_anything_to_its_row():
+    feeds = {**table_feeds((4, 4), count=90), "rate": np.float32(0.1)}
+    table, ids, values, _, rate = placeholders(feeds)
+
+    def rule(row, value, other):
+        return [g.stack([row[0], row[3], (row @ value)[1] * rate, other.sum(0)])]
+
+    assert_engines_agree(
+        {"table": g.update_rows([table], ids, [values, g.gather(values, ids)], rule)[0]}, feeds, steps=2
+    )
 
 
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
