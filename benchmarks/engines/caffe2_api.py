@@ -65,9 +65,13 @@ class Recorder(Interpreter):
         sums = []
         for index in range(layer.tables):
             table = self.model.create_param(f"{layer.name}{index}", [layer.rows, layer.width], zeros)
-            ids = self.model.net.FlattenToVec(f"ids{index}", f"flat_ids{index}")
-            sums.append(self.model.net.SparseLengthsSum([table, ids, "lengths"], f"bag{index}"))
+            sums.append(self.model.net.SparseLengthsSum([table, f"ids{index}", "lengths"], f"bag{index}"))
         return self.brew.concat(self.model, sums, layer.name)
+
+
+def _with_flat_ids(arrays: layers.Arrays) -> layers.Arrays:
+    """Caffe2 takes the ids of all bags in one vector, beside their lengths."""
+    return {name: array.reshape(-1) if name.startswith("ids") else array for name, array in arrays.items()}
 
 
 class _RecordedEngine(Engine):
@@ -77,8 +81,10 @@ class _RecordedEngine(Engine):
         super().__init__(workload, threads)
         self.version = getattr(import_module(self.package), "__version__", "")
         self.net = Recorder(self.package, workload, merge_ids)
-        self.data = workload.data()
-        self.batches = workload.batches(self.data)
+        data = workload.data()
+        self.data = _with_flat_ids(data)
+        self.batches = [_with_flat_ids(batch) for batch in workload.batches(data)]
+        self.row = _with_flat_ids({name: array[:1] for name, array in data.items() if name != "label"})
 
     def comparable(self) -> Engine | None:
         # Caffe2's default, which is timed, applies repeated ids one after another; PyTorch sums them first.
@@ -94,7 +100,6 @@ class NetbuilderTrainer(_RecordedEngine):
         super().__init__(workload, threads, merge_ids)
         self.trainer = Trainer(self.net.model, self.net.loss, seed=0, threads=threads)
         self.trainer.set_params(workload.parameters())
-        self.row = {name: array[:1] for name, array in self.data.items() if name != "label"}
 
     def step(self, index: int) -> float:
         return self.trainer.step(self.batches[index])

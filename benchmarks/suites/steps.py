@@ -11,6 +11,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.process import Worker, time_in_turns
 from benchmarks.report import Report
 from benchmarks.settings import Settings
+from netbuilder.runtime.peak import measure_peak
 
 _HEADINGS = {
     "workload": "workload",
@@ -27,8 +28,6 @@ _TOLERANCE = 0.005
 
 def steps(settings: Settings) -> Report:
     """Time a step, share of the FMA peak, start-up time and peak memory."""
-    from netbuilder.kernels.peak import measure_peak
-
     peak = measure_peak(settings.threads)
     report = Report(f"Training steps (threads: {settings.threads}, FMA peak: {peak / 1e9:.0f} GFLOP/s)", _HEADINGS)
     for workload in settings.choose_workloads():
