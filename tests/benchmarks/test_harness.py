@@ -1,0 +1,74 @@
+"""The benchmark's own logic. Nothing here judges a time."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import chart
+from benchmarks.__main__ import main
+from benchmarks.engines import ENGINES
+from benchmarks.process import Worker
+from benchmarks.settings import Settings
+from benchmarks.suites.steps import losses_agree
+from benchmarks.worker import Session
+from benchmarks.workloads import WORKLOADS, make_workload, sizes_of
+
+pytestmark = pytest.mark.usefixtures("reference_engine")
+
+SMALL = {"batch": 3, "steps": 2, "units": 7, "channels": 2, "table_rows": 20}
+
+
+def losses_of(engine, workload):
+    session = Session()
+    session.start(engine, workload, {name: size for name, size in SMALL.items() if name in sizes_of(workload)}, 1)
+    own = session.warm_up()
+    return session.comparable_losses() or own
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_both_ways_to_run_reach_the_same_loss(workload):
+    losses = losses_of("netbuilder", workload)
+    assert losses[3] < losses[0]
+    assert losses_agree(losses_of("workspace", workload), losses)
+
+
+def test_the_loss_check_notices_a_slightly_wrong_rate_and_a_nan():
+    reference = [2.30, 2.28, 2.26]
+    assert losses_agree([2.30, 2.28001, 2.26001], reference)
+    assert not losses_agree([2.30, 2.2805, 2.261], reference)
+    assert not losses_agree([2.30, 2.28, float("nan")], reference)
+
+
+def test_flops_count_three_products_a_layer_and_two_in_the_first():
+    assert make_workload("mlp", {"batch": 50}).flops == 2 * 50 * (2 * 784 * 256 + 3 * 256 * 128 + 3 * 128 * 10)
+
+
+def test_an_engine_that_does_not_answer_is_ended():
+    with Worker("netbuilder", "tiny", Settings(threads=1, timeout=1e-3)) as worker:
+        assert worker.has_failed and "no answer" in worker.problem
+        assert worker.call("warm_up") is None
+
+
+def test_the_command_writes_its_table_json_and_chart(tmp_path):
+    files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.svg")]
+    options = "-w tiny -e netbuilder,workspace --steps 2 --units 5 --seconds 0.01 --threads 1"
+    result = CliRunner().invoke(main, [*options.split(), *files], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    rows = json.loads((tmp_path / "out.json").read_text())["suites"]["steps"]["rows"]
+    assert [(row["engine"], row["note"]) for row in rows] == [("netbuilder", "reference"), ("workspace", "same")]
+    assert "tiny steps=2 units=5" in (tmp_path / "out.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("options", ["-w tiny --channels 5", "-e tensorflow", "-s latency --chart x.svg"])
+def test_an_option_that_cannot_be_honoured_is_refused(options):
+    assert CliRunner().invoke(main, options.split()).exit_code == 2
+
+
+def test_the_chart_shows_each_library_by_its_fastest_engine():
+    times = dict(zip(ENGINES, [10, 30, 40, 20], strict=False))
+    rows = [{"workload": "a", "engine": name, "microseconds": time, "failed": False} for name, time in times.items()]
+    bars = [bar for bar in ElementTree.fromstring(chart.draw(rows, "<CPU>")) if bar.get("class") in ("ours", "peer")]
+    ours, peer = (float(bar.get("width")) for bar in bars)
+    assert ours == 2 * peer
