@@ -1,0 +1,148 @@
+"""Checks of the user's values on the host, which can name the row as the user numbers it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder import graph as g
+from netbuilder.errors import DataError, ShapeError
+from netbuilder.graph.guards import Check
+from netbuilder.graph.sources import Placeholder
+from netbuilder.graph.tensor import toposort
+from netbuilder.training.data import Columns, Dataset, Inputs
+from netbuilder.training.inputs import Input, Kind, exact_limit
+
+_SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
+_CHECK_ELEMENTS = 1 << 22
+
+RowNumbers = int | np.ndarray
+"""Which of the user's rows a batch holds: the number of its first, or that of each."""
+
+
+def scan(blob: Input, array: np.ndarray, rows: RowNumbers = 0) -> None:
+    """Refuse NaN, infinity, and any float that the cast to the net's type would turn into something else."""
+    if array.dtype.kind != "f" or not array.size or not blob.finite:
+        return
+    array, target = np.atleast_1d(array), blob.target(array.dtype)
+    is_index = target.kind != "f"
+    limit = exact_limit(array.dtype) - 1 if is_index else float(np.finfo(target).max)
+    stride = max(1, _SCAN_ELEMENTS * len(array) // array.size)
+    for start in range(0, len(array), stride):
+        piece = array[start : start + stride]
+        fits = -limit <= float(piece.min()) and float(piece.max()) <= limit
+        if fits and not (is_index and (piece != np.floor(piece)).any()):
+            continue
+        ok = (np.abs(piece.astype(np.float64)) <= limit) & ((piece == np.floor(piece)) | (not is_index))
+        first, *within = (int(i) for i in np.unravel_index(np.argmin(ok), ok.shape))
+        value = piece[(first, *within)]
+        place = _place(blob, start + first, rows) + (f", at {within}" if within else "")
+        raise DataError(f"{blob.name!r} has {_describe(value, place, target)} {blob.reader or 'The net'} reads it.")
+
+
+def _describe(value: Any, place: str, target: np.dtype) -> str:
+    if not np.isfinite(value):
+        return f"{'NaN' if np.isnan(value) else f'an infinity ({value})'} in {place}. Fill it in, or drop the row."
+    if target.kind == "f":
+        return f"{value!s} in {place}, which is infinite as {target}. Scale the data."
+    if value != np.floor(value):
+        return f"{value!s} in {place}, but labels, indices and lengths are whole numbers."
+    return f"{value!s} in {place}, where {value.dtype} no longer tells whole numbers apart. Pass integers."
+
+
+def _place(blob: Input, position: int, rows: RowNumbers) -> str:
+    if blob.lengths is not None:
+        return f"entry {position}"
+    return f"row {rows + position if isinstance(rows, int) else rows[position]}"
+
+
+def locate(error: g.CheckError, columns: Columns, inputs: Inputs, rows: RowNumbers = 0) -> Exception:
+    """An operator's complaint about a label or an index, with the user's row where that value can be found."""
+    candidates = [name for name, array in columns.items() if inputs[name].kind is Kind.INDEX and array.ndim]
+    message, position = str(error), f"at position {error.index[0] if len(error.index) == 1 else error.index}"
+    for name in candidates if error.index and not isinstance(error.value, bool) else ():
+        if (repr(name) in message or len(candidates) == 1) and (hits := np.argwhere(columns[name] == error.value)).size:
+            place = f"in row {_row_of(name, int(hits[0][0]), columns, inputs, rows)} of {name!r}"
+            return DataError(message.replace(position, place) if position in message else f"{message} It is {place}.")
+    return error
+
+
+def _row_of(name: str, position: int, columns: Columns, inputs: Inputs, rows: RowNumbers) -> int:
+    if (lengths := inputs[name].lengths) in columns:
+        position = int(np.searchsorted(np.cumsum(columns[lengths]), position, side="right"))
+    return rows + position if isinstance(rows, int) else int(rows[position])
+
+
+class _NeedsValues(Exception):
+    """A shape depends on the data."""
+
+
+def _needs_values(tensor: g.Tensor) -> np.ndarray:
+    raise _NeedsValues
+
+
+class Auditor:
+    """Runs those of a net's own checks that need only the data over a whole data set, before any step is taken."""
+
+    def __init__(self, steps: Sequence[ex.Step], inputs: Inputs, held: Mapping[str, np.ndarray]) -> None:
+        self.steps, self.inputs, self.held = steps, inputs, held
+        self._checks: dict[Any, list[g.Tensor] | None] = {}
+
+    def audit(self, data: Dataset, batch_size: int) -> None:
+        for name, array in data.columns.items():
+            scan(self.inputs[name], array)
+        width = sum(math.prod(x.shape[1:]) for name, x in data.columns.items() if self.inputs[name].kind is Kind.INDEX)
+        stride = data.rows if data.bags else max(batch_size, _CHECK_ELEMENTS // max(width, 1))
+        try:
+            self._audit(data, stride)
+        except ShapeError:  # The net may insist on its batch size; if not, the error should show the batch's shapes.
+            self._audit(data, batch_size)
+
+    def _audit(self, data: Dataset, stride: int) -> None:
+        for start in range(0, data.rows, stride):
+            batch = data.columns if stride >= data.rows else data.take(slice(start, start + stride))
+            try:
+                with ex.explained():
+                    g.evaluate(self._checks_for(batch), batch)
+            except g.CheckError as error:
+                raise locate(error, batch, self.inputs, start) from None
+
+    def _checks_for(self, batch: Columns) -> list[g.Tensor]:
+        key = tuple((array.shape, array.dtype) for array in batch.values())
+        if (checks := self._checks.get(key)) is None:
+            checks = self._trace(batch)
+            self._checks = {key: checks, **dict(list(self._checks.items())[:3])}
+        return checks
+
+    def _trace(self, batch: Columns) -> list[g.Tensor]:
+        blobs = {name: self.inputs[name].cast(g.placeholder(name, x.shape, x.dtype)) for name, x in batch.items()}
+        for name in ex.free_inputs(self.steps):
+            if name in self.held and name not in blobs:
+                blobs[name] = g.placeholder(name, self.held[name].shape, self.held[name].dtype)
+        mode, results = ex.Mode(training=False, value_of=_needs_values), []
+        for step in self.steps:
+            given = {name: blobs[name] for name in step.inputs if name in blobs}
+            for name in step.outputs:
+                blobs.pop(name, None)
+            if not step.host and len(given) == len(set(step.inputs)):
+                try:
+                    blobs.update(ex.expand([step], given, mode))
+                except _NeedsValues:
+                    continue
+                results += [blobs[name] for name in step.outputs if name in blobs]
+
+        # Each check is cut loose from the value that it guards, which may be a whole layer.
+        needs_state: set[g.Tensor] = set()
+        checks = []
+        for node in toposort(results):
+            is_state = isinstance(node.primitive, Placeholder) and node.primitive.name not in batch
+            if is_state or not needs_state.isdisjoint(node.inputs):
+                needs_state.add(node)
+            if isinstance(node.primitive, Check) and needs_state.isdisjoint(node.inputs[1:]):
+                with g.origin(node.origin):
+                    checks.append(g.check(node.inputs[1], node.inputs[1], node.primitive.message, node.inputs[2]))
+        return checks

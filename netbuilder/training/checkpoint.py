@@ -1,0 +1,152 @@
+"""What a checkpoint holds. docs/checkpoints.md describes the format, and each version of it is read for ever."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder.errors import ArgumentError, CheckpointError
+from netbuilder.training.archive import Archive
+from netbuilder.training.history import History
+from netbuilder.training.recipe import Recipe
+from netbuilder.training.state import AVERAGE, CURSOR, OWN, RATE_SCALE, SEED, STEPS, State
+from netbuilder.training.tasks import Settings
+
+KIND, VERSION = "checkpoint", 1
+
+_CALLBACK = OWN + "callback/"
+_COUNTERS = {SEED: np.int64, STEPS: np.int64, CURSOR: np.int64, RATE_SCALE: np.float64}
+
+
+@dataclass
+class Contents:
+    """A trainer, as data."""
+
+    recipe: Recipe
+    settings: Settings
+    arrays: dict[str, np.ndarray]
+    """The net's own, and the counters and sums whose names start with "trainer:"."""
+    history: History
+    epoch_source: list[Any] | None
+    frozen: list[str]
+    metrics: list[str]
+    callbacks: dict[str, dict[str, Any]]
+    input_types: dict[str, tuple[tuple[int, ...], np.dtype]]
+    metadata: dict[str, Any]
+    outputs: Any
+
+    def to_archive(self) -> Archive:
+        arrays, callbacks = dict(self.arrays), {}
+        for key, state in self.callbacks.items():
+            arrays.update({f"{_CALLBACK}{key}/{name}": x for name, x in state.items() if isinstance(x, np.ndarray)})
+            callbacks[key] = {name: x for name, x in state.items() if not isinstance(x, np.ndarray)}
+        description = {
+            "net": self.recipe.to_plain(),
+            "settings": dataclasses.asdict(self.settings),
+            "history": {name: [None if math.isnan(x) else x for x in values] for name, values in self.history.items()},
+            "epoch_source": self.epoch_source,
+            "frozen": self.frozen,
+            "metrics": self.metrics,
+            "callbacks": _as_json("A callback's state", callbacks),
+            "inputs": {name: [list(shape), dtype.name] for name, (shape, dtype) in self.input_types.items()},
+            "metadata": _as_json("trainer.metadata", self.metadata),
+            "outputs": [str(name) for name in self.outputs]
+            if isinstance(self.outputs, list | tuple)
+            else self.outputs and str(self.outputs),
+        }
+        return Archive(KIND, VERSION, description, arrays)
+
+    @classmethod
+    def from_archive(cls, archive: Archive, path: str) -> Contents:
+        if archive.kind != KIND:
+            raise CheckpointError(
+                f"{path!r} is a file of the kind {archive.kind!r}, not a checkpoint. Use netbuilder.load."
+            )
+        if archive.version > VERSION:
+            raise CheckpointError(f"{path!r} has format version {archive.version}, from a newer netbuilder. Upgrade.")
+        try:
+            return cls._from_version_1(archive.description, archive.arrays)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(f"{path!r} is not a whole checkpoint: {error!r:.200}") from error
+
+    @classmethod
+    def _from_version_1(cls, fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Contents:
+        recipe = Recipe.from_plain(fields["net"])
+        if missing := [name for name in recipe.parameters if name not in arrays]:
+            raise KeyError(missing[0])
+        for name, dtype in _COUNTERS.items():
+            if arrays[name].shape != () or arrays[name].dtype != dtype or not arrays[name] >= 0:
+                raise ValueError(f"{name} is {arrays[name]!r}")
+        callbacks = {key: dict(state) for key, state in fields["callbacks"].items()}
+        for name, array in arrays.items():
+            if name.startswith(_CALLBACK):
+                key, _, entry = name.removeprefix(_CALLBACK).partition("/")
+                callbacks[key][entry] = array
+        return cls(
+            recipe,
+            Settings(**fields["settings"]),
+            {name: array for name, array in arrays.items() if not name.startswith(_CALLBACK)},
+            History(
+                {name: [math.nan if x is None else float(x) for x in xs] for name, xs in fields["history"].items()}
+            ),
+            fields["epoch_source"],
+            list(fields["frozen"]),
+            list(fields["metrics"]),
+            callbacks,
+            {name: (tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in fields["inputs"].items()},
+            dict(fields["metadata"]),
+            fields["outputs"],
+        )
+
+    def require_fit(self, recipe: Recipe, state: State, path: str) -> None:
+        """Refuse to resume a trainer from the checkpoint of another net, or of other optimizers."""
+        faults = []
+        ours, theirs = _essential(recipe, state.names), _essential(self.recipe, self.arrays)
+        if missing := [name for name in ours if name not in self.arrays]:
+            faults.append(f"it lacks {_some(missing)}")
+        if extra := [name for name in theirs if name not in state.names]:
+            faults.append(f"it has {_some(extra)}, which this trainer has not")
+        for name in state.names:
+            if name in self.arrays and name in state.memory:
+                held, stored = state.memory[name], self.arrays[name]
+                if (held.shape, held.dtype) != (stored.shape, stored.dtype):
+                    faults.append(f"its {name!r} is {stored.dtype} {stored.shape}, not {held.dtype} {held.shape}")
+        if not faults and (layers := _layers(self.recipe)) != _layers(recipe):
+            faults.append(f"its loss is made by other operators ({_some(layers)})")
+        if faults:
+            raise CheckpointError(
+                f"{path!r} does not match this trainer: {'; '.join(faults[:4])}. To take only parameters, "
+                "name them: trainer.load(path, names=[...]). To get the trainer that wrote it: netbuilder.load(path)."
+            )
+
+
+def _essential(recipe: Recipe, held: Mapping[str, Any]) -> list[str]:
+    """All but the constants, which a changed script may name or leave out as it likes."""
+    changing = {name for op in recipe.operators for name in op.output}
+    return [name for name in held if name in recipe.parameters or name in changing or name.startswith(AVERAGE)]
+
+
+def _layers(recipe: Recipe) -> list[str]:
+    return [op.type for op in recipe.operators_for([str(recipe.loss)])[0]]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:6])) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def _as_json(what: str, value: Any) -> Any:
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.generic | np.ndarray):
+            return item.tolist()
+        raise TypeError(f"it holds a {type(item).__name__}")
+
+    try:
+        return json.loads(json.dumps(value, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"{what} must be something that JSON can hold, but {error}.") from error

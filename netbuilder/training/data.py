@@ -1,0 +1,179 @@
+"""Turns what users hand over into arrays by blob name, and cuts those into batches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from netbuilder.errors import DataError, MissingBlobError, NetBuilderWarning, did_you_mean
+from netbuilder.training.inputs import Input
+
+Columns = dict[str, np.ndarray]
+Inputs = Mapping[str, Input]
+
+_LARGEST_COPY = 1 << 28
+"""An array in a slow layout is copied once if it has no more bytes than this."""
+
+
+def is_table(data: object) -> bool:
+    """Whether `data` maps names to arrays, as a dict, an `.npz` file and a pandas frame do."""
+    return isinstance(data, Mapping) or (hasattr(data, "columns") and hasattr(data, "iloc"))
+
+
+def columns_of(data: Any, needed: Inputs, known: Collection[str]) -> Columns:
+    """The arrays for the `needed` inputs, not copied where they are arrays already. `known` keys may be there too."""
+    if not is_table(data):
+        example = ", ".join(f"{name!r}: ..." for name in needed)
+        raise DataError(f"Data maps input blobs to arrays, as in {{{example}}}, but this is a {type(data).__name__}.")
+    keys = {str(key): key for key in data}
+    for name, blob in needed.items():
+        if name not in keys:
+            reader = f", which {blob.reader} reads" if blob.reader else ""
+            hint = did_you_mean(name, keys.keys() - needed.keys()).replace("Did you mean", "Is it the key")
+            raise MissingBlobError(f"The data has no {name!r}{reader}. Its keys are {list(keys)[:20]}.{hint}")
+    if isinstance(data, Mapping):
+        for name in keys:
+            if name not in known and name not in needed:
+                message = f"The data's key {name!r} is no input of the net, so it is not used."
+                warnings.warn(message + did_you_mean(name, known), NetBuilderWarning, stacklevel=4)
+    columns = {name: as_array(name, data[keys[name]]) for name in needed}
+    for name, blob in needed.items():
+        if blob.paddable and blob.lengths in columns and columns[name].ndim == 2:
+            columns[name] = _flat_bags(name, columns[name], blob.lengths, columns[blob.lengths])
+    return columns
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """`value` as an array of real numbers."""
+    if np.ma.is_masked(value):
+        raise DataError(f"{name!r} is masked in row {np.argwhere(np.atleast_1d(value.mask))[0][0]}. Fill it first.")
+    if hasattr(value, "toarray"):
+        raise DataError(f"{name!r} is a sparse matrix. Pass its .toarray(), or batches of it from a generator.")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"{name!r} is no array with rows of one shape: {error}") from error
+    if array.dtype == object:
+        array = _unboxed(name, array)
+    if array.dtype.kind not in "fiub":
+        advice = " netbuilder.data.TableEncoding turns text into numbers." if array.dtype.kind in "UST" else ""
+        raise DataError(f"{name!r} must hold real numbers, but holds {array.dtype}.{advice}")
+    if array.itemsize > 8:
+        with np.errstate(over="ignore"):
+            return array.astype(np.float64)
+    return array
+
+
+def _unboxed(name: str, array: np.ndarray) -> np.ndarray:
+    """pandas gives objects for nullable or mixed columns, and for a column that holds an array in each row."""
+    try:
+        unboxed = np.array(array.tolist())
+    except ValueError as error:
+        raise DataError(f"The rows of {name!r} differ in shape.") from error
+    if unboxed.dtype.kind not in "fiub":
+        for index, value in np.ndenumerate(np.atleast_1d(array)):
+            if np.asarray(value).dtype.kind not in "fiub":
+                raise DataError(f"{name!r} has {value!r:.60} in row {index[0]}, which is no number that fits 64 bits.")
+    return unboxed
+
+
+def _flat_bags(name: str, table: np.ndarray, lengths_name: str, lengths: np.ndarray) -> np.ndarray:
+    """Bags given as the rows of a table: the first `lengths[i]` entries of row i count."""
+    width = table.shape[1]
+    if lengths.shape != table.shape[:1]:
+        raise unequal_rows({name: table, lengths_name: lengths})
+    if (lengths == width).all():
+        return table.reshape(-1)
+    if (bad := np.flatnonzero(~((lengths >= 0) & (lengths <= width)))).size:
+        raise DataError(f"{lengths_name!r} is {lengths[bad[0]]} in row {bad[0]}, but {name!r} has {width} in a row.")
+    return table[np.arange(width) < lengths[:, None]]
+
+
+def row_columns(columns: Columns, inputs: Inputs) -> Columns:
+    """Those with one row for each sample: neither scalars, nor the flat members of bags."""
+    return {name: x for name, x in columns.items() if x.ndim and inputs[name].lengths not in columns}
+
+
+def unequal_rows(columns: Columns, cause: object = "") -> DataError:
+    counts = ", ".join(f"{name!r} has {len(np.atleast_1d(array))}" for name, array in columns.items())
+    advice = "Each needs one row for each sample; pass a setting that holds for all rows as a scalar."
+    return DataError(f"The inputs differ in their number of rows: {counts}. {cause or advice}")
+
+
+def count_rows(columns: Columns) -> int:
+    """The rows of the last of some `row_columns`: the labels, where inputs are time-major."""
+    for name, array in columns.items():
+        if not len(array):
+            raise DataError(f"The data is empty: {name!r} has no rows.")
+    return len(next(reversed(columns.values()))) if columns else 1
+
+
+def require_full_bags(columns: Columns, inputs: Inputs) -> None:
+    for name, array in columns.items():
+        if (lengths := inputs[name].lengths) in columns and array.ndim:
+            if (bad := np.flatnonzero(~((columns[lengths] >= 0) & (columns[lengths] <= len(array))))).size:
+                raise DataError(
+                    f"{lengths!r} has the length {columns[lengths].flat[bad[0]]} in row {bad[0]}, but {name!r} has "
+                    f"{len(array)} entries. {inputs[name].reader} reads them."
+                )
+            if (total := columns[lengths].sum(dtype=np.float64)) != len(array):
+                raise DataError(
+                    f"The lengths in {lengths!r} add up to {total:.0f}, but {name!r} has {len(array)} entries. "
+                    f"{inputs[name].reader} reads them."
+                )
+
+
+class Dataset:
+    """Arrays with one row for each sample, and bags of any size beside their lengths."""
+
+    def __init__(self, columns: Columns, inputs: Inputs) -> None:
+        self.columns, self.inputs = columns, inputs
+        by_row = row_columns(columns, inputs)
+        if len({len(array) for array in by_row.values()}) > 1:
+            raise unequal_rows(by_row)
+        self.rows = count_rows(by_row)
+        self.bags = {name: str(inputs[name].lengths) for name in columns if columns[name].ndim and name not in by_row}
+        for lengths in self.bags.values():
+            if columns[lengths].ndim != 1:
+                raise DataError(
+                    f"{lengths!r} needs one length for each row, but its shape is {columns[lengths].shape}."
+                )
+        require_full_bags(columns, inputs)
+
+    @cached_property
+    def _starts(self) -> dict[str, np.ndarray]:
+        lengths = {name: self.columns[name].astype(np.int64) for name in self.bags.values()}
+        return {name: np.cumsum(sizes) - sizes for name, sizes in lengths.items()}
+
+    def take(self, rows: slice | np.ndarray) -> Columns:
+        """The batch of these rows."""
+        batch = {
+            name: array[rows] if array.ndim and name not in self.bags else array for name, array in self.columns.items()
+        }
+        for name, lengths in self.bags.items():
+            sizes = batch[lengths].astype(np.int64)
+            shifts = self._starts[lengths][rows] - (np.cumsum(sizes) - sizes)
+            batch[name] = self.columns[name][np.repeat(shifts, sizes) + np.arange(sizes.sum())]
+        return batch
+
+    def gatherable(self) -> Columns | None:
+        """The arrays in a form from which a plan can pick its own batch, bags as rows; None if there is none."""
+        tables = dict(self.columns)
+        for name, lengths in self.bags.items():
+            if (tables[lengths] != tables[lengths][0]).any():
+                return None
+            tables[name] = tables[name].reshape(self.rows, int(tables[lengths][0]), *tables[name].shape[1:])
+        for name, array in tables.items():
+            is_plain = (
+                array.dtype.isnative and array.flags.aligned and not any(s % array.itemsize for s in array.strides)
+            )
+            if array.ndim and array.nbytes > _LARGEST_COPY:
+                if not is_plain:
+                    return None
+            elif not (is_plain and (array.ndim == 0 or array[:1].flags.c_contiguous)):
+                tables[name] = np.array(array, array.dtype.newbyteorder("="), order="C")
+        return tables

@@ -1,0 +1,133 @@
+"""Stops a run at the first step that is not finite, with the parameters from before it, and says what went wrong.
+
+A guarded step checks its new parameters before it stores any, which keeps the update out of the backward pass. A
+compiled epoch checks only the loss, and keeps a `Snapshot` from which guarded steps can find the bad one again.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder import graph as g
+from netbuilder.compiler import Memory
+from netbuilder.errors import DivergenceError
+from netbuilder.execution.steps import visible
+from netbuilder.graph.autodiff import Identity
+from netbuilder.graph.indexing import Gather
+from netbuilder.graph.views import Reshape
+from netbuilder.runtime.limits import reserve
+from netbuilder.training.state import CLOCK, SEED, STEPS, is_finite
+
+_LARGEST_SPARSE_STEP = 1e30
+
+
+def require_finite(token: g.Tensor, *values: g.Tensor) -> g.Tensor:
+    """`token`, provided that all `values` are finite. They do not pass through, so that they stay free to fuse."""
+    for value in values:
+        if value.dtype.kind == "f":
+            token = g.check(token, g.isfinite(value), "not finite")
+    return token
+
+
+def require_bounded(token: g.Tensor, rate: g.Tensor, values: g.Tensor) -> g.Tensor:
+    """`token`, provided that a sparse update is far from overflow. A table has no copy to go back to."""
+    while isinstance(values.primitive, Gather | Identity | Reshape):  # Checks a bag's gradient once, not for each id.
+        values = values.inputs[0]
+    return g.check(token, abs(values) * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
+
+
+def is_guard(step: object) -> bool:
+    return isinstance(step, ex.Step) and step.schema.body in (require_finite, require_bounded)
+
+
+def diagnose(steps: Sequence[ex.Step], store: ex.Store, padded: bool = False) -> DivergenceError:
+    """The error for a step that a guard stopped. The step is taken again in NumPy, one operator at a time."""
+    number = int(store[STEPS]) + 1
+    culprit, blob, value = _first_fault(steps, store, padded)
+    if culprit is None:
+        cause = "its loss or its update is too large to be finite"
+    else:
+        what = "NaN" if np.isnan(value).any() else "infinity"
+        operator = "A gradient callback" if culprit.type == "on_gradients" else culprit
+        cause = f"{operator} was the first operator to give {what}, in {visible(blob)!r}"
+    error = DivergenceError(
+        f"Training diverged at step {number}: {cause}. The trainer keeps the last finite parameters, those from "
+        "before this step. Lower the learning rate, scale the data, or set max_gradient_norm."
+    )
+    vars(error).update(step=number, operator=None if culprit is None else culprit.type)
+    return error
+
+
+def _first_fault(steps: Sequence[ex.Step], store: ex.Store, padded: bool) -> tuple[ex.Step | None, str, Any]:
+    """Follows the value that a guard refuses back to its source. An infinite mask that does no harm is passed over."""
+    values: MutableMapping[str, Any] = ChainMap({}, store)
+    sources: dict[str, tuple[ex.Step, str, np.ndarray]] = {}
+    count = int(store[STEPS])
+    mode = ex.Mode(
+        key=g.random_key(int(store[SEED]), count),
+        padded=padded,
+        value_of=lambda x: g.evaluate([x], values)[0],
+        count=count,
+    )
+    for step in steps:
+        bad = sorted(
+            (name for name in step.inputs if name in sources), key=lambda name: not np.isnan(values[name]).any()
+        )
+        source = sources[bad[0]] if bad else None
+        if is_guard(step):
+            if source is not None:
+                return source
+            values[step.outputs[0]] = values[step.inputs[0]]
+        elif step.outputs and all(name in values for name in step.inputs):
+            for name, value in _evaluated(step, values, mode).items():
+                values[name] = value
+                if isinstance(value, np.ndarray) and not is_finite(value):
+                    sources[name] = source or (step, name, value)
+                else:
+                    sources.pop(name, None)
+    return None, "", None
+
+
+def _evaluated(step: ex.Step, values: MutableMapping[str, Any], mode: ex.Mode) -> dict[str, Any]:
+    if step.type == "on_gradients":
+        return dict(zip(step.outputs, step.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
+    if step.host:
+        scratch = ex.Store()
+        scratch.update({name: values[name] for name in (*step.inputs, SEED, STEPS)})
+        ex.Runner([step], scratch, keep=step.outputs, padded=mode.padded, clock=CLOCK).run()
+        return {name: scratch[name] for name in step.outputs if name in scratch}
+    inputs = {name: g.placeholder(name, values[name].shape, values[name].dtype) for name in step.inputs}
+    blobs = ex.expand([step], inputs, mode)
+    names = [name for name in step.outputs if name in blobs]
+    try:
+        return dict(zip(names, g.evaluate([blobs[name] for name in names], values), strict=True))
+    except g.CheckError:
+        return {}
+
+
+class Snapshot:
+    """A copy of the arrays that steps change. Its buffers last from one `fit` to the next."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._copies: dict[str, np.ndarray] = {}
+
+    def take(self, names: Iterable[str]) -> None:
+        copies = {}
+        for name in names:
+            array, copy = self._memory[name], self._copies.get(name)
+            if copy is None or (copy.shape, copy.dtype, copy.strides) != (array.shape, array.dtype, array.strides):
+                reserve(array.nbytes, f"The snapshot of {name!r}")
+                copy = np.empty_like(array)
+            copy[...] = array
+            copies[name] = copy
+        self._copies = copies
+
+    def restore(self) -> None:
+        for name, copy in self._copies.items():
+            self._memory.put(name, copy)

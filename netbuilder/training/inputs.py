@@ -1,0 +1,137 @@
+"""What a net asks of each input blob, read from the operators that use it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder import graph as g
+
+
+class Kind(enum.IntEnum):
+    """What type an input must get. Where its readers differ, the greatest wins."""
+
+    AS_GIVEN = 0
+    FLOAT = 1
+    FLOAT_OR_WHOLE = 2
+    INDEX = 3
+
+
+_INDEX_PARAMETERS = ("labels", "indices", "lengths", "ids")
+_WHOLE_PARAMETERS = {"condition", "sizes", "shape", "new_shape", "repeats", "count", "along", "first", "last"}
+_READ_ANY_TYPE = {"Cast", "HalfToFloat", "Shape", "Size", "Print", "ConstantFill"}
+_READ_WHOLE = {"And", "Or", "Xor", "Not", "EQ", "NE", "LT", "LE", "GT", "GE", "IsMemberOf", "Mod", "SumInt"}
+_READ_WHOLE |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "SumElementsInt", "IndexHash"}
+_MOVE_ELEMENTS = {"Alias", "Concat", "Copy", "ExpandDims", "Flatten", "FlattenToVec", "Gather", "MergeDim"}
+_MOVE_ELEMENTS |= {"PrependDim", "Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Tile", "Transpose"}
+_KEEP_THE_TYPE = {"Add", "Sub", "Mul", "Mod", "Min", "Max", "Clip"}
+_EXPECT_NAN = {"ReplaceNaN", "IsNaN"}
+_SPLIT_INTO_BAGS = ("SparseLengths", "Lengths", "PackSegments")
+
+
+@dataclass(frozen=True)
+class Input:
+    """A blob that the user feeds."""
+
+    name: str
+    reader: ex.Step | None
+    kind: Kind
+    float_type: np.dtype
+    finite: bool = True
+    lengths: str | None = None
+    """The input that divides this flat one into bags, one for each row."""
+    paddable: bool = False
+
+    def target(self, given: np.dtype) -> np.dtype:
+        """The type that the net gets for data of the type `given`."""
+        if self.kind is Kind.INDEX:
+            return np.dtype(np.int64 if given.itemsize == 8 or given == np.uint32 else np.int32)
+        if self.kind is Kind.AS_GIVEN or (self.kind is Kind.FLOAT_OR_WHOLE and given.kind != "f"):
+            return given.newbyteorder("=")
+        return self.float_type
+
+    def cast(self, x: g.Tensor) -> g.Tensor:
+        return x.astype(self.target(x.dtype))
+
+    def checked_cast(self, x: g.Tensor) -> g.Tensor:
+        """The compiled form of `audit.scan`, which words the error when this fails."""
+        y = self.cast(x)
+        if x.dtype.kind != "f" or not self.finite:
+            return y
+        ok = g.isfinite(y) if y.dtype.kind == "f" else g.equal(g.floor(x), x) & (abs(x) < exact_limit(x.dtype))
+        return g.check(y, ok, f"{self.name!r} has the value {{value}} at {{index}}", x)
+
+
+def exact_limit(dtype: np.dtype) -> float:
+    """From here on, floats of this type skip whole numbers."""
+    return 2.0 ** (np.finfo(dtype).nmant + 1)
+
+
+def find_inputs(steps: Sequence[ex.Step], held: Collection[str], float_type: np.dtype) -> dict[str, Input]:
+    """The blobs that `steps` read, but neither write first nor find among `held`, in the order of first use."""
+    readers: dict[str, list[tuple[ex.Step, int]]] = {}
+    kinds: dict[str, Kind] = {}
+    for step in reversed(steps):
+        of_result = kinds.get(step.outputs[0]) if step.outputs else None
+        for name in step.outputs:
+            kinds.pop(name, None)
+            readers.pop(name, None)
+        for place, (name, parameter) in enumerate(zip(step.inputs, parameter_names(step), strict=True)):
+            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(step, parameter, of_result))
+            readers.setdefault(name, []).append((step, place))
+
+    free = [name for name in ex.free_inputs(steps) if name not in held]
+    bags = _bags(steps, set(free))
+    return {
+        name: Input(
+            name,
+            readers[name][-1][0],
+            kinds[name],
+            float_type,
+            finite=not any(step.type in _EXPECT_NAN for step, _ in readers[name]),
+            lengths=bags.get(name),
+            paddable=name in bags and all(place in step.schema.ragged for step, place in readers[name]),
+        )
+        for name in free
+    }
+
+
+def parameter_names(step: ex.Step) -> list[str]:
+    """What the operator's body calls each of its inputs."""
+    names = [p.name for p in step.schema.signature.parameters.values() if p.kind < p.KEYWORD_ONLY] or [""]
+    return [names[min(place, len(names) - 1)] for place in range(len(step.inputs))]
+
+
+def _kind(step: ex.Step, parameter: str, of_result: Kind | None) -> Kind:
+    if parameter.endswith(_INDEX_PARAMETERS):
+        return Kind.FLOAT if step.keywords.get("label_prob") else Kind.INDEX
+    if step.type in _READ_ANY_TYPE or parameter == "like":
+        return Kind.AS_GIVEN
+    if step.type in _KEEP_THE_TYPE and of_result is Kind.INDEX:
+        return Kind.INDEX
+    is_foreign = not getattr(step.schema.body, "__module__", "").startswith("netbuilder.")
+    if step.type in _READ_WHOLE or parameter in _WHOLE_PARAMETERS or step.host or step.nested or is_foreign:
+        return Kind.FLOAT_OR_WHOLE
+    return of_result if step.type in _MOVE_ELEMENTS and of_result is not None else Kind.FLOAT
+
+
+def _bags(steps: Sequence[ex.Step], inputs: set[str]) -> dict[str, str]:
+    """For each input that has one element for each member of a bag, the input with the bags' lengths."""
+    bags: dict[str, str] = {}
+    if not any(step.type.startswith(_SPLIT_INTO_BAGS) for step in steps):
+        return bags
+    sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in inputs}
+    for step in steps:
+        found = frozenset().union(*(sources.get(name, ()) for name in step.inputs))
+        named = dict(zip(parameter_names(step), step.inputs, strict=True))
+        if step.type.startswith(_SPLIT_INTO_BAGS) and "lengths" in named:
+            if (lengths := named["lengths"]) in inputs:
+                members = found - {lengths} - sources.get(named.get("table", ""), frozenset())
+                bags = dict.fromkeys(members, lengths) | bags
+            found = frozenset()
+        sources.update(dict.fromkeys(step.outputs, found))
+    return bags

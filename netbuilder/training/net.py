@@ -1,0 +1,354 @@
+"""A net with its parameters, in test mode."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder.errors import ArgumentError, DataError, ShapeError
+from netbuilder.graph import identity
+from netbuilder.proto.caffe2_pb2 import OperatorDef
+from netbuilder.runtime.limits import reserve
+from netbuilder.training.calls import Call, Task, fed_call
+from netbuilder.training.data import Columns, Dataset, columns_of, is_table, row_columns
+from netbuilder.training.inputs import find_inputs
+from netbuilder.training.recipe import Recipe, names_of
+from netbuilder.training.settings import whole_number
+from netbuilder.training.state import AVERAGE, State, hidden
+from netbuilder.training.tasks import LOSS, mean_of
+
+_CHUNK_ELEMENTS, _LEAST_CHUNK, _GREATEST_CHUNK = 1 << 18, 64, 512
+_MOST_TASKS = 256
+
+
+class TrainedNet:
+    """Forward operators and the arrays that they read: all that predicting takes. `Trainer` is one too.
+
+    Args:
+        operators: The forward pass, as `net.Proto().op` lists it.
+        arrays: Parameters, running statistics and constants by name. They are copied.
+        outputs: What `predict` returns when it is not told.
+        loss: The blob that `evaluate` reports as "loss".
+    """
+
+    def __init__(
+        self,
+        operators: Iterable[OperatorDef],
+        arrays: Mapping[str, np.ndarray],
+        *,
+        outputs: Any = None,
+        loss: Any = None,
+        threads: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        values = {str(name): np.asarray(array) for name, array in arrays.items()}
+        recipe = Recipe(copy.deepcopy(list(operators)), loss and str(loss), dict.fromkeys(values, ()))
+        self._open(recipe, values, 0, threads)
+        self.outputs = (
+            [str(name) for name in outputs] if isinstance(outputs, list | tuple) else outputs and str(outputs)
+        )
+        self.metadata.update(metadata or {})
+
+    def _open(self, recipe: Recipe, values: dict[str, Any], seed: int, threads: int | None) -> None:
+        self._recipe = recipe
+        self._state = State(values, seed, None if threads is None else whole_number("threads", threads))
+        memory = self._state.memory
+        types = [memory[name].dtype for name in recipe.parameters if name in memory]
+        float_type = next((dtype for dtype in types if dtype.kind == "f"), np.dtype(np.float32))
+        self._inputs = find_inputs(recipe.test_steps, self._state.names, float_type)
+        self._test_tasks: dict[tuple[Any, ...], Task] = {}
+        self._splits: dict[Task, bool] = {}
+        self._last_predictions: dict[Any, Call] = {}
+        self._metrics: tuple[str, ...] = ()
+        self.outputs: Any = None
+        self.metadata: dict[str, Any] = {}
+        """Anything that JSON can hold, such as a vocabulary. It is saved with the net."""
+        self.input_types: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+        """The shape and the type in which each input was last given."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Plans hold addresses, which mean nothing in a copy: it gets the arrays, and plans anew.
+        return object.__new__, (type(self),), self.__getstate__()
+
+    def __getstate__(self) -> Any:
+        values = {name: self._state.store[name] for name in self._state.names}
+        return self._recipe.to_plain(), values, self._state.threads, (self.outputs, self.metadata, self.input_types)
+
+    def __setstate__(self, pickled: Any) -> None:
+        recipe, values, threads, public = pickled
+        self._open(Recipe.from_plain(recipe), values, 0, threads)
+        self.outputs, self.metadata, self.input_types = public
+
+    @property
+    def inputs(self) -> list[str]:
+        """The blobs that the net expects in its data."""
+        return list(self._inputs)
+
+    @property
+    def parameter_tags(self) -> dict[str, tuple[str, ...]]:
+        """The tags of each parameter."""
+        return {name: tuple(tags) for name, tags in self._recipe.parameters.items()}
+
+    def predict(self, data: Any, outputs: Any = None, *, batch_size: int | None = None) -> Any:
+        """The blobs `outputs` in test mode: one array for one name, a list for a list.
+
+        `data` needs only the inputs that they depend on. Many rows are run in pieces, of `batch_size` if given, unless
+        the net turns out to mix its rows. The results of an iterable of batches are joined.
+        """
+        state = self._state
+        key = tuple(outputs) if type(outputs) is list else outputs
+        with state.lock:
+            try:
+                call = self._last_predictions.get(key)
+            except TypeError:
+                call = key = None
+            if call is None or batch_size is not None or outputs is None or not call.refeed(data):
+                return self._predict(data, outputs, batch_size, key)
+            if call.revision != state.revision:
+                self._refresh(call)
+            call.run()
+            if type(key) is tuple:
+                return [state.memory[name].copy() for name in call.results]
+            return state.memory[call.results[0]].copy()
+
+    def _predict(self, data: Any, outputs: Any, batch_size: int | None, key: Any) -> Any:
+        if outputs is None:
+            if self.outputs is None:
+                raise ArgumentError('Name the blob to predict, as in predict(data, "softmax").')
+            return self.predict(data, self.outputs, batch_size=batch_size)
+        is_many = isinstance(outputs, Iterable) and not isinstance(outputs, str)
+        names = [self._recipe.require_blob(name, "an output") for name in names_of(outputs)]
+        task = self._test_task(names, means=False)
+        pieces = []
+        for table in self._tables(data):
+            columns = self._columns(table, task)
+            if (results := self._in_chunks(task, columns, batch_size)) is None:
+                call = self._run(task, columns)
+                results = [self._state.copy_of(name) for name in call.results]
+                if table is data and not call.padded and is_many == (type(key) is tuple):
+                    call.keys, self._last_predictions[key] = len(table), call
+            pieces.append(results)
+        joined = (
+            pieces[0]
+            if is_table(data)
+            else [_joined(*pair) for pair in zip(names, zip(*pieces, strict=True), strict=True)]
+        )
+        return joined if is_many else joined[0]
+
+    def _in_chunks(self, task: Task, columns: Columns, batch_size: int | None) -> list[np.ndarray] | None:
+        """The results, computed a few rows at a time; None if the rows are few, or cannot be taken apart."""
+        size = self._chunk_size(task, columns, batch_size)
+        if size is None:
+            return None
+        data = Dataset(columns, task.inputs)
+
+        def chunk(start: int) -> list[np.ndarray]:
+            call = self._run(task, data.take(slice(start, start + size)), start)
+            return [self._state.memory[name] for name in call.results]
+
+        try:
+            first = [np.array(array) for array in chunk(0)]
+            if any(array.shape[:1] != (size,) for array in first):
+                return None
+            if batch_size is None and task not in self._splits:
+                # A row that gets another result among other rows shows that the net mixes them.
+                pairs = zip(first, chunk(size // 2), strict=True)
+                self._splits[task] = all(_agree(a[size // 2 :], b[: size - size // 2]) for a, b in pairs)
+        except ShapeError:
+            return None
+        if batch_size is None and not self._splits[task]:
+            return None
+        reserve(sum(array.nbytes // size * data.rows for array in first), f"The predictions for {data.rows:,} rows")
+        results = [np.empty((data.rows, *array.shape[1:]), array.dtype) for array in first]
+        for start in range(0, data.rows, size):
+            for result, array in zip(results, chunk(start) if start else first, strict=True):
+                result[start : start + size] = array
+        return results
+
+    def _chunk_size(self, task: Task, columns: Columns, batch_size: int | None) -> int | None:
+        by_row = row_columns(columns, task.inputs)
+        size = None if batch_size is None else whole_number("batch_size", batch_size)
+        counts = {len(array) for array in by_row.values()}
+        if len(counts) != 1 or not (rows := counts.pop()):
+            return None
+        if size is not None:
+            return size if rows > size else None
+        fitting = _CHUNK_ELEMENTS * rows // max(1, sum(array.size for array in columns.values()))
+        size = 1 << (min(max(fitting, _LEAST_CHUNK), _GREATEST_CHUNK).bit_length() - 1)
+        return size if rows > 2 * size else None
+
+    def evaluate(self, data: Any, metrics: Any = None, *, batch_size: int | None = None) -> dict[str, float]:
+        """The means over all rows, in test mode, of "loss" and of the blobs `metrics` (by default the last fit's).
+
+        `data` is as for `fit`. The loss is the net's own: without label smoothing, and with equal weights.
+        """
+        with self._state.lock:
+            metrics = self._metrics if metrics is None else self._checked_metrics(metrics)
+            task = self._evaluation_task(metrics)
+            totals, rows = np.zeros(len(task.results)), 0
+            for table in self._tables(data):
+                for start, batch in self._batches(task, self._columns(table, task), batch_size):
+                    call = self._run(task, batch, start)
+                    totals += [float(self._state.memory[name]) * call.rows for name in call.results]
+                    rows += call.rows
+        names = [*([LOSS] if self._recipe.loss else []), *metrics]
+        return dict(zip(names, (totals / rows).tolist(), strict=True))
+
+    def _batches(self, task: Task, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
+        if (size := self._chunk_size(task, columns, batch_size)) is None:
+            yield 0, columns
+        else:
+            data = Dataset(columns, task.inputs)
+            yield from ((start, data.take(slice(start, start + size))) for start in range(0, data.rows, size))
+
+    def _checked_metrics(self, metrics: Any) -> tuple[str, ...]:
+        names = [self._recipe.require_blob(name, "a metric") for name in names_of(metrics)]
+        if LOSS in names and self._recipe.loss != LOSS:
+            raise ArgumentError(f"A metric cannot be named 'loss' while the loss is {self._recipe.loss!r}. Rename it.")
+        return tuple(name for name in dict.fromkeys(names) if name != LOSS)
+
+    def _evaluation_task(self, metrics: Collection[str]) -> Task:
+        if not (names := [*filter(None, [self._recipe.loss]), *metrics]):
+            raise ArgumentError("This net has no loss to evaluate. Name blobs with metrics=, or call predict.")
+        return self._test_task(names, means=True)
+
+    def _tables(self, data: Any) -> Iterator[Any]:
+        """The one table that `data` is, or the batches that it yields."""
+        batches = data() if callable(data) else data
+        if is_table(batches) or not is_stream(batches):
+            yield batches
+            return
+        count = 0
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            yield batch
+        if not count:
+            raise DataError("The data is empty: it gave no batch. A generator can be run through only once.")
+
+    def _columns(self, table: Any, task: Task, extra: Collection[str] = ()) -> Columns:
+        needed = {name: blob for name, blob in task.inputs.items() if not ex.is_hidden(name)}
+        columns = columns_of(table, needed, [*self._inputs, *extra] if extra else self._inputs)
+        self.input_types.update({name: (array.shape, array.dtype) for name, array in columns.items()})
+        return columns
+
+    def _run(self, task: Task, batch: Columns, first_row: int = 0) -> Call:
+        call = fed_call(self._state, task, batch)
+        if call.revision != self._state.revision:
+            self._refresh(call)
+        call.run(first_row)
+        return call
+
+    def _refresh(self, call: Call) -> None:
+        call.runner.refresh()
+        call.revision = self._state.revision
+
+    def _test_task(self, names: list[str], means: bool) -> Task:
+        key = (means, *names)
+        if key not in self._test_tasks:
+            if len(self._test_tasks) >= _MOST_TASKS:
+                self._test_tasks, self._splits, self._last_predictions = {}, {}, {}
+            results = [hidden("mean", name) for name in names] if means else names
+            measures = [ex.inline(mean_of, [name], [out]) for name, out in zip(names, results, strict=True) if means]
+            operators, needed = self._recipe.operators_for(names)
+            steps = [*ex.prune(self._evaluation_steps(), needed), *ex.snapshot(operators), *measures]
+            read = needed.union(ex.free_inputs(steps))
+            inputs = {name: blob for name, blob in self._inputs.items() if name in read}
+            self._test_tasks[key] = Task(steps, inputs, (), False, results, steady=read & self._state.names.keys())
+        return self._test_tasks[key]
+
+    def _evaluation_steps(self) -> list[ex.Step]:
+        """They replace parameters by the weights to predict with, and are never stored."""
+        averaged = [name for name in self._recipe.gradients if AVERAGE + name in self._state.names]
+        return ex.snapshot(self._recipe.evaluation) + [
+            ex.inline(identity, [AVERAGE + name], [name]) for name in averaged
+        ]
+
+    def get_params(self, names: Any = None, *, evaluation: bool = False) -> dict[str, np.ndarray]:
+        """Copies of the parameters and running statistics, or of those that `names` picks by name, tag or glob.
+
+        With `evaluation`, they are the weights that `predict` uses, which differ under `average=` and under a
+        schedule-free optimizer.
+        """
+        chosen = list(self._recipe.parameters) if names is None else self._recipe.select(names)
+        with self._state.lock:
+            params = {name: self._state.copy_of(name) for name in chosen}
+            steps = ex.prune(self._evaluation_steps(), chosen) if evaluation else []
+            if changed := [name for name in chosen if any(name in step.outputs for step in steps)]:
+                params.update(self._run_steps(steps, changed, keep=()))
+        return params
+
+    def set_params(self, params: Mapping[Any, Any]) -> None:
+        """Copy in any of the parameters and running statistics. If one does not fit, none is changed."""
+        with self._state.lock:
+            for name in params if isinstance(params, Mapping) else ():
+                if str(name) not in self._recipe.parameters:
+                    raise self._recipe.unknown_parameter(str(name))
+            arrays = self._state.converted(params, finite=True)
+            # `predict` must see a new value as it is: its average starts afresh, and its offset to one is zero.
+            offsets, memory = {name for op in self._recipe.evaluation for name in op.input}, self._state.memory
+            for name, array in list(arrays.items()):
+                slots = offsets.intersection(self._recipe.slots.get(name, ()))
+                if (slots or AVERAGE + name in memory) and not np.array_equal(array, memory[name]):
+                    arrays.update({slot: np.zeros_like(memory[slot]) for slot in slots})
+                    arrays.update({AVERAGE + name: array} if AVERAGE + name in memory else {})
+            self._state.assign(arrays)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Copies of all that the init net made and training changes: parameters, slots, counters and constants."""
+        with self._state.lock:
+            return {name: self._state.copy_of(name) for name in self._state.names if name in self._state.memory}
+
+    def set_state(self, arrays: Mapping[Any, Any]) -> None:
+        """Copy in any of the arrays that `get_state` returns, and touch no other."""
+        with self._state.lock:
+            self._state.assign(self._state.converted(arrays, finite=False))
+
+    def _run_steps(self, steps: list[ex.Step], results: list[str], keep: Collection[str]) -> dict[str, np.ndarray]:
+        call = Call(self._state, Task(steps, {}, keep, True, results), {}, padded=False)
+        try:
+            call.run()
+            return {name: self._state.copy_of(blob) for name, blob in zip(results, call.results, strict=True)}
+        finally:
+            call.close()
+
+    def run_net(self, net: Any, outputs: Any = ()) -> dict[str, np.ndarray]:
+        """Run another net once on this one's state, and return the blobs `outputs`. What it writes there, stays."""
+        steps = ex.snapshot((net.Proto() if hasattr(net, "Proto") else net).op)
+        with self._state.lock:
+            self._state.revision += 1
+            return self._run_steps(steps, names_of(outputs), self._state.names)
+
+    def forward_net(self, outputs: Any = None) -> tuple[list[OperatorDef], dict[str, np.ndarray]]:
+        """Copies of the forward operators that `outputs` need (or of all), and of the arrays that `predict` gives them.
+
+        The operators are as recorded: expand them with training off.
+        """
+        operators, needed = self._recipe.forward_operators, self._recipe.blobs
+        if outputs is not None:
+            names = [self._recipe.require_blob(name, "an output") for name in names_of(outputs)]
+            operators, needed = self._recipe.operators_for(names)
+        with self._state.lock:
+            held = [name for name in self._state.names if name in needed and name in self._state.memory]
+            params = self.get_params([name for name in held if name in self._recipe.parameters], evaluation=True)
+            arrays = {name: params[name] if name in params else self._state.copy_of(name) for name in held}
+        return copy.deepcopy(operators), arrays
+
+
+def is_stream(data: object) -> bool:
+    """Whether `data` may yield batches. An array, or a pair of them, is a common slip and no such thing."""
+    if isinstance(data, list | tuple) and data:
+        return is_table(data[0])
+    return isinstance(data, Iterable) and not is_table(data) and not isinstance(data, np.ndarray | str | bytes)
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.allclose(a, b, rtol=1e-5, atol=1e-6 * float(np.abs(a.astype(np.float64)).max(initial=0)), equal_nan=True)
+
+
+def _joined(name: str, pieces: Collection[np.ndarray]) -> np.ndarray:
+    if len({piece.shape[1:] for piece in pieces}) > 1 or not all(piece.ndim for piece in pieces):
+        raise ShapeError(f"The batches' {name!r} cannot be joined by rows. Predict each batch, or use evaluate.")
+    return np.concatenate(list(pieces))

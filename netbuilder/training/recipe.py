@@ -1,0 +1,185 @@
+"""What a trainer runs: the recorded operators, sorted into the phases of a step."""
+
+from __future__ import annotations
+
+import copy
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from netbuilder import execution as ex
+from netbuilder.core import GradientSlice
+from netbuilder.errors import ArgumentError, did_you_mean
+from netbuilder.proto import arguments_of, from_plain, make_argument, to_plain
+from netbuilder.proto.caffe2_pb2 import OperatorDef, Role
+
+FORWARD, BACKWARD, UPDATE = range(3)
+_PHASE_OF_ROLE = {Role.FORWARD: FORWARD, Role.BACKWARD: BACKWARD, Role.GRADIENT_EDIT: UPDATE, Role.UPDATE: UPDATE}
+_SOFTMAX_LOSSES = ("SoftmaxWithLoss", "SpatialSoftmaxWithLoss")
+
+
+class GradientBlobs(NamedTuple):
+    """The blob that holds a gradient, and for a sparse one the blob with its rows' ids."""
+
+    values: str
+    indices: str | None = None
+
+
+class Phases(NamedTuple):
+    """The steps of training. Gradient edits, such as weight decay, open the update: they come after clipping."""
+
+    forward: list[ex.Step]
+    backward: list[ex.Step]
+    update: list[ex.Step]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A net with all that training needs to know of it. It holds no values, and fits in a checkpoint."""
+
+    operators: Sequence[OperatorDef]
+    loss: str | None = None
+    parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Each parameter's tags. Running statistics and frozen parameters are here too."""
+    gradients: Mapping[str, GradientBlobs] = field(default_factory=dict)
+    """Of the parameters that are trained."""
+    slots: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    evaluation: Sequence[OperatorDef] = ()
+    """Operators that turn parameters into the weights to predict with, where an optimizer tells the two apart."""
+
+    @classmethod
+    def of(cls, program: Any, loss: str) -> Recipe:
+        """From what `record_training` returned."""
+        tags = {str(name): tuple(map(str, info.tags)) for name, info in program.parameters.items()}
+        return cls(
+            list(program.net.Proto().op),
+            loss,
+            tags | {str(name): tags.get(str(name), ("COMPUTED_PARAM",)) for name in program.computed},
+            {
+                str(name): GradientBlobs(str(blob.values), str(blob.indices))
+                if isinstance(blob, GradientSlice)
+                else GradientBlobs(str(blob))
+                for name, blob in program.param_to_grad.items()
+            },
+            {str(name): tuple(map(str, slots)) for name, slots in program.slots.items()},
+            copy.deepcopy(list(program.evaluation_ops)),
+        )
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "operators": [to_plain(op) for op in self.operators],
+            "loss": self.loss,
+            "parameters": {name: list(tags) for name, tags in self.parameters.items()},
+            "gradients": {name: list(blobs) for name, blobs in self.gradients.items()},
+            "slots": {name: list(slots) for name, slots in self.slots.items()},
+            "evaluation": [to_plain(op) for op in self.evaluation],
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Recipe:
+        return cls(
+            [from_plain(op, OperatorDef) for op in plain["operators"]],
+            plain["loss"],
+            {name: tuple(tags) for name, tags in plain["parameters"].items()},
+            {name: GradientBlobs(*blobs) for name, blobs in plain["gradients"].items()},
+            {name: tuple(slots) for name, slots in plain["slots"].items()},
+            [from_plain(op, OperatorDef) for op in plain["evaluation"]],
+        )
+
+    @cached_property
+    def forward_operators(self) -> list[OperatorDef]:
+        flow = ((Role.BACKWARD if op.is_gradient_op else op.role, op.input, op.output) for op in self.operators)
+        phases = _phases(flow, self.parameters)
+        return [op for op, phase in zip(self.operators, phases, strict=True) if phase == FORWARD]
+
+    @cached_property
+    def test_steps(self) -> list[ex.Step]:
+        """Made apart from `phases`, so that a loaded net predicts even if its optimizer is not registered here."""
+        return ex.snapshot(self.forward_operators)
+
+    @cached_property
+    def phases(self) -> Phases:
+        steps, phases = ex.snapshot(self.operators), Phases([], [], [])
+        flow = ((step.role, step.inputs, step.outputs) for step in steps)
+        for step, phase in zip(steps, _phases(flow, self.parameters), strict=True):
+            phases[phase].append(step)
+        return phases
+
+    @cached_property
+    def blobs(self) -> set[str]:
+        """All that the forward pass reads or writes."""
+        return {name for op in self.forward_operators for name in (*op.input, *op.output)}
+
+    def operators_for(self, outputs: Iterable[str]) -> tuple[list[OperatorDef], set[str]]:
+        """The forward operators that `outputs` depend on, and the blobs that must be there before they run."""
+        needed, kept = set(outputs), []
+        for op in reversed(self.forward_operators):
+            if not needed.isdisjoint(op.output):
+                is_softmax = op.type in _SOFTMAX_LOSSES and needed.isdisjoint(op.output[1:])
+                for part in reversed(_softmax_alone(op) if is_softmax else [op]):
+                    kept.append(part)
+                    needed.difference_update(part.output)
+                    needed.update(part.input)
+        return kept[::-1], needed
+
+    def require_blob(self, name: object, purpose: str) -> str:
+        """The name of a blob of the forward pass."""
+        if str(name) not in self.blobs and str(name) not in self.parameters:
+            raise ArgumentError(
+                f"The net's forward pass has no blob {str(name)!r} to use as {purpose}."
+                + did_you_mean(str(name), self.blobs)
+            )
+        return str(name)
+
+    def select(self, patterns: object) -> list[str]:
+        """The parameters that any of `patterns` stands for: a name, a tag such as "BIAS", or a glob such as "fc1_*"."""
+        chosen: set[str] = set()
+        for pattern in names_of(patterns):
+            matches = [pattern] if pattern in self.parameters else []
+            matches = matches or [name for name, tags in self.parameters.items() if pattern in tags]
+            matches = matches or [name for name in self.parameters if fnmatch.fnmatchcase(name, pattern)]
+            if not matches:
+                raise self.unknown_parameter(pattern)
+            chosen.update(matches)
+        return [name for name in self.parameters if name in chosen]
+
+    def unknown_parameter(self, name: str) -> ArgumentError:
+        return ArgumentError(f"The net has no parameter {name!r}.{did_you_mean(name, self.parameters)}")
+
+
+def _softmax_alone(op: OperatorDef) -> list[OperatorDef]:
+    """The first output of a softmax loss, which needs no labels."""
+    logits, softmax = op.input[0], op.output[0]
+    parts = [("Softmax", logits, "axis", arguments_of(op).get("axis", 1))]
+    if op.type == "SpatialSoftmaxWithLoss":
+        parts = [
+            ("Transpose", logits, "axes", [0, 2, 3, 1]),
+            ("Softmax", softmax, "axis", 3),
+            ("Transpose", softmax, "axes", [0, 3, 1, 2]),
+        ]
+    made = [OperatorDef(type=type, input=[x], output=[softmax], arg=[make_argument(*pair)]) for type, x, *pair in parts]
+    for part in made:
+        part.location = op.location
+    return made
+
+
+def names_of(blobs: object) -> list[str]:
+    """One blob or many, as strings."""
+    is_many = isinstance(blobs, Iterable) and not isinstance(blobs, str | bytes)
+    return [str(blob) for blob in blobs] if is_many else [str(blobs)]  # type: ignore[attr-defined]
+
+
+def _phases(flow: Iterable[tuple[Role, Iterable[str], Iterable[str]]], parameters: Collection[str]) -> list[int]:
+    """The phase of each operator: that of its role, or a later one if it reads what a later phase wrote.
+
+    An operator that was recorded after the updates still sees the parameters as the step found them.
+    """
+    written_in: dict[str, int] = {}
+    phases = []
+    for role, inputs, outputs in flow:
+        phase = max([_PHASE_OF_ROLE[role], *(written_in.get(x, FORWARD) for x in inputs if x not in parameters)])
+        written_in.update(dict.fromkeys(outputs, phase))
+        phases.append(phase)
+    return phases

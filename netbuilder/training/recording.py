@@ -1,0 +1,54 @@
+"""From a user's model to a recipe and its initial state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder.errors import ArgumentError, ModelError
+from netbuilder.optimizer.program import record_training
+from netbuilder.training.recipe import Recipe
+from netbuilder.training.state import AVERAGE, AVERAGE_MASS, OWN
+from netbuilder.training.tasks import Settings
+
+
+def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple[Recipe, Any]:
+    """The recipe of a training step, and the operators that make its initial state."""
+    if not hasattr(model, "param_init_net"):
+        raise ArgumentError(f"Trainer needs a ModelHelper, but was given {type(model).__name__}.")
+    if isinstance(loss, list | tuple):
+        raise ArgumentError(
+            f"The loss must be one blob, not {[str(blob) for blob in loss]}. SoftmaxWithLoss returns the softmax and "
+            "the loss: pass the second. Add several losses up with model.net.Sum."
+        )
+    Recipe(model.net.Proto().op).require_blob(loss, "the loss")
+    program = record_training(model, loss, optimizer)
+    if program.clips_rate and settings.max_gradient_norm is not None:
+        raise ArgumentError(
+            "max_gradient_norm is given twice: the optimizer's scales the learning rate, and Trainer's clips the "
+            "gradients. Keep one."
+        )
+    return Recipe.of(program, str(loss)), program.param_init_net.Proto().op
+
+
+def initial_values(recipe: Recipe, init_operators: Any, settings: Settings, seed: int) -> dict[str, Any]:
+    values = ex.initial_values(init_operators, seed)
+    if missing := [name for name in recipe.parameters if name not in values]:
+        raise ModelError(
+            f"The model's param_init_net does not make the parameter {missing[0]!r}. Train the model that was made "
+            "with init_params=True, and bring values in with trainer.set_params."
+        )
+    read = {name for op in (*recipe.operators, *recipe.evaluation) for name in op.input}
+    slots = {slot for slots in recipe.slots.values() for slot in slots}
+    values = {name: x for name, x in values.items() if name in read or name in recipe.parameters or name in slots}
+    if reserved := [name for name in (*values, *recipe.blobs) if name.startswith(OWN)]:
+        raise ModelError(f"Names that start with {OWN!r} are the trainer's own. Rename the blob {reserved[0]!r}.")
+    if settings.average is not None:
+        if recipe.evaluation:
+            raise ArgumentError("A schedule-free optimizer averages the weights by itself. Leave average= out.")
+        # Averaging a table would touch all its rows in each step.
+        values |= {AVERAGE + name: values[name] for name, blobs in recipe.gradients.items() if blobs.indices is None}
+        values[AVERAGE_MASS] = np.array(0.0)
+    return values

@@ -1,0 +1,146 @@
+"""Where the batches of an epoch come from."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+
+from netbuilder.errors import DataError, NetBuilderError, NetBuilderWarning, ShapeError
+from netbuilder.runtime.limits import reserve
+from netbuilder.training.data import Columns, Dataset
+from netbuilder.training.divergence import Snapshot
+from netbuilder.training.state import CURSOR, SEED
+from netbuilder.training.stepping import CompiledEpoch, Stepper
+
+
+class Source:
+    """Runs the rest of an epoch, from the place that the state's cursor holds, a few steps at a time."""
+
+    identity: list[Any]
+    """An interrupted epoch can go on only with a source of the same identity."""
+    steps_per_epoch: int | None
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper, self.state = stepper, stepper.state
+
+    def begin(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def advance(self, most: int) -> int | None:
+        """Take up to `most` steps and say how many; None at the end of the epoch."""
+        raise NotImplementedError
+
+    def steps_done(self) -> int:
+        """Of the present epoch."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Make sure that the parameters are finite, before anyone else sees them."""
+
+    def close(self) -> None:
+        """Let go of the user's data."""
+
+
+class ArraySource(Source):
+    """Batches of a data set, in an order that depends only on the seed and the epoch."""
+
+    def __init__(self, stepper: Stepper, snapshot: Snapshot, data: Dataset, batch_size: int, shuffle: bool) -> None:
+        super().__init__(stepper)
+        self.data, self.batch_size, self.shuffle = data, batch_size, shuffle
+        self.identity = ["rows", data.rows, shuffle]
+        self.steps_per_epoch = -(-data.rows // batch_size)
+        reserve(16 * data.rows, f"The order of {data.rows:,} rows")
+        tables = data.gatherable() if stepper.accumulate == 1 else None
+        self.compiled = None if tables is None else CompiledEpoch(stepper, snapshot, data, tables, batch_size)
+
+    def begin(self, epoch: int) -> None:
+        self.order = np.arange(self.data.rows, dtype=np.int64)
+        if self.shuffle:
+            np.random.default_rng([self.state.count(SEED), epoch]).shuffle(self.order)
+        if self.compiled is not None:
+            self.stepper.flush()
+            self.stepper.has_updated = True
+            self.compiled.open()
+            self.compiled.begin(self.order)
+
+    def advance(self, most: int) -> int | None:
+        cursor = self.state.count(CURSOR)
+        if cursor >= self.data.rows:
+            return None
+        if self.compiled is not None:
+            return self.compiled.advance(most)
+        rows = self.order[cursor : cursor + self.batch_size]
+        self.stepper.step(self.data.take(rows), rows)
+        return 1
+
+    def steps_done(self) -> int:
+        return -(-self.state.count(CURSOR) // self.batch_size)
+
+    def settle(self) -> None:
+        if self.compiled is not None:
+            self.compiled.settle()
+
+    def close(self) -> None:
+        if self.compiled is not None:
+            self.compiled.close()
+
+
+class StreamSource(Source):
+    """The batches of an iterable, as they come."""
+
+    def __init__(
+        self, stepper: Stepper, batches: Any, convert: Callable[[Any], Columns], batch_size: int | None
+    ) -> None:
+        super().__init__(stepper)
+        self.batches, self.convert, self.batch_size = batches, convert, batch_size
+        try:
+            self.steps_per_epoch = len(batches) if isinstance(batches, Sized) else None
+        except TypeError:  # A loader over a stream has the method, but no length.
+            self.steps_per_epoch = None
+        self.identity = ["batches", self.steps_per_epoch]
+
+    def begin(self, epoch: int) -> None:
+        batches = self.batches() if callable(self.batches) else self.batches
+        try:
+            self._iterator = iter(batches)
+        except TypeError:
+            raise DataError(f"The data function must return batches, but gave {type(batches).__name__}.") from None
+        self._is_empty = not (done := self.steps_done())
+        # An iterator stands where the interrupted fit, or its owner, left it. All else starts from the top.
+        if not isinstance(self.batches, Iterator) and sum(1 for _ in itertools.islice(self._iterator, done)) < done:
+            message = f"The interrupted epoch had taken {done} batches, but this data has fewer: that epoch ends here."
+            warnings.warn(message, NetBuilderWarning, stacklevel=5)
+
+    def advance(self, most: int) -> int | None:
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            if self._is_empty:
+                raise DataError(
+                    "The data is empty: it gave no batch. A generator can be run through only once."
+                ) from None
+            self.steps_per_epoch = self.steps_done()
+            return None
+        try:
+            rows = self.stepper.step(self.convert(batch)).rows
+        except (DataError, ShapeError) as error:
+            raise _in_batch(error, self.steps_done()) from error.__cause__
+        if self.batch_size not in (None, rows) and (rows > (self.batch_size or 0) or self.steps_per_epoch != 1):
+            message = (
+                f"batch_size={self.batch_size} is not used: batches are taken as they come, here with {rows} rows."
+            )
+            warnings.warn(message, NetBuilderWarning, stacklevel=5)
+        self._is_empty, self.batch_size = False, None
+        return 1
+
+    def steps_done(self) -> int:
+        return self.state.count(CURSOR)
+
+
+def _in_batch(error: NetBuilderError, number: int) -> NetBuilderError:
+    error.args = (f"In batch {number}: {error}",)
+    return error

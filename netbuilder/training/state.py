@@ -1,0 +1,127 @@
+"""The arrays that a net or a trainer owns, and the runners planned against them."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder.errors import ArgumentError, DataError, ShapeError, did_you_mean
+from netbuilder.execution.steps import HIDDEN
+
+# Checkpoints store these names, so they never change.
+OWN = "trainer:"
+SEED = OWN + "seed"
+STEPS = OWN + "steps"
+RATE_SCALE = OWN + "rate_scale"
+AVERAGE = OWN + "average/"
+AVERAGE_MASS = OWN + "average_mass"
+EPOCH = OWN + "epoch/"
+CURSOR = EPOCH + "cursor"
+TOTAL = EPOCH + "total/"
+WEIGHT = EPOCH + "weight/"
+PENDING = OWN + "pending/"
+PENDING_STEPS = PENDING + "steps"
+PENDING_WEIGHT = PENDING + "weight"
+PENDING_GRADIENT = PENDING + "gradient/"
+PENDING_INDICES = PENDING + "indices/"
+
+CLOCK = ex.Clock(SEED, STEPS)
+
+MAX_RUNNERS = 24
+"""Each holds an arena, so the least recently used one makes room."""
+
+
+def hidden(purpose: str, name: str = "") -> str:
+    """A blob name that no user's can collide with, and that errors show as `name`."""
+    return f"{HIDDEN}{purpose}{HIDDEN}{name or purpose}"
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Cached = TypeVar("Cached", bound=_Closable)
+
+
+class State:
+    """`names` lists the net's own blobs: parameters, slots and constants. `memory` also holds the counters above."""
+
+    def __init__(self, values: dict[str, Any], seed: int, threads: int | None) -> None:
+        """Takes the arrays out of `values` one by one, so that no two copies of all of them exist."""
+        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self.store = ex.Store()
+        self.memory = self.store.memory
+        self.threads = threads
+        self.names = dict.fromkeys(values)
+        self.lock = threading.RLock()
+        self.revision = 0
+        """Rises with every change, so that what was derived from the arrays knows when it is stale."""
+        for name in self.names:
+            self.store[name] = values.pop(name)
+        self.memory.put(SEED, np.int64(seed))
+        self.memory.put(STEPS, np.int64(0))
+
+    def __del__(self) -> None:
+        # Runners are cyclic; opened here, their arenas go now and not at some later collection.
+        self.forget_runners()
+
+    def forget_runners(self) -> None:
+        while self._cache:
+            self._cache.popitem()[1].close()
+
+    def cached(self, key: Hashable, make: Callable[[], Cached]) -> Cached:
+        if key in self._cache:
+            self._cache.move_to_end(key)
+        else:
+            while len(self._cache) >= MAX_RUNNERS:
+                self._cache.popitem(last=False)[1].close()
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def count(self, name: str) -> int:
+        return int(self.memory[name]) if name in self.memory else 0
+
+    def copy_of(self, name: str) -> np.ndarray:
+        return np.array(self.memory[name], order="C")
+
+    def starting_with(self, prefix: str) -> list[str]:
+        return [name for name in self.memory if name.startswith(prefix)]
+
+    def converted(self, values: Mapping[Any, Any], finite: bool) -> dict[str, np.ndarray]:
+        """Arrays that can replace those of the same names. All are checked before the caller assigns any."""
+        if not isinstance(values, Mapping):
+            raise ArgumentError(f"Expected a mapping from names to arrays, but got {type(values).__name__}.")
+        return {str(name): self._converted(str(name), value, finite) for name, value in values.items()}
+
+    def _converted(self, name: str, value: Any, finite: bool) -> np.ndarray:
+        if name not in self.names or name not in self.memory:
+            raise ArgumentError(f"The net holds no array {name!r}.{did_you_mean(name, self.names)}")
+        held = self.memory[name]
+        try:
+            given = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"The value for {name!r} is no array: {error}") from error
+        if given.shape != held.shape or given.dtype.kind not in "fiub":
+            raise ShapeError(f"{name!r} is {held.dtype} {held.shape}, but was given {given.dtype} {given.shape}.")
+        with np.errstate(all="ignore"):
+            array = given.astype(held.dtype, copy=False)
+        if held.dtype.kind != "f" and not np.array_equal(array, given):
+            raise DataError(f"{name!r} holds {held.dtype}, and the given values do not fit in that type.")
+        if finite and not is_finite(array):
+            raise DataError(f"The value for {name!r} holds NaN, infinity, or a number too large for {held.dtype}.")
+        return array
+
+    def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.revision += 1
+        for name, array in arrays.items():
+            self.memory.put(name, array)
+
+
+def is_finite(array: np.ndarray) -> bool:
+    """Two vectorised passes that allocate nothing. NaN spreads through both."""
+    return array.dtype.kind != "f" or not array.size or bool(-np.inf < array.min() and array.max() < np.inf)

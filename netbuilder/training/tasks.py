@@ -1,0 +1,248 @@
+"""Puts a training step together: forward, backward, gradient callbacks, global norm, clip, update, bookkeeping."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder import graph as g
+from netbuilder.training import gradients, objective
+from netbuilder.training.calls import ROWS, Task
+from netbuilder.training.divergence import require_bounded, require_finite
+from netbuilder.training.inputs import Input, Kind
+from netbuilder.training.recipe import Phases, Recipe
+from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, RATE_SCALE, STEPS, TOTAL, WEIGHT, hidden
+
+LOSS, NORM, RATE = "loss", "gradient_norm", "learning_rate"
+
+_BATCH_WEIGHT, _TOKEN, _GREATEST_RATE = hidden("batch weight"), hidden("checked"), hidden("greatest rate")
+
+
+def last(name: str) -> str:
+    """The blob that holds a measured value of the latest step."""
+    return hidden("last", name)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `Trainer` that shape every step."""
+
+    max_gradient_norm: float | None = None
+    accumulate: int = 1
+    label_smoothing: float = 0.0
+    average: float | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What one kind of step does, beyond its settings."""
+
+    part: Literal["whole", "first", "more", "apply"] = "whole"
+    """With accumulation, "first" and "more" add a batch's gradients to the pending ones, and "apply" updates."""
+    metrics: tuple[str, ...] = ()
+    cursor: Literal["rows", "batches"] | None = None
+    """In an epoch: what its cursor counts. The measured values are then summed."""
+    logged: bool = False
+    """Keep the latest step's values."""
+    norms: Literal["global", "tags"] | None = None
+    hooked: bool = False
+    weighted: bool = False
+    guarded: bool = True
+    """Check the new parameters before any is stored."""
+
+
+def mean_of(x: g.Tensor) -> g.Tensor:
+    return (x if x.dtype.kind == "f" else x.astype(np.float64)).mean()
+
+
+class StepBuilder:
+    """Makes the tasks of training, for one set of frozen parameters."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        settings: Settings,
+        inputs: Mapping[str, Input],
+        held: Collection[str],
+        frozen: Collection[str],
+    ) -> None:
+        self.recipe, self.settings, self.held, self.loss = recipe, settings, held, str(recipe.loss)
+        self.inputs = {
+            objective.ROW_WEIGHTS: Input(objective.ROW_WEIGHTS, None, Kind.AS_GIVEN, np.dtype(np.float64)),
+            **inputs,
+        }
+        self.trained = {name: blobs for name, blobs in recipe.gradients.items() if name not in frozen}
+        self.untouched = {*frozen, *(slot for name in frozen for slot in recipe.slots.get(name, ()))}
+        self.is_sparse = any(blobs.indices for blobs in self.trained.values())
+        self.listeners: list[Callable[[gradients.Gradients], None]] = []
+        self.phases = recipe.phases
+        if settings.label_smoothing:
+            self.phases = objective.smoothed(self.phases, self.loss, settings.label_smoothing)
+        self._tasks: dict[Variant | None, Task] = {}
+
+    def task(self, variant: Variant) -> Task:
+        if variant not in self._tasks:
+            steps = self._steps(variant)
+            keep = {name for step in steps for name in step.outputs if self._lasts(name)} | {_TOKEN}
+            keep |= {last(name) for name in (self.logged(variant) if variant.logged else [LOSS])}
+            self._tasks[variant] = self._task(steps, keep)
+        return self._tasks[variant]
+
+    def gradient_task(self) -> Task:
+        """Its results are the dense gradients of `trained`."""
+        if None not in self._tasks:
+            outputs = [hidden("dense", name) for name in self.trained]
+            dense = map(gradients.dense_step, self.trained, self.trained.values(), outputs)
+            steps = ex.prune([*self.phases.forward, *self.phases.backward, *dense], outputs, effects=False)
+            self._tasks[None] = self._task(steps, (), outputs)
+        return self._tasks[None]
+
+    def _task(self, steps: list[ex.Step], keep: Collection[str], results: Collection[str] = ()) -> Task:
+        steps = ex.prune(steps, [*keep, *results])
+        read = set(ex.free_inputs(steps))
+        return Task(
+            steps, {name: blob for name, blob in self.inputs.items() if name in read}, keep, True, list(results)
+        )
+
+    def _lasts(self, name: str) -> bool:
+        return name not in self.untouched and (name in self.held or name.startswith((OWN, gradients.NEW_ROWS)))
+
+    def norm_groups(self, variant: Variant) -> dict[str, list[str]]:
+        """The parameters under each gradient norm that the variant reports."""
+        groups = {NORM: list(self.trained)} if variant.norms else {}
+        for name in self.trained if variant.norms == "tags" else ():
+            for tag in self.recipe.parameters[name]:
+                groups.setdefault(f"{NORM}/{tag}", []).append(name)
+        return groups
+
+    def summed(self, variant: Variant) -> list[str]:
+        """The names that an epoch of these steps puts in the history."""
+        return [LOSS, *variant.metrics, *(self.norm_groups(variant) if variant.norms == "tags" else ())]
+
+    def logged(self, variant: Variant) -> list[str]:
+        return [LOSS, *variant.metrics, *self.norm_groups(variant), RATE]
+
+    def _steps(self, variant: Variant) -> list[ex.Step]:
+        phases = objective.weighted(self.phases, self.loss) if variant.weighted else self.phases
+        if variant.part == "apply":
+            steps = [ex.inline(g.identity, [ROWS], [_TOKEN]), *gradients.pending_steps(self.trained)]
+            return steps + self.hook_steps(variant) + self.norm_steps(variant) + self.update_steps(variant)
+        steps = self.gradient_steps(phases, variant)
+        if variant.part == "whole":
+            steps += self.hook_steps(variant) + self.norm_steps(variant) + self.update_steps(variant)
+        else:
+            steps += self._guards(steps, [blobs.values for blobs in self.trained.values() if blobs.indices is None])
+            steps += gradients.accumulation_steps(self.trained, _BATCH_WEIGHT, first=variant.part == "first")
+        return steps + self.bookkeeping_steps(variant)
+
+    def gradient_steps(self, phases: Phases, variant: Variant) -> list[ex.Step]:
+        """Forward and backward, and between them the measured values and the check of the loss."""
+        weight = (g.Tensor.sum, objective.ROW_WEIGHTS) if variant.weighted else (g.identity, ROWS)
+        return [
+            *phases.forward,
+            ex.inline(weight[0], [weight[1]], [_BATCH_WEIGHT]),
+            ex.inline(mean_of, [self.loss], [last(LOSS)]),
+            *(ex.inline(mean_of, [name], [last(name)]) for name in variant.metrics),
+            ex.inline(require_finite, [last(LOSS), last(LOSS)], [_TOKEN]),
+            *phases.backward,
+        ]
+
+    def hook_steps(self, variant: Variant) -> list[ex.Step]:
+        return [gradients.GradientHook(self.trained, self.listeners).step()] if variant.hooked else []
+
+    def norm_steps(self, variant: Variant) -> list[ex.Step]:
+        """The norms, their sums over the epoch, and clipping. Without them, updates fuse into the backward pass."""
+        groups, most = self.norm_groups(variant), self.settings.max_gradient_norm
+        if not groups and most is None:
+            return []
+        blobs = {last(name): members for name, members in {NORM: list(self.trained), **groups}.items()}
+        steps = gradients.norm_steps(self.trained, blobs)
+        steps += [_tally(name, None) for name in groups if variant.cursor and variant.norms == "tags"]
+        return steps + ([] if most is None else gradients.clip_steps(self.trained, last(NORM), most))
+
+    def update_steps(self, variant: Variant) -> list[ex.Step]:
+        # A norm that an optimizer takes over all gradients must leave out the frozen ones too.
+        steps = [
+            ex.inline(g.zeros_like, [name if indices is None or variant.part == "apply" else values], [values])
+            for name, (values, indices) in self.recipe.gradients.items()
+            if name not in self.trained
+        ]
+        rates = []
+        for step in self.phases.update:
+            if self.untouched.isdisjoint(step.outputs):
+                steps.append(step)
+                if step.type == "LearningRate":
+                    rates.append(hidden("rate", str(len(rates))))
+                    steps.append(ex.inline(_scaled, [step.outputs[0], RATE_SCALE], [step.outputs[0], rates[-1]]))
+        steps += [ex.inline(_greatest, rates, [last(RATE)])]
+        if variant.guarded:
+            steps += self._guards([*self.phases.forward, *steps] if variant.part == "whole" else steps, [])
+            steps.append(ex.inline(_at_least_one, [last(RATE)], [_GREATEST_RATE]))
+            sparse = [blobs.values for blobs in self.trained.values() if blobs.indices]
+            steps += [ex.inline(require_bounded, [_TOKEN, _GREATEST_RATE, values], [_TOKEN]) for values in sparse]
+        return steps + self._average_steps()
+
+    def _guards(self, steps: list[ex.Step], others: list[str]) -> list[ex.Step]:
+        return [ex.inline(require_finite, [_TOKEN, *self.watched(steps), *others], [_TOKEN])]
+
+    def watched(self, steps: Collection[ex.Step]) -> list[str]:
+        """The parameters and running statistics that `steps` replace as a whole."""
+        written = {name for step in steps for name in step.outputs} - self.untouched
+        sparse = {name for name, blobs in self.trained.items() if blobs.indices}
+        return [name for name in self.recipe.parameters if name in written and name not in sparse]
+
+    def _average_steps(self) -> list[ex.Step]:
+        decay, share = self.settings.average, hidden("average share")
+        if decay is None:
+            return []
+
+        def weigh(mass: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
+            """Dividing by the mass so far keeps the initial weights out of the average."""
+            grown = mass * decay + (1 - decay)
+            return grown, (1 - decay) / grown
+
+        def average(mean: g.Tensor, value: g.Tensor, part: g.Tensor) -> g.Tensor:
+            return mean + (value - mean) * part.astype(mean.dtype)
+
+        names = [name for name in self.recipe.gradients if AVERAGE + name in self.held]
+        steps = [ex.inline(average, [AVERAGE + name, name, share], [AVERAGE + name]) for name in names]
+        return [ex.inline(weigh, [AVERAGE_MASS], [AVERAGE_MASS, share]), *steps]
+
+    def bookkeeping_steps(self, variant: Variant) -> list[ex.Step]:
+        steps = [ex.inline(_advanced, [STEPS], [STEPS])]
+        if variant.cursor:
+            steps.append(ex.inline(_advanced, [CURSOR, ROWS] if variant.cursor == "rows" else [CURSOR], [CURSOR]))
+            steps += [_tally(LOSS, _BATCH_WEIGHT), *(_tally(name, ROWS) for name in variant.metrics)]
+        return steps
+
+
+def _scaled(rate: g.Tensor, scale: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
+    scaled = rate * scale.astype(rate.dtype)
+    return scaled, abs(scaled).reshape(()).astype(np.float32)
+
+
+def _greatest(*rates: g.Tensor) -> g.Tensor:
+    greatest = rates[0] if rates else g.constant(0.0)
+    for rate in rates[1:]:
+        greatest = g.maximum(greatest, rate)
+    return greatest
+
+
+def _at_least_one(rate: g.Tensor) -> g.Tensor:
+    return g.maximum(rate, 1)
+
+
+def _advanced(counter: g.Tensor, amount: g.Tensor | None = None) -> g.Tensor:
+    return counter + (1 if amount is None else amount.astype(counter.dtype))
+
+
+def _tally(name: str, weight: str | None) -> ex.Step:
+    def tally(total: g.Tensor, mass: g.Tensor, value: g.Tensor, share: g.Tensor | int = 1) -> tuple[g.Tensor, g.Tensor]:
+        return total + value.astype(np.float64) * share, mass + share
+
+    sums = [TOTAL + name, WEIGHT + name]
+    return ex.inline(tally, [*sums, last(name), *([weight] if weight else [])], sums)

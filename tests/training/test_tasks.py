@@ -1,0 +1,164 @@
+"""What a step can do besides the plain update: clipping, accumulation, weights, smoothing, averages, norms."""
+
+import numpy as np
+import pytest
+
+from netbuilder import ModelHelper, Trainer, UseOptimizer, brew, optimizer
+from netbuilder.errors import ArgumentError, DataError
+from netbuilder.optimizer import AdamOptimizer, ScheduleFreeAdamWOptimizer, SgdOptimizer
+from netbuilder.training import OnStep
+from tests.support.training import (
+    assert_close,
+    assert_same_bits,
+    bag_model,
+    bags,
+    classifier,
+    classifier_trainer,
+    finite_differences,
+    numpy_logits,
+    numpy_loss,
+    plain_sgd,
+    points,
+)
+
+pytestmark = pytest.mark.usefixtures("reference_engine")
+
+
+def norm(arrays):
+    return np.sqrt(sum(np.square(x, dtype=np.float64).sum() for x in arrays))
+
+
+def test_clipping_covers_all_contexts_and_repeated_ids(engine):
+    with UseOptimizer({"EMBEDDING": plain_sgd(0.5), "DEFAULT": plain_sgd(0.1)}):
+        trainer = Trainer(bag_model(), "loss", seed=0, max_gradient_norm=0.01)
+    data = bags([9, 9, 9])
+    before, gradients = trainer.get_params(), trainer.gradients(data)
+    history = trainer.fit(data, batch_size=3, epochs=1, gradient_norms=True)
+    scale = 0.01 / norm(gradients.values())
+    assert scale < 0.1
+    rates = {name: 0.5 if name == "bag_w" else 0.1 for name in before}
+    assert_close(
+        trainer.get_params(), {name: before[name] - rates[name] * scale * gradients[name] for name in before}, 1e-6
+    )
+    assert history["gradient_norm"] == [pytest.approx(norm(gradients.values()))]
+    assert history["gradient_norm/EMBEDDING"] == [pytest.approx(norm([gradients["bag_w"]]))]
+    assert history["gradient_norm/BIAS"] == [pytest.approx(norm([gradients["logits_b"]]))]
+
+
+def test_a_gradient_whose_square_overflows_is_still_clipped():
+    model = ModelHelper("steep")
+    model.net.AveragedLoss(brew.fc(model, "x", "y", 1, 1), "loss")
+    trainer = Trainer(model, "loss", optimizer=plain_sgd(1.0), max_gradient_norm=1.0)
+    before = trainer.get_params()["y_w"]
+    trainer.step({"x": np.array([[1e25]], np.float32)})
+    assert before - trainer.get_params()["y_w"] == pytest.approx(1.0)
+
+
+def test_weight_decay_comes_after_clipping():
+    model = classifier()
+    model.AddGradientOperators(["loss"])
+    optimizer.add_weight_decay(model, 0.5)
+    trainer = Trainer(model, "loss", optimizer=plain_sgd(), max_gradient_norm=1e-9)
+    before = trainer.get_params()["fc1_w"]
+    trainer.step(points())
+    np.testing.assert_allclose(trainer.get_params()["fc1_w"], before * 0.95, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("model", "data"), [(classifier, points(22)), (bag_model, bags([1, 4, 0, 2, 3] * 4 + [2, 2]))])
+def test_accumulation_equals_the_larger_batch(model, data):
+    def trained(batch_size, accumulate):
+        chosen = AdamOptimizer(0.01, sparse_dedup_aggregator="sum")
+        trainer = Trainer(model(), "loss", optimizer=chosen, seed=0, accumulate=accumulate, max_gradient_norm=0.3)
+        return trainer.fit(data, batch_size=batch_size, epochs=2, gradient_norms=True), trainer.get_state()
+
+    for actual, expected in zip(trained(4, 4), trained(16, 1), strict=True):
+        assert_close(actual, expected)
+
+
+def test_step_accumulates_too(engine):
+    trainer, whole = classifier_trainer(accumulate=2), classifier_trainer()
+    before = trainer.get_params()
+    trainer.step(points(8))
+    assert_same_bits(trainer.get_params(), before)
+    trainer.step(points(8))
+    whole.step(points(8))
+    assert_close(trainer.get_params(), whole.get_params())
+
+
+def two_operator_classifier():
+    model = classifier()
+    model.net.AveragedLoss(model.net.LabelCrossEntropy([brew.softmax(model, "logits", "p"), "label"], "rows"), "mean")
+    model.AddGradientOperators(["mean"])
+    return model, "mean"
+
+
+@pytest.mark.parametrize("build", [lambda: (classifier(), "loss"), two_operator_classifier])
+def test_weights_and_smoothing_follow_their_formula(build):
+    trainer, data = Trainer(*build(), optimizer=plain_sgd(), label_smoothing=0.2), points()
+    samples, before = np.arange(20.0), trainer.get_params()
+
+    def loss(params):
+        return numpy_loss(params, data, samples * np.array([1, 5, 0.5])[data["label"]], smoothing=0.2)
+
+    history = trainer.fit(data, batch_size=20, epochs=1, class_weights={1: 5, 2: 0.5}, sample_weights=samples)
+    gradients = finite_differences(loss, before)
+    assert history["loss"] == [pytest.approx(loss(before), rel=1e-5)]
+    assert_close(trainer.get_params(), {name: before[name] - 0.1 * gradients[name] for name in before})
+    assert trainer.evaluate(data)["loss"] == pytest.approx(numpy_loss(trainer.get_params(), data), rel=1e-5)
+
+
+def test_the_epochs_loss_is_the_weighted_mean_even_if_a_batch_has_no_weight():
+    trainer, data, weights = classifier_trainer(), points(), np.r_[np.zeros(8), np.arange(12.0)]
+    trainer.rate_scale = 0
+    history = trainer.fit({**data, "w": weights}, batch_size=8, epochs=1, shuffle=False, sample_weights="w")
+    assert history["loss"] == [pytest.approx(numpy_loss(trainer.get_params(), data, weights), rel=1e-5)]
+
+
+def test_sigmoid_targets_are_smoothed_towards_a_half():
+    model = ModelHelper("binary")
+    model.net.AveragedLoss(model.net.SigmoidCrossEntropyWithLogits([brew.fc(model, "x", "y", 1, 1), "t"], "e"), "loss")
+    trainer = Trainer(model, "loss", optimizer=plain_sgd(), label_smoothing=0.2)
+    assert trainer.gradients({"x": [[0.0]], "t": [[1]]})["y_b"] == pytest.approx(0.5 - 0.9)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ({"sample_weights": np.ones(19)}, "19 sample weights for 20 rows"),
+        ({"sample_weights": np.r_[np.ones(19), -1]}, "-1.0 in row 19"),
+        ({"class_weights": [1, 2]}, "class_weights has 2"),
+        ({"class_weights": {"cat": 2}}, "class numbers"),
+    ],
+)
+def test_bad_weights_are_refused(weights, message):
+    with pytest.raises((ArgumentError, DataError), match=message):
+        classifier_trainer().fit(points(), batch_size=4, epochs=1, **weights)
+
+
+def test_predictions_use_the_average_of_the_weights():
+    trainer, data, seen = classifier_trainer(average=0.5), points(), []
+    trainer.fit(data, batch_size=8, epochs=1, callbacks=[OnStep(lambda t, logs: seen.append(t.get_params()))])
+    mean = {name: np.average([params[name] for params in seen], axis=0, weights=[1, 2, 4]) for name in seen[0]}
+    assert_close(trainer.get_params(evaluation=True), mean)
+    np.testing.assert_allclose(trainer.predict(data, "logits"), numpy_logits(mean, data["data"]), atol=1e-5)
+    trainer.set_params(seen[0])
+    assert_same_bits(trainer.get_params(evaluation=True), seen[0])
+
+
+def test_schedule_free_predicts_with_its_evaluation_weights():
+    trainer, data = classifier_trainer(ScheduleFreeAdamWOptimizer(0.1)), points()
+    trainer.fit(data, batch_size=4, epochs=1)
+    params, weights = trainer.get_params(), trainer.get_params(evaluation=True)
+    assert np.abs(weights["fc1_w"] - params["fc1_w"]).max() > 1e-3
+    np.testing.assert_allclose(trainer.predict(data, "logits"), numpy_logits(weights, data["data"]), atol=1e-5)
+    trainer.set_params(weights)
+    assert_close(trainer.get_params(evaluation=True), weights)
+
+
+def test_a_schedule_warms_up_and_falls_under_the_rate_scale():
+    trainer, rates = classifier_trainer(SgdOptimizer(1.0, policy="warmupCosine", num_iter=2, max_iter=6)), []
+    trainer.rate_scale = 0.1
+    trainer.fit(
+        points(6), batch_size=1, epochs=1, callbacks=[OnStep(lambda t, logs: rates.append(logs["learning_rate"]))]
+    )
+    np.testing.assert_allclose(rates, [0.05, *(0.05 * (1 + np.cos(np.pi * np.arange(5) / 4)))], atol=1e-7)
