@@ -1,0 +1,67 @@
+"""Prune, quantize and factor a net while it trains; estimate and search what that saves; export the small net."""
+
+from netbuilder.compression.context import UseOverrider
+from netbuilder.compression.estimator import Cost, Estimate, estimate
+from netbuilder.compression.exporting import ExportReport, export
+from netbuilder.compression.low_rank import LowRank
+from netbuilder.compression.overrider import OVERRIDERS, Overrider, setting
+from netbuilder.compression.pruners import (
+    FilterPruner,
+    MagnitudePruner,
+    MeanStdPruner,
+    NMPruner,
+    SlimmingPruner,
+    SurgeryPruner,
+)
+from netbuilder.compression.quantizers import (
+    DynamicFixedPointQuantizer,
+    FixedPointQuantizer,
+    FloatingPointQuantizer,
+    Int8Quantizer,
+    Quantizer,
+    ShiftQuantizer,
+    TernaryQuantizer,
+)
+from netbuilder.compression.searching import SearchResult, Target, Trial, search
+from netbuilder.compression.site import Site, Slot
+from netbuilder.compression.updating import UpdateOverriders, configure, get_state, update
+from netbuilder.compression.wrappers import IncrementalQuantizer, MixedQuantizer, RecentralizedQuantizer
+
+__all__ = [
+    "OVERRIDERS",
+    "Cost",
+    "DynamicFixedPointQuantizer",
+    "Estimate",
+    "ExportReport",
+    "FilterPruner",
+    "FixedPointQuantizer",
+    "FloatingPointQuantizer",
+    "IncrementalQuantizer",
+    "Int8Quantizer",
+    "LowRank",
+    "MagnitudePruner",
+    "MeanStdPruner",
+    "MixedQuantizer",
+    "NMPruner",
+    "Overrider",
+    "Quantizer",
+    "RecentralizedQuantizer",
+    "SearchResult",
+    "ShiftQuantizer",
+    "Site",
+    "SlimmingPruner",
+    "Slot",
+    "SurgeryPruner",
+    "Target",
+    "TernaryQuantizer",
+    "Trial",
+    "UpdateOverriders",
+    "UseOverrider",
+    "configure",
+    "estimate",
+    "export",
+    "get_state",
+    "search",
+    "setting",
+    "update",
+]
