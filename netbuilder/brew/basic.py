@@ -122,6 +122,14 @@ def fused_8bit_rowwise_quantized_to_float(model: ModelHelper, blob_in: Blob, blo
 
 
 @helper
+def sparse_lengths_sum_4bit_rowwise_sparse(
+    model: ModelHelper, blob_in: Sequence[Blob], blob_out: Blob, **kwargs: Any
+) -> BlobReference:
+    """Sums over bags of rows of a pruned 4-bit table, from `[table, ids, lengths, mapping]`."""
+    return record(model, "SparseLengthsSum4BitRowwiseSparse", blob_in, blob_out, **kwargs)[0]
+
+
+@helper
 def accuracy(model: ModelHelper, blob_in: Sequence[Blob], blob_out: Blob, **kwargs: Any) -> BlobReference:
     """From `[scores, label]`, the share of rows whose label is among the `top_k` (1) best."""
     return record(model, "Accuracy", blob_in, blob_out, **kwargs)[0]

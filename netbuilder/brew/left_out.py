@@ -14,7 +14,6 @@ _INSTEAD = {
     "fc_sparse": _PRUNE,
     "image_input": _DECODE,
     "video_input": _DECODE,
-    "sparse_lengths_sum_4bit_rowwise_sparse": "Use brew.embedding under a quantizer from netbuilder.compression.",
 }
 
 

@@ -132,7 +132,7 @@ def moments_with_running_stats(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> tuple[BlobReference, BlobReference]:
-    """The mean and variance of each channel of a batch of images. It also creates `_rm` and `_riv`, for you to update."""
+    """The mean and variance of each channel of a batch. It also creates `_rm` and `_riv`, for you to update."""
     _vector(model, blob_out + "_rm", dim_in, _STATISTIC, 0, RunningMeanInitializer)
     _vector(model, blob_out + "_riv", dim_in, _STATISTIC, 1, RunningVarianceInitializer)
     axes = [0, 2, 3] if order == "NCHW" else [0, 1, 2]

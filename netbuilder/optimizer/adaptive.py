@@ -36,8 +36,8 @@ class _AddsItsStep(RuleOptimizer):
     def _require_sparse(self, param: core.BlobReference, sparse: bool) -> None:
         if not sparse:
             raise ModelError(
-                f"{type(self).__name__} with rowWise=True needs a sparse gradient, and that of {str(param)!r} is dense. "
-                "Use it for the tables alone, under the key EMBEDDING."
+                f"{type(self).__name__} with rowWise=True needs a sparse gradient, and that of {str(param)!r} is "
+                "dense. Use it for the tables alone, under the key EMBEDDING."
             )
 
 
@@ -334,8 +334,9 @@ class FtrlOptimizer(RuleOptimizer, registers=False):
         self._require("beta", "lambda1", "lambda2")
         self._setup(policy, sparse_dedup_aggregator, kwargs)
 
-    def splits_by_rows(self, shape: Sequence[int]) -> bool:
-        return bool(shape) and super().splits_by_rows([math.prod(shape)])
+    def _densifies(self, shape: Sequence[int]) -> bool:
+        # SparseFtrl takes each element for a row.
+        return not shape or super()._densifies([math.prod(shape)])
 
     def _record(self, update: Update) -> None:
         op_type, inputs = "Sparse" * update.is_sparse + self._operator, [*update.state, *update.gradient, update.lr]

@@ -13,6 +13,7 @@ from netbuilder.model_helper import ModelHelper
 from netbuilder.modeling.parameter_info import ParameterInfo
 from netbuilder.optimizer import descent
 from netbuilder.optimizer.base import Optimizer
+from netbuilder.optimizer.rule import RuleOptimizer
 from netbuilder.optimizer.settings import require_range, warn
 from netbuilder.optimizer_context import checked_optimizer
 from netbuilder.regularizer import RegularizationBy
@@ -56,7 +57,11 @@ def record_update(model: ModelHelper, info: ParameterInfo, optimizer: Optimizer)
     optimizer(model.net, model.param_init_net, info)
     model._updated_by[info.name] = optimizer
     if info.regularizer is not None and not getattr(optimizer, "frozen", False):
-        info.regularizer(model.net, model.param_init_net, info.blob, info.grad, by=RegularizationBy.AFTER_OPTIMIZER)
+        # A projection visits the rows of a sparse gradient, unless the update has moved the others too.
+        is_sparse = isinstance(info.grad, core.GradientSlice)
+        moved_all = is_sparse and isinstance(optimizer, RuleOptimizer) and optimizer._densifies(info.shape or (2, 2))
+        grad = None if moved_all else info.grad
+        info.regularizer(model.net, model.param_init_net, info.blob, grad, by=RegularizationBy.AFTER_OPTIMIZER)
 
 
 def _record_multiplier(
@@ -84,7 +89,8 @@ def _record_norm_ratio(model: ModelHelper, infos: Sequence[ParameterInfo], limit
             net.SumSqrElements(core.BlobReference(str(gradient)), f"grad_{place}_squared_sum")
             for place, gradient in enumerate(gradients)
         ]
-        norm = net.Sqrt(net.Sum(squares, "grad_squared_full_sum"), "global_norm")
+        total = net.Sum(squares, "grad_squared_full_sum")
+        norm = net.Cast(net.Sqrt(total, "root"), "global_norm", to=core.DataType.FLOAT)
         clip_norm = model.param_init_net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
         return net.Div([clip_norm, net.Max([norm, clip_norm], "max_norm")], "norm_ratio")
 

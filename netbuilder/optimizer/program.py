@@ -92,8 +92,8 @@ def _refuse_written_parameters(model: ModelHelper) -> None:
         written = params.intersection(op.output)
         if written and op.role == core.Role.FORWARD and op.type != "StopGradient":
             raise ModelError(
-                f"The {op.type} operator at {op.location} updates the parameter {min(written)!r} by hand, which Trainer "
-                "does not run. Use an optimizer (optimizer.update_rule makes one of your formula), or the workspace."
+                f"The {op.type} operator at {op.location} updates the parameter {min(written)!r} by hand. Trainer "
+                "does not run that: use an optimizer (update_rule makes one of your formula), or the workspace."
             )
 
 

@@ -117,6 +117,8 @@ class RuleOptimizer(Optimizer):
         """Finish a constructor that has stored the rate and the rule's settings."""
         owner = type(self).__name__
         require_range(owner, self._rate_name, self._rate)
+        if self.lars is not None:
+            self._require("lars")
         if sparse_dedup_aggregator and str(sparse_dedup_aggregator).lower() not in ("sum", "mean"):
             raise ModelError(f"sparse_dedup_aggregator is 'sum', 'mean' or None, and not {sparse_dedup_aggregator!r}.")
         own = [*vars(self), "policy", "sparse_dedup_aggregator"]
@@ -141,11 +143,15 @@ class RuleOptimizer(Optimizer):
         setattr(self, self._rate_name, self._rate * scale)
 
     def splits_by_rows(self, shape: Sequence[int]) -> bool:
-        rule = self._rule(sparse=False)
-        settings = self._settings(rule)
-        if self.lars is not None or not acts_on_rows(rule, tuple(shape), settings):
+        if self.lars is not None or self._densifies(shape):
             return False
-        return not probe(rule, tuple(shape), settings).reads_norm
+        rule = self._rule(sparse=True)
+        return not probe(rule, tuple(shape), self._settings(rule)).reads_norm
+
+    def _densifies(self, shape: Sequence[int]) -> bool:
+        """Whether the rule needs the whole tensor, so that a sparse gradient is made dense for it."""
+        rule = self._rule(sparse=True)
+        return not acts_on_rows(rule, tuple(shape), self._settings(rule))
 
     def _rule(self, sparse: bool) -> Rule:
         return type(self).rule
@@ -182,12 +188,14 @@ class RuleOptimizer(Optimizer):
         return self._rate
 
     def _record(self, update: Update) -> None:
+        settings = self._settings(type(self).rule)
         update.record(
             "Sparse" * update.is_sparse + self._operator,
             [update.param, *update.gradient, update.lr, *update.slots.values()],
             update.state,
             slots=list(update.slots) or None,
-            **self._settings(type(self).rule),
+            unset=[name for name, value in settings.items() if value is None] or None,
+            **settings,
         )
 
     def _share(self, blob: core.BlobReference) -> core.BlobReference:

@@ -62,7 +62,7 @@ def row_wise_counter(
     """When each row was last touched, and a count of its touches that halves every `counter_halflife` iterations."""
     if counter_halflife <= 0:
         return previous, counter
-    if previous.shape != counter.shape or counter.dtype.kind != "f":
+    if previous.size != counter.size or counter.shape[:1] != (counter.size,) or counter.dtype.kind != "f":
         raise ShapeError(
             f"a {counter.dtype} counter of {counter.shape} does not go with iterations of {previous.shape}"
         )
@@ -74,7 +74,8 @@ def row_wise_counter(
         gap = g.maximum(now - then, 0).astype(count.dtype)
         return [g.maximum(now, then), 1 + g.exp(gap * (-math.log(2) / counter_halflife)) * count]
 
-    return tuple(g.update_rows([previous, counter], ids, [], touch))
+    latest, count = g.update_rows([previous.reshape(counter.shape), counter], ids, [], touch)
+    return latest.reshape(previous.shape), count
 
 
 @operator("DecayAdagrad", outputs=3, differentiable=False, ignored=("beta2",))

@@ -80,7 +80,7 @@ def sparse_lp_regularizer(
 
 @operator("ClipTensorByScaling", differentiable=False)
 def clip_tensor_by_scaling(x: Tensor, value: Tensor, factor: Tensor | None = None, *, threshold: float) -> Tensor:
-    """`x * threshold / value` if `value`, usually a norm, exceeds the threshold; else `x`. `factor` scales the threshold."""
+    """`x * limit / value` if `value`, usually a norm, exceeds `limit = threshold * factor`; else `x`."""
     if threshold <= 0:
         raise ArgumentError(f"threshold must be positive, not {threshold}")
     size = scalar(value, "the value").astype(x.dtype)

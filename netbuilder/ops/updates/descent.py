@@ -128,7 +128,8 @@ def lars(
     """A layer's own factor on the rate: `trust / (|grad| / |param| + weight_decay + offset)`, within bounds."""
     if grad.size != param.size:
         raise ShapeError(f"the gradient has the shape {grad.shape}, but its parameter has {param.shape}")
+    dtype = trust.dtype
     decay, trust, lr_max = (scalar(x, "each setting").astype(param.dtype) for x in (weight_decay, trust, lr_max))
     param_norm, grad_norm = g.sqrt((param * param).sum()), g.sqrt((grad * grad).sum())
     factor = g.where(param_norm > 0, trust / (grad_norm / param_norm + decay + offset), 1)
-    return g.maximum(g.minimum(factor, lr_max), lr_min).reshape(1)
+    return g.maximum(g.minimum(factor, lr_max), lr_min).reshape(1).astype(dtype)

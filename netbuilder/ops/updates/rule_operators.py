@@ -14,7 +14,20 @@ from netbuilder.ops.updates.apply import Dedup, apply_rule, touched_rows
 from netbuilder.ops.updates.state import Rule
 
 _OPERATOR_NAMES: dict[Rule, str] = {}
-_RESERVED = ("slots", "dedup", "op", "step", "rule", "param", "grad", "name", "arg", "device_option", "control_input")
+_RESERVED = (
+    "slots",
+    "unset",
+    "dedup",
+    "op",
+    "step",
+    "rule",
+    "param",
+    "grad",
+    "name",
+    "arg",
+    "device_option",
+    "control_input",
+)
 
 
 def settings_of(rule: Rule) -> dict[str, inspect.Parameter]:
@@ -36,22 +49,31 @@ def register_rule(rule: Rule, name: str) -> str:
     """Register `name` and `Sparse<name>`, numbered if another rule has the name. Returns the name of the first.
 
     The operators read `param, [indices,] grad, lr, *slots` and write `param, *slots`. The rate is positive.
+    Their argument `slots` names the slots, and `unset` the settings that are None, which an argument cannot hold.
     """
     if rule in _OPERATOR_NAMES:
         return _OPERATOR_NAMES[rule]
     settings = [each for each in settings_of(rule).values() if each.name != "lr"]
 
-    def dense(param: Tensor, grad: Any, lr: Tensor, *state: Tensor, slots: Sequence[str] = (), **rest: Any) -> Any:
+    def dense(
+        param: Tensor,
+        grad: Any,
+        lr: Tensor,
+        *state: Tensor,
+        slots: Sequence[str] = (),
+        unset: Sequence[str] = (),
+        **rest: Any,
+    ) -> Any:
         if len(slots) != len(state):
             raise ShapeError(f"the argument 'slots' must name each of the {len(state)} inputs after the rate")
-        given = {each.name: each.default for each in settings} | rest
+        given = {each.name: each.default for each in settings} | dict.fromkeys(unset) | rest
         return apply_rule(rule, param, grad, lr, dict(zip(slots, state, strict=True)), **given).state
 
     def sparse(
         param: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, *state: Tensor,
-        slots: Sequence[str] = (), dedup: Dedup = "", op: OpContext, **rest: Any,
+        slots: Sequence[str] = (), unset: Sequence[str] = (), dedup: Dedup = "", op: OpContext, **rest: Any,
     ) -> Any:  # fmt: skip
-        return dense(param, touched_rows(op, param, indices, grad, dedup), lr, *state, slots=slots, **rest)
+        return dense(param, touched_rows(op, param, indices, grad, dedup), lr, *state, slots=slots, unset=unset, **rest)
 
     free, number = name, 1
     while registry.find(free) or registry.find("Sparse" + free):

@@ -149,7 +149,7 @@ class Param(Tensor):
         return x.mean(tuple(range(1, x.ndim)), keepdims=True) if x.ndim > 1 else x
 
     def report(self, name: str, value: Tensor) -> Tensor:
-        """Offer `value` to an operator that has an output for it, and return it. It costs nothing if nobody reads it."""
+        """Offer `value` to an operator that has an output for it, and return it. Unread, it costs nothing."""
         self._trace.reports[name] = value
         return value
 
