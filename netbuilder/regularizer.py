@@ -115,9 +115,7 @@ class L1NormTrimmed(Regularizer):
 
     def __init__(self, reg_lambda: float, k: int) -> None:
         super().__init__()
-        if not isinstance(k, numbers.Integral) or k < 1:
-            raise ModelError(f"k must be a positive integer, not {k!r}.")
-        self.reg_lambda, self.k = _at_least_zero("reg_lambda", reg_lambda), k
+        self.reg_lambda, self.k = _at_least_zero("reg_lambda", reg_lambda), _count("k", k)
 
     def _run_on_loss(self, net: Net, param_init_net: Net, param: BlobReference, grad: Any = None) -> BlobReference:
         magnitudes = net.Abs(param, _fresh(net, param, "abs"))
@@ -143,7 +141,7 @@ class ElasticNetL1NormTrimmed(Regularizer):
 
     def __init__(self, l1: float, l2: float, k: int) -> None:
         super().__init__()
-        self.l1, self.l2, self.k = _at_least_zero("l1", l1), _at_least_zero("l2", l2), L1NormTrimmed(l1, k).k
+        self.l1, self.l2, self.k = _at_least_zero("l1", l1), _at_least_zero("l2", l2), _count("k", k)
 
     def _run_on_loss(self, net: Net, param_init_net: Net, param: BlobReference, grad: Any = None) -> BlobReference:
         parts = L1NormTrimmed(self.l1, self.k), L2Norm(self.l2)
@@ -321,6 +319,12 @@ def _at_least_zero(name: str, value: float) -> float:
     if not (isinstance(value, numbers.Real) and 0 <= value < math.inf):
         raise ModelError(f"{name} must be a finite number that is not negative, not {value!r}.")
     return value
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ModelError(f"{name} must be a positive integer, not {value!r}.")
+    return int(value)
 
 
 def _above_zero(name: str, value: float) -> float:

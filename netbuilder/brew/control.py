@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from netbuilder import control_ops_util, core
+from netbuilder import control_ops_util
 from netbuilder.brew.layer import Blob
 from netbuilder.brew.registry import helper
 from netbuilder.model_helper import ModelHelper
@@ -13,11 +13,11 @@ from netbuilder.model_helper import ModelHelper
 def _outer_scope(model: ModelHelper, external_blobs: Iterable[Blob]) -> list[str]:
     """Each name as given and in the current name scope, and the model's parameters."""
     names = [external_blobs] if isinstance(external_blobs, Blob) else list(external_blobs)
-    return [*map(str, names), *(str(core.ScopedBlobReference(x)) for x in names), *map(str, model.GetAllParams(""))]
+    return [*map(str, names), *(str(control_ops_util.reference(x)) for x in names), *map(str, model.GetAllParams(""))]
 
 
 def _condition(blob: Blob, *models: ModelHelper | None) -> Blob:
-    scoped = core.ScopedBlobReference(blob)
+    scoped = control_ops_util.reference(blob)
     return scoped if any(model is not None and model.net.BlobIsDefined(scoped) for model in models) else blob
 
 

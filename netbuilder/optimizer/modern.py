@@ -79,8 +79,8 @@ class MuonOptimizer(RuleOptimizer):
         epsilon: float = 1e-7,
         **kwargs: Any,
     ) -> None:
-        settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay, "epsilon": epsilon}
-        super().__init__(lr, ns_steps=ns_steps, **settings, **kwargs)
+        kwargs.update(momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, epsilon=epsilon)
+        super().__init__(lr, ns_steps=ns_steps, **kwargs)
         self._require("momentum", below=1)
         self._require("epsilon", "weight_decay")
         if not isinstance(ns_steps, int) or not 0 <= ns_steps < 100:
@@ -103,8 +103,8 @@ class ScheduleFreeAdamWOptimizer(RuleOptimizer):
         warmup_steps: int = 0,
         **kwargs: Any,
     ) -> None:
-        settings = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
-        super().__init__(lr, warmup_steps=warmup_steps, **settings, **kwargs)
+        kwargs.update(beta1=beta1, beta2=beta2, epsilon=epsilon, weight_decay=weight_decay)
+        super().__init__(lr, warmup_steps=warmup_steps, **kwargs)
         self._require("beta1", "beta2", below=1)
         self._require("epsilon", "weight_decay", "warmup_steps")
         if beta1 == 0:

@@ -31,7 +31,8 @@ def warn(message: str) -> None:
 
 def require_range(owner: str, name: str, value: Any, high: float = math.inf, *, closed: bool = False) -> None:
     """Raise unless `value` is a number from 0 up to `high`, which itself is allowed only if `closed`."""
-    if not (isinstance(value, numbers.Real) and value >= 0 and (value < high or (closed and value == high))):
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if not (0 <= number < high or (closed and number == high)):
         bound = "finite" if high == math.inf else f"at most {high:g}" if closed else f"below {high:g}"
         raise ModelError(f"The {name} of {owner} must be a number that is at least 0 and {bound}, not {value!r}.")
 

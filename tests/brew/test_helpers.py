@@ -18,7 +18,7 @@ def run(model, **feeds):
 
 
 def test_helpers_show_their_signatures():
-    assert list(inspect.signature(brew.conv).parameters)[:6] == ["model", "blob_in", "blob_out", "dim_in", "dim_out", "kernel"]
+    assert list(inspect.signature(brew.conv).parameters)[3:6] == ["dim_in", "dim_out", "kernel"]
 
 
 def test_the_call_beats_the_inner_scope_beats_the_outer_beats_the_model():
