@@ -73,6 +73,7 @@ class ModelHelper:
         self.skip_sparse_optim = skip_sparse_optim
         self._arg_scope = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search": False, **(arg_scope or {})}
 
+        self.param_model = param_model
         self.net = core.Net(self.name)
         self.param_init_net: core.Net = param_model.param_init_net if param_model else core.Net(self.name + "_init")
         self.params: list[core.BlobReference] = param_model.params if param_model else []
@@ -84,7 +85,7 @@ class ModelHelper:
 
         self.grad_map: dict[core.BlobReference, Gradient] = {}
         self.gradient_ops_added = False
-        self.gradient_hooks: list[Callable[[ModelHelper], object]] = []
+        self.gradient_hooks: list[Callable[[ModelHelper], object]] = param_model.gradient_hooks if param_model else []
         self._losses: list[str] = []
         self._penalties: list[core.BlobReference] = []
         self._updated_by: dict[str, Optimizer] = {}

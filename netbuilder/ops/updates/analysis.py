@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,13 @@ _KEEPS_ROWS = (Placeholder, Map, Broadcast, Reshape, Reduce)
 
 def probe(rule: Rule, shape: Shape, settings: Mapping[str, Any], *, counts_steps: bool = True) -> Trace:
     """Run a rule on placeholders for a float32 parameter of `shape`. `settings` leave out the rate."""
+    # A deep net asks the same for each of its layers.
+    is_plain = all(isinstance(value, int | float | str | None) for value in settings.values())
+    return (_probe if is_plain else _probe.__wrapped__)(rule, shape, counts_steps, **settings)
 
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _probe(rule: Rule, shape: Shape, counts_steps: bool, /, **settings: Any) -> Trace:
     def read(spec: SlotSpec) -> Tensor:
         return g.placeholder("slot " + spec.name, spec.stored_shape(shape), spec.dtype or np.float32)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from netbuilder.errors import ModelError, ShapeError
@@ -30,7 +31,8 @@ _RESERVED = (
 )
 
 
-def settings_of(rule: Rule) -> dict[str, inspect.Parameter]:
+@functools.cache
+def settings_of(rule: Rule) -> Mapping[str, inspect.Parameter]:
     """A rule's keyword-only parameters, `lr` among them."""
     parameters = inspect.signature(rule).parameters.values()
     settings = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
