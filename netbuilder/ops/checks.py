@@ -48,6 +48,11 @@ def require_floats(x: Value, what: str = "The input") -> None:
         raise ShapeError(f"{what} must hold floats, not {x.dtype}. Cast it first.")
 
 
+def require_numbers(x: Value, what: str) -> None:
+    if x.dtype.kind not in "fiu":
+        raise ShapeError(f"{what} must hold numbers, not {x.dtype}. Cast it first.")
+
+
 def require_booleans(x: Value, what: str) -> None:
     if x.dtype.kind != "b":
         raise ShapeError(f"{what} must hold booleans, not {x.dtype}. Cast it first.")

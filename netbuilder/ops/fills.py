@@ -166,7 +166,7 @@ def given_bytes(like: Tensor | None = None, *, values: Sequence[bytes], extent: 
     return g.constant(_shaped(np.frombuffer(b"".join(values), np.uint8), extent.of(like, op)))
 
 
-def _uniform(shape: Shape, low: g.Operand, high: g.Operand, op: OpContext) -> Tensor:
+def _uniform(shape: Shape, low: Tensor | float, high: Tensor | float, op: OpContext) -> Tensor:
     return g.uniform(shape, op.key, first_position(shape, op)) * (high - low) + low
 
 

@@ -15,6 +15,7 @@ from netbuilder.ops.checks import (
     checked_lengths,
     integers,
     per_row,
+    require_numbers,
     require_rank,
     require_shape,
     require_size,
@@ -104,6 +105,7 @@ def sparse_to_dense(
     indices: Tensor, rows: Tensor, like: Tensor | None = None, *, output_first_dim: int = 0, op: OpContext
 ) -> Tensor:
     """Adds each row at its index, in zeros as long as the third input, `output_first_dim`, or the indices need."""
+    require_numbers(rows, "The second input")
     indices = integers(indices, f"The values of {op.inputs[0]!r}")
     if like is not None:
         require_rank(like, "The third input", 1)

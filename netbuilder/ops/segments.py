@@ -19,6 +19,7 @@ from netbuilder.ops.checks import (
     range_message,
     require_at_least,
     require_floats,
+    require_numbers,
     require_rank,
     require_shape,
     require_size,
@@ -32,6 +33,7 @@ def _data_and_perhaps_weights(inputs: int, arguments: Mapping[str, Any]) -> Sequ
 
 
 def _rows(x: Tensor) -> int:
+    require_numbers(x, "The data")
     require_rank(x, "The data", 1)
     return x.shape[0]
 

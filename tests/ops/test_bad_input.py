@@ -9,7 +9,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from netbuilder import core
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError, ShapeError
+from netbuilder.graph import NoGradientError
 from netbuilder.ops import lookup
 from tests.support.operator_cases import CASES
 from tests.support.operator_cases.case import Case
@@ -149,3 +151,9 @@ def test_a_label_beyond_the_classes_is_reported_with_its_row(operator, label):
 def test_errors_say_what_is_wrong(operator, inputs, arguments, error, message):
     with pytest.raises(error, match=message):
         apply(operator, *inputs, **arguments)
+
+
+def test_a_loss_that_depends_on_a_gradient_operator_is_refused():
+    net = core.Net("penalty")
+    with pytest.raises(NoGradientError, match="StopGradient"):
+        net.AddGradientOperators([net.TanhGradient(["y", "dy"], "slope")])

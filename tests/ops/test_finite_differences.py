@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pytest
 
-from netbuilder.ops import lookup
 from tests.support.operator_cases import CASES
 from tests.support.operator_cases.case import seed_for
-from tests.support.operators import forward, forward_and_backward
+from tests.support.operators import differentiable_inputs, forward, forward_and_backward
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 STEP = 1e-6
@@ -16,7 +15,7 @@ STEP = 1e-6
 
 def has_a_slope(case):
     inputs = case.inputs()
-    places = lookup(case.operator).differentiable_inputs(len(inputs), case.arguments)
+    places = differentiable_inputs(case, len(inputs))
     to_integers = case.operator == "Cast" and case.arguments["to"] != 13
     floats = any(inputs[i].dtype.kind == "f" and inputs[i].size for i in places)
     return case.smooth and case.output_names and floats and not case.random and not to_integers

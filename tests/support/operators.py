@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netbuilder import core, workspace
+from netbuilder.graph import NoGradientError
 from netbuilder.ops import lookup
 from tests.support.operator_cases.case import Case, seed_for
 
@@ -46,6 +47,13 @@ def case_of(operator: str, *inputs: Any, **options: Any) -> Case:
     return Case(operator, *arrays, **options)
 
 
+def differentiable_inputs(case: Case, count: int) -> list[int]:
+    try:
+        return lookup(case.operator).differentiable_inputs(count, case.arguments)
+    except NoGradientError:
+        return []
+
+
 def _dense(gradient: Any, like: np.ndarray) -> np.ndarray | None:
     if not isinstance(gradient, core.GradientSlice):
         return None if gradient is None else workspace.FetchBlob(gradient)
@@ -60,7 +68,7 @@ def forward_and_backward(
     """Outputs and gradients from one net. `like` are outputs of the right shapes, which saves a forward run."""
     inputs = case.inputs() if inputs is None else inputs
     like = forward(case, inputs) if like is None else like
-    wanted = lookup(case.operator).differentiable_inputs(len(inputs), case.arguments)
+    wanted = differentiable_inputs(case, len(inputs))
     net, found = _record(case, inputs), {}
     if like and like[case.seeded[0]].dtype.kind == "f" and any(inputs[i].dtype.kind == "f" for i in wanted):
         for i in case.seeded:
