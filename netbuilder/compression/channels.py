@@ -120,6 +120,8 @@ class _Sweep:
         x, source, arguments = inputs[0], self.blobs.get(step.inputs[0]), step.arguments
         if step.type in ("FC", *CONVOLUTIONS):
             return self._layer(node, step, inputs, y) if self._owns(step.inputs[1:]) else None
+        if step.type == "ConvTranspose":
+            return self._transposed(step, inputs, y) if self._owns(step.inputs[1:]) else None
         if step.type in ("Concat", "DepthConcat"):
             return self._concatenation(step, inputs, y)
         if step.type in ("Sum", "Add", "Sub", "Mul"):
@@ -208,6 +210,22 @@ class _Sweep:
                 self._pin(step.inputs[:1])
         self.cuts += [(name, 0, ids) for name in step.inputs[1:]]
         return _Channels(axis, ids, is_zero)
+
+    def _transposed(self, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
+        """Its weight has the input channels first. Its windows overlap unevenly, so no constant but zero can go."""
+        if step.arguments.get("group", 1) > 1 or any(bias.ndim != 1 for bias in inputs[2:]):
+            return None
+        (x, weight), source, axis = inputs[:2], self.blobs.get(step.inputs[0]), _image_axis(step.arguments, y.ndim)
+        if source is not None and source.axis == axis:
+            is_zero = source.constant & ~_by_channel(x, axis).any(1)
+            self.needed.update(source.ids[_by_channel(weight, 0).any(1) & ~is_zero].tolist())
+            self.cuts.append((step.inputs[1], 0, source.ids))
+        else:
+            self._pin(step.inputs[:1])
+        ids = self._new_ids(y.shape[axis])
+        self.layers.append(ids)
+        self.cuts += [(step.inputs[1], axis, ids), *((name, 0, ids) for name in step.inputs[2:])]
+        return _Channels(axis, ids, ~_by_channel(weight, axis).any(1))
 
     def _read(self, node: Node, source: _Channels, values: np.ndarray, axis: int) -> None:
         """A layer reads `source` through axis `axis` of its weight. `values` has a row for each channel."""

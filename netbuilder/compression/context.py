@@ -217,6 +217,9 @@ def _overridden(model: ModelHelper, info: ParameterInfo, axis: int) -> BlobRefer
     if parameter.links is None:
         site: Site[Any] = Site(info.name, "parameter", axis)
         parameter.links = _prepare(model, parameter.chain, site, info.shape, info)
+    outer = model.param_model
+    if outer is not None and not outer.gradient_ops_added and any(each.has_penalty for each in parameter.chain):
+        _overridden(outer, info, axis)  # A penalty that a nested net computes would never reach the loss.
     if model.net not in parameter.results:
         parameter.results[model.net] = functools.reduce(
             lambda x, link: link.record(model, x), parameter.links, info.blob

@@ -96,11 +96,11 @@ def estimate(model: Model, data: Data | None = None, outputs: Outputs = None) ->
     A channel that one layer has pruned costs nothing in those after it.
 
     Args:
-        model: A `Trainer`, or a `ModelHelper` whose parameters are in the current workspace.
+        model: A `Trainer`, or a `ModelHelper`: with its parameters in the current workspace, or else its initial ones.
         data: A few rows of each input, for their shapes. A trainer that has seen data needs none.
         outputs: The blobs whose cost is wanted; by default, all that can be computed from `data`.
     """
-    net, batch = Subject(model).folded(outputs, data)
+    net, batch = Subject(model, may_initialize=True).folded(outputs, data)
     built = parameter_counts(net)
     split_low_rank(net)
     remove_dead_channels(net, batch)

@@ -20,7 +20,6 @@ import numpy as np
 from netbuilder.compression.channels import remove_dead_channels
 from netbuilder.compression.estimator import parameter_counts
 from netbuilder.compression.folding import split_low_rank
-from netbuilder.compression.links import links_in
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.compression.subject import Data, Model, Outputs, Subject
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, NetBuilderWarning
@@ -87,7 +86,7 @@ def export(
     for name, array in net.arrays.items():
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise DataError(f"{name!r} holds NaN, so the net was not exported.")
-    _warn_of_lost_savings(subject, [link.name for link in links_in(net.steps()) if link.kind == "parameter"])
+    _warn_of_idle_overriders(subject)
     parameters = sum(parameter_counts(net).values())
     split_low_rank(net)
     remove_dead_channels(net, batch)
@@ -111,7 +110,7 @@ def export(
     return ExportReport(os.fspath(path), os.path.getsize(path), 4 * parameters, sizes)
 
 
-def _warn_of_lost_savings(subject: Subject, nested: list[str]) -> None:
+def _warn_of_idle_overriders(subject: Subject) -> None:
     idle = []
     for link in subject.links:
         site = link.site(subject.read(link.blobs))
@@ -119,11 +118,6 @@ def _warn_of_lost_savings(subject: Subject, nested: list[str]) -> None:
             idle.append(link.name)
     if idle:
         message = f"{', '.join(idle)}: never updated, and so without effect. Call compression.update before export."
-        warnings.warn(message, NetBuilderWarning, stacklevel=3)
-    if nested:
-        message = (
-            f"{', '.join(nested)}: inside a nested net, so the file has the raw weights and the overriders' state."
-        )
         warnings.warn(message, NetBuilderWarning, stacklevel=3)
 
 

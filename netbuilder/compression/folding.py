@@ -97,21 +97,43 @@ def make_operator(type: str, inputs: Sequence[str], output: str, **arguments: An
 
 def fold(operators: Sequence[OperatorDef], arrays: Mapping[str, np.ndarray], outputs: Sequence[str]) -> FoldedNet:
     """The operators, with each parameter's chain replaced by its result."""
-    steps = ex.snapshot(operators)
     net = FoldedNet([], {name: Stored.of(np.asarray(array)) for name, array in arrays.items()}, list(outputs))
-    written: set[str] = set()
-    for op, step in zip(operators, steps, strict=True):
+    net.nodes = [Node(op, op.output[0]) for op in _without_chains(copy.deepcopy(operators), net, set(), {})]
+    net.drop_unread()
+    return net
+
+
+def _without_chains(
+    operators: Sequence[OperatorDef], net: FoldedNet, written: set[str], heirs: dict[str, str]
+) -> list[OperatorDef]:
+    """The operators that remain. `heirs` learns, for each blob that a folded one read, the result that it went into."""
+    kept = []
+    for op, step in zip(operators, ex.snapshot(operators), strict=True):
         link = Link.of(step)
         is_constant = all(name in net.stored and name not in written for name in step.inputs)
         if is_constant and (step.type == CHANNEL_MASK or (link and link.kind == "parameter")):
             net.stored[step.outputs[0]] = _folded(step, link, net)
+            heirs.update({name: step.outputs[0] for name in step.inputs if name not in heirs})
             continue
+        if step.nested:
+            _fold_nested(op, net, written, heirs)
         written.update(step.outputs)
-        op = _for_prediction(op, link, net) if link else copy.deepcopy(op)
         op.location = ""  # It would carry the paths of this machine to others.
-        net.nodes.append(Node(op, step.outputs[0]))
-    net.drop_unread()
-    return net
+        kept.append(_for_prediction(op, link, net) if link else op)
+    return kept
+
+
+def _fold_nested(op: OperatorDef, net: FoldedNet, written: set[str], heirs: dict[str, str]) -> None:
+    """An operator lists what its nets read, by position. Results take the places of what is read no more."""
+    bodies = [body for arg in op.arg for body in ([arg.n] if arg.HasField("n") else arg.nets)]
+    own: dict[str, str] = {}
+    for body in bodies:
+        body.op[:] = _without_chains(list(body.op), net, set(written), own)
+    read = {name for body in bodies for inner in body.op for name in inner.input}
+    for place, name in enumerate(op.input):
+        while name in own and name not in read:
+            name = op.input[place] = own[name]
+    heirs.update(own)
 
 
 def _folded(step: ex.Step, link: Link | None, net: FoldedNet) -> Stored:
@@ -134,7 +156,7 @@ def _for_prediction(op: OperatorDef, link: Link, net: FoldedNet) -> OperatorDef:
         return make_operator("Copy", op.input[:1], op.output[0])
     if isinstance(link.overrider, ChannelPruner):
         return make_operator(CHANNEL_MASK, [op.input[0], link.slots["mask"]], op.output[0], axis=link.axis)
-    return copy.deepcopy(op)
+    return op
 
 
 def split_low_rank(net: FoldedNet) -> None:

@@ -27,10 +27,10 @@ _PROBE_ROWS = 4
 
 
 class Subject:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, may_initialize: bool = False) -> None:
         if not isinstance(model, TrainedNet | ModelHelper):
             raise ArgumentError(f"Expected a Trainer or a ModelHelper, but got {model!r:.60}.")
-        self.model = model
+        self.model, self._may_initialize = model, may_initialize
         self.recipe = model._recipe if isinstance(model, TrainedNet) else Recipe(list(model.net.Proto().op))
 
     @functools.cached_property
@@ -56,6 +56,8 @@ class Subject:
             read = set(ex.free_inputs(self.steps))
             names = [name for name in self._held if name in read]
         if isinstance(self.model, ModelHelper):
+            if self._may_initialize and not any(map(workspace.HasBlob, self._held)):
+                return ex.initial_values(self.model.param_init_net.Proto().op, seed=0)
             return {name: workspace.FetchBlob(name) for name in names}
         with self.model._state.lock:
             return {name: self.model._state.copy_of(name) for name in names}

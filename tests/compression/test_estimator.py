@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from netbuilder import UseOverrider, brew
+from netbuilder import ModelHelper, UseOverrider, brew, workspace
 from netbuilder import compression as c
 from tests.support.compression import blobs, classifier, mlp
 
@@ -41,6 +41,13 @@ def test_a_dense_net():
         "7,520",
         "8,032",
     ]
+
+
+def test_a_model_that_has_not_run():
+    workspace.ResetWorkspace()
+    model = ModelHelper("net")
+    small(model)
+    assert c.estimate(model, {"data": IMAGES["data"]}).total.multiply_adds == 2400
 
 
 def test_pruned_channels_and_widths_carry_to_the_next_layer():

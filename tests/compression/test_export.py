@@ -99,6 +99,17 @@ def test_depthwise_convolutions_shrink_with_their_input(tmp_path):
     assert exported(trained(build, HALF), IMAGES, tmp_path / "net")["depthwise_w"] == (4, 1, 3, 3)
 
 
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_transposed_convolutions(order, tmp_path):
+    def build(model):
+        x = brew.conv(model, "data", "conv", 6, 4, 3, stride=3, order=order)
+        return head(model, brew.conv_transpose(model, x, "up", 4, 6, 3, stride=2, order=order), 150)
+
+    data = blobs(12, (6, 6, 6))
+    shapes = exported(trained(build, HALF, data), data, tmp_path / "net")
+    assert (shapes["up_w"], shapes["fc_w"]) == ((2, 3, 3, 3), (3, 75))
+
+
 def test_slimming_removes_the_filters_before_it(tmp_path):
     def build(model):
         x = brew.spatial_bn(model, brew.conv(model, "data", "conv", 2, 8, 3), "bn", 8)
