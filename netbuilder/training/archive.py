@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Mapping
@@ -50,10 +51,12 @@ def write_archive(path: PathLike, archive: Archive) -> None:
     target = Path(os.path.realpath(_checked(path)))
     if target.exists() and not target.is_file():
         raise CheckpointError(f"Cannot save to {os.fspath(path)!r}: it is not a regular file. Give a file's name.")
+    # In a folder of its own, since safetensors may make more files there, which a kill would leave behind.
     prefix = f".{target.name[:64]}.partial-"
-    partial = target.with_name(prefix + secrets.token_hex(6))
+    partial = target.with_name(prefix + secrets.token_hex(6)) / "checkpoint"
     try:
-        partial.touch(exist_ok=False)
+        partial.parent.mkdir()
+        partial.touch()
         mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
         save_file(arrays, partial, metadata)
         with open(partial, "rb+") as file:
@@ -66,8 +69,7 @@ def write_archive(path: PathLike, archive: Archive) -> None:
             f"Cannot save to {os.fspath(path)!r}: {cause}. Any file that was there is unchanged."
         ) from error
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        shutil.rmtree(partial.parent, ignore_errors=True)
     _sync_folder(target.parent)
     _remove_stale(target.parent, prefix)
 
@@ -144,8 +146,8 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _remove_stale(folder: Path, prefix: str) -> None:
-    """Remove what killed saves left behind. A young file may be another process's save in progress."""
+    """Remove what killed saves left behind. A young one may be another process's save in progress."""
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith(prefix) and time.time() - entry.stat().st_mtime > _STALE_AFTER_SECONDS:
-                os.unlink(entry.path)
+                shutil.rmtree(entry.path)

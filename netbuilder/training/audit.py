@@ -14,7 +14,7 @@ from netbuilder.errors import DataError, ShapeError
 from netbuilder.graph.guards import Check
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
-from netbuilder.training.data import Columns, Dataset, Inputs
+from netbuilder.training.data import Columns, Dataset, Inputs, count_rows, row_columns
 from netbuilder.training.inputs import Input, Kind, exact_limit
 
 _SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
@@ -40,7 +40,9 @@ def scan(blob: Input, array: np.ndarray, rows: RowNumbers = 0) -> None:
         ok = (np.abs(piece.astype(np.float64)) <= limit) & ((piece == np.floor(piece)) | (not is_index))
         first, *within = (int(i) for i in np.unravel_index(np.argmin(ok), ok.shape))
         value = piece[(first, *within)]
-        place = _place(blob, start + first, rows) + (f", at {within}" if within else "")
+        place = (f"entry {start + first}" if blob.is_flat(array) else f"row {_number(start + first, rows)}") + (
+            f", at {within}" if within else ""
+        )
         raise DataError(f"{blob.name!r} has {_describe(value, place, target)} {blob.reader or 'The net'} reads it.")
 
 
@@ -54,27 +56,31 @@ def _describe(value: Any, place: str, target: np.dtype) -> str:
     return f"{value!s} in {place}, where {value.dtype} no longer tells whole numbers apart. Pass integers."
 
 
-def _place(blob: Input, position: int, rows: RowNumbers) -> str:
-    if blob.lengths is not None:
-        return f"entry {position}"
-    return f"row {rows + position if isinstance(rows, int) else rows[position]}"
+def _number(position: int, rows: RowNumbers) -> int:
+    return rows + position if isinstance(rows, int) else int(rows[position])
 
 
 def locate(error: g.CheckError, columns: Columns, inputs: Inputs, rows: RowNumbers = 0) -> Exception:
     """An operator's complaint about a label or an index, with the user's row where that value can be found."""
-    candidates = [name for name, array in columns.items() if inputs[name].kind is Kind.INDEX and array.ndim]
+    if not error.index or isinstance(error.value, bool):
+        return error
     message, position = str(error), f"at position {error.index[0] if len(error.index) == 1 else error.index}"
-    for name in candidates if error.index and not isinstance(error.value, bool) else ():
-        if (repr(name) in message or len(candidates) == 1) and (hits := np.argwhere(columns[name] == error.value)).size:
-            place = f"in row {_row_of(name, int(hits[0][0]), columns, inputs, rows)} of {name!r}"
-            return DataError(message.replace(position, place) if position in message else f"{message} It is {place}.")
+    holders = [name for name, x in columns.items() if inputs[name].kind is Kind.INDEX and x.ndim and error.value in x]
+    if len(holders := [name for name in holders if f"{name!r} has" in message] or holders) == 1:
+        name = holders[0]
+        first = int(np.argwhere(columns[name] == error.value)[0][0])
+        place = f"in row {_row_of(name, first, columns, inputs, rows)} of {name!r}"
+        return DataError(message.replace(position, place) if position in message else f"{message} It is {place}.")
     return error
 
 
 def _row_of(name: str, position: int, columns: Columns, inputs: Inputs, rows: RowNumbers) -> int:
-    if (lengths := inputs[name].lengths) in columns:
-        position = int(np.searchsorted(np.cumsum(columns[lengths]), position, side="right"))
-    return rows + position if isinstance(rows, int) else int(rows[position])
+    if inputs[name].is_flat(columns[name]):
+        if (lengths := inputs[name].lengths) is not None:
+            position = int(np.searchsorted(np.cumsum(columns[lengths]), position, side="right"))
+        else:
+            position = position * count_rows(row_columns(columns, inputs)) // len(columns[name])
+    return _number(position, rows)
 
 
 class _NeedsValues(Exception):

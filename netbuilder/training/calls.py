@@ -34,6 +34,8 @@ class Task:
     results: Sequence[str] = ()
     """Blobs that the caller reads after each run."""
     steady: Collection[str] = ()
+    pace: tuple[object, int] = (None, 1)
+    """The batches of the last compiled epoch, and how many of them fit in one slice of time."""
     capacities: dict[str, tuple[int, bool]] = field(default_factory=dict)
     """For each flat input of bags: the size that is planned for, and whether batches have been seen to differ."""
 

@@ -42,8 +42,11 @@ def columns_of(data: Any, needed: Inputs, known: Collection[str]) -> Columns:
                 warnings.warn(message + did_you_mean(name, known), NetBuilderWarning, stacklevel=4)
     columns = {name: as_array(name, data[keys[name]]) for name in needed}
     for name, blob in needed.items():
-        if blob.paddable and blob.lengths in columns and columns[name].ndim == 2:
-            columns[name] = _flat_bags(name, columns[name], blob.lengths, columns[blob.lengths])
+        if blob.paddable and columns[name].ndim == 2:
+            if blob.lengths in columns:
+                columns[name] = _flat_bags(name, columns[name], blob.lengths, columns[blob.lengths])
+            else:
+                columns[name] = columns[name].reshape(-1)
     return columns
 
 
@@ -95,7 +98,7 @@ def _flat_bags(name: str, table: np.ndarray, lengths_name: str, lengths: np.ndar
 
 def row_columns(columns: Columns, inputs: Inputs) -> Columns:
     """Those with one row for each sample: neither scalars, nor the flat members of bags."""
-    return {name: x for name, x in columns.items() if x.ndim and inputs[name].lengths not in columns}
+    return {name: x for name, x in columns.items() if x.ndim and not inputs[name].is_flat(x)}
 
 
 def unequal_rows(columns: Columns, cause: object = "") -> DataError:
@@ -114,7 +117,7 @@ def count_rows(columns: Columns) -> int:
 
 def require_full_bags(columns: Columns, inputs: Inputs) -> None:
     for name, array in columns.items():
-        if (lengths := inputs[name].lengths) in columns and array.ndim:
+        if (lengths := inputs[name].lengths) in columns and inputs[name].is_flat(array):
             if (bad := np.flatnonzero(~((columns[lengths] >= 0) & (columns[lengths] <= len(array))))).size:
                 raise DataError(
                     f"{lengths!r} has the length {columns[lengths].flat[bad[0]]} in row {bad[0]}, but {name!r} has "
@@ -136,27 +139,29 @@ class Dataset:
         if len({len(array) for array in by_row.values()}) > 1:
             raise unequal_rows(by_row)
         self.rows = count_rows(by_row)
-        self.bags = {name: str(inputs[name].lengths) for name in columns if columns[name].ndim and name not in by_row}
-        for lengths in self.bags.values():
-            if columns[lengths].ndim != 1:
-                raise DataError(
-                    f"{lengths!r} needs one length for each row, but its shape is {columns[lengths].shape}."
-                )
         require_full_bags(columns, inputs)
+        self.bags = {name: self._lengths_of(name, by_row) for name, x in columns.items() if inputs[name].is_flat(x)}
+        """The size of each row's bag, for each flat array."""
+
+    def _lengths_of(self, name: str, by_row: Columns) -> np.ndarray:
+        if (lengths := self.inputs[name].lengths) is None:
+            if len(self.columns[name]) % self.rows:
+                raise unequal_rows({**by_row, name: self.columns[name]})
+            return np.broadcast_to(np.int64(len(self.columns[name]) // self.rows), self.rows)
+        if (shape := self.columns[lengths].shape) != (self.rows,):
+            raise DataError(f"{lengths!r} needs one length for each row, but its shape is {shape}.")
+        return self.columns[lengths]
 
     @cached_property
-    def _starts(self) -> dict[str, np.ndarray]:
-        lengths = {name: self.columns[name].astype(np.int64) for name in self.bags.values()}
-        return {name: np.cumsum(sizes) - sizes for name, sizes in lengths.items()}
+    def _starts(self) -> Columns:
+        return {name: np.cumsum(sizes, dtype=np.int64) - sizes.astype(np.int64) for name, sizes in self.bags.items()}
 
     def take(self, rows: slice | np.ndarray) -> Columns:
         """The batch of these rows."""
-        batch = {
-            name: array[rows] if array.ndim and name not in self.bags else array for name, array in self.columns.items()
-        }
+        batch = {name: x[rows] if x.ndim and name not in self.bags else x for name, x in self.columns.items()}
         for name, lengths in self.bags.items():
-            sizes = batch[lengths].astype(np.int64)
-            shifts = self._starts[lengths][rows] - (np.cumsum(sizes) - sizes)
+            sizes = lengths[rows].astype(np.int64)
+            shifts = self._starts[name][rows] - (np.cumsum(sizes) - sizes)
             batch[name] = self.columns[name][np.repeat(shifts, sizes) + np.arange(sizes.sum())]
         return batch
 
@@ -164,9 +169,9 @@ class Dataset:
         """The arrays in a form from which a plan can pick its own batch, bags as rows; None if there is none."""
         tables = dict(self.columns)
         for name, lengths in self.bags.items():
-            if (tables[lengths] != tables[lengths][0]).any():
+            if (lengths != lengths[0]).any():
                 return None
-            tables[name] = tables[name].reshape(self.rows, int(tables[lengths][0]), *tables[name].shape[1:])
+            tables[name] = tables[name].reshape(self.rows, int(lengths[0]), *tables[name].shape[1:])
         for name, array in tables.items():
             is_plain = (
                 array.dtype.isnative and array.flags.aligned and not any(s % array.itemsize for s in array.strides)

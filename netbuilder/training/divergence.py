@@ -29,8 +29,8 @@ _LARGEST_SPARSE_STEP = 1e30
 def require_finite(token: g.Tensor, *values: g.Tensor) -> g.Tensor:
     """`token`, provided that all `values` are finite. They do not pass through, so that they stay free to fuse."""
     for value in values:
-        if value.dtype.kind == "f":
-            token = g.check(token, g.isfinite(value), "not finite")
+        if value.dtype.kind == "f" and value.size:
+            token = g.check(token, g.isfinite(abs(value).max()), "not finite")
     return token
 
 
@@ -38,7 +38,9 @@ def require_bounded(token: g.Tensor, rate: g.Tensor, values: g.Tensor) -> g.Tens
     """`token`, provided that a sparse update is far from overflow. A table has no copy to go back to."""
     while isinstance(values.primitive, Gather | Identity | Reshape):  # Checks a bag's gradient once, not for each id.
         values = values.inputs[0]
-    return g.check(token, abs(values) * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
+    if not values.size:
+        return token
+    return g.check(token, abs(values).max() * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
 
 
 def is_guard(step: object) -> bool:

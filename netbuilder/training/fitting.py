@@ -85,7 +85,8 @@ class Fit:
         self.history = History(first_epoch=trainer.epochs + 1)
         self.stopping = False
         self._bar: ProgressBar | None = None
-        self._slice = 1
+        shapes, steps = self.stepper.first_task.pace
+        self._slice = steps if shapes == source.batch_shapes else 1
 
     def run(self, epochs: int, show_progress: bool) -> History:
         provide_sums(self.state, self.summed)
@@ -140,6 +141,7 @@ class Fit:
         if count == self._slice or time.perf_counter() - began > _SLICE_SECONDS:
             fitting = _SLICE_SECONDS * count / max(time.perf_counter() - began, 1e-9)
             self._slice = max(1, int(min(fitting, 32 * count)))
+            self.stepper.first_task.pace = self.source.batch_shapes, self._slice
         if self._bar is not None:
             self._show(count, self._means([LOSS, *self.stepper.variant.metrics]))
         if due := [callback for callback, every in self.hooks.steps if (steps + count) % every == 0]:

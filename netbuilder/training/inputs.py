@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +31,17 @@ _MOVE_ELEMENTS = {"Alias", "Concat", "Copy", "ExpandDims", "Flatten", "FlattenTo
 _MOVE_ELEMENTS |= {"PrependDim", "Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Tile", "Transpose"}
 _KEEP_THE_TYPE = {"Add", "Sub", "Mul", "Mod", "Min", "Max", "Clip"}
 _EXPECT_NAN = {"ReplaceNaN", "IsNaN"}
+_MERGE_AXES = {"FlattenToVec", "Reshape", "MergeDim"}
 _SPLIT_INTO_BAGS = ("SparseLengths", "Lengths", "PackSegments")
+
+
+class Bags(NamedTuple):
+    """How an input is divided into bags, one for each row."""
+
+    lengths: str | None
+    """The input with their sizes; None if the net fills in one size for all."""
+    reshaped: bool
+    """The net flattens the input by itself, so it may come with one row for each bag."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +53,16 @@ class Input:
     kind: Kind
     float_type: np.dtype
     finite: bool = True
-    lengths: str | None = None
-    """The input that divides this flat one into bags, one for each row."""
+    bags: Bags | None = None
     paddable: bool = False
+
+    def is_flat(self, array: np.ndarray) -> bool:
+        """Whether `array` lists the members of all bags one after the other, and so has no row for each sample."""
+        return self.bags is not None and (array.ndim == 1 or (array.ndim > 1 and not self.bags.reshaped))
+
+    @property
+    def lengths(self) -> str | None:
+        return self.bags and self.bags.lengths
 
     def target(self, given: np.dtype) -> np.dtype:
         """The type that the net gets for data of the type `given`."""
@@ -93,7 +111,7 @@ def find_inputs(steps: Sequence[ex.Step], held: Collection[str], float_type: np.
             kinds[name],
             float_type,
             finite=not any(step.type in _EXPECT_NAN for step, _ in readers[name]),
-            lengths=bags.get(name),
+            bags=bags.get(name),
             paddable=name in bags and all(place in step.schema.ragged for step, place in readers[name]),
         )
         for name in free
@@ -119,19 +137,20 @@ def _kind(step: ex.Step, parameter: str, of_result: Kind | None) -> Kind:
     return of_result if step.type in _MOVE_ELEMENTS and of_result is not None else Kind.FLOAT
 
 
-def _bags(steps: Sequence[ex.Step], inputs: set[str]) -> dict[str, str]:
-    """For each input that has one element for each member of a bag, the input with the bags' lengths."""
-    bags: dict[str, str] = {}
+def _bags(steps: Sequence[ex.Step], inputs: set[str]) -> dict[str, Bags]:
+    """The inputs that reach an operator which divides them by lengths."""
+    bags: dict[str, Bags] = {}
     if not any(step.type.startswith(_SPLIT_INTO_BAGS) for step in steps):
         return bags
-    sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in inputs}
+    sources: dict[str, frozenset[tuple[str, bool]]] = {name: frozenset([(name, False)]) for name in inputs}
     for step in steps:
-        found = frozenset().union(*(sources.get(name, ()) for name in step.inputs))
         named = dict(zip(parameter_names(step), step.inputs, strict=True))
-        if step.type.startswith(_SPLIT_INTO_BAGS) and "lengths" in named:
-            if (lengths := named["lengths"]) in inputs:
-                members = found - {lengths} - sources.get(named.get("table", ""), frozenset())
-                bags = dict.fromkeys(members, lengths) | bags
-            found = frozenset()
-        sources.update(dict.fromkeys(step.outputs, found))
+        lengths = named.get("lengths") if step.type.startswith(_SPLIT_INTO_BAGS) else None
+        read = [name for name in step.inputs if lengths is None or name not in (lengths, named.get("table"))]
+        found = frozenset().union(*(sources.get(name, ()) for name in read))
+        if lengths is not None and (lengths in inputs or not sources.get(lengths)):
+            bags = {name: Bags(lengths if lengths in inputs else None, reshaped) for name, reshaped in found} | bags
+        if step.type in _MERGE_AXES:
+            found = frozenset((name, True) for name, _ in found)
+        sources.update(dict.fromkeys(step.outputs, frozenset() if lengths or step.type == "ConstantFill" else found))
     return bags

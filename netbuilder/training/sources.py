@@ -23,6 +23,8 @@ class Source:
     identity: list[Any]
     """An interrupted epoch can go on only with a source of the same identity."""
     steps_per_epoch: int | None
+    batch_shapes: object = None
+    """Equal for sources whose steps take equally long."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.state = stepper, stepper.state
@@ -53,6 +55,7 @@ class ArraySource(Source):
         self.data, self.batch_size, self.shuffle = data, batch_size, shuffle
         self.identity = ["rows", data.rows, shuffle]
         self.steps_per_epoch = -(-data.rows // batch_size)
+        self.batch_shapes = batch_size, [array.size // data.rows for array in data.columns.values()]
         reserve(16 * data.rows, f"The order of {data.rows:,} rows")
         tables = data.gatherable() if stepper.accumulate == 1 else None
         self.compiled = None if tables is None else CompiledEpoch(stepper, snapshot, data, tables, batch_size)
@@ -60,7 +63,7 @@ class ArraySource(Source):
     def begin(self, epoch: int) -> None:
         self.order = np.arange(self.data.rows, dtype=np.int64)
         if self.shuffle:
-            np.random.default_rng([self.state.count(SEED), epoch]).shuffle(self.order)
+            self.order = _shuffled(self.order, self.state.count(SEED), epoch)
         if self.compiled is not None:
             self.stepper.flush()
             self.stepper.has_updated = True
@@ -87,6 +90,17 @@ class ArraySource(Source):
     def close(self) -> None:
         if self.compiled is not None:
             self.compiled.close()
+
+
+def _shuffled(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """Sorts by random high bits. That is quicker than NumPy's shuffle, and the same in all its versions."""
+    low = np.int64((1 << len(rows).bit_length()) - 1)
+    keys = np.random.PCG64([seed, epoch]).random_raw(len(rows)).view(np.int64)
+    keys &= ~low
+    keys |= rows
+    keys.sort()
+    keys &= low
+    return keys
 
 
 class StreamSource(Source):

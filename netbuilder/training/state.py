@@ -32,6 +32,8 @@ PENDING_INDICES = PENDING + "indices/"
 
 CLOCK = ex.Clock(SEED, STEPS)
 
+_SMALL = 1 << 16
+
 MAX_RUNNERS = 24
 """Each holds an arena, so the least recently used one makes room."""
 
@@ -123,5 +125,6 @@ class State:
 
 
 def is_finite(array: np.ndarray) -> bool:
-    """Two vectorised passes that allocate nothing. NaN spreads through both."""
-    return array.dtype.kind != "f" or not array.size or bool(-np.inf < array.min() and array.max() < np.inf)
+    if array.size <= _SMALL or array.dtype.kind != "f":
+        return array.dtype.kind != "f" or np.count_nonzero(np.isfinite(array)) == array.size
+    return bool(-np.inf < array.min() and array.max() < np.inf)  # Allocates nothing; NaN spreads through both.

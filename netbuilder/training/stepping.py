@@ -22,6 +22,8 @@ from netbuilder.training.state import CLOCK, CURSOR, PENDING_STEPS, State, hidde
 from netbuilder.training.tasks import StepBuilder, Variant
 
 _ORDER, _PICKED = hidden("order"), hidden("picked rows")
+_COPIED_BYTES = 1 << 20
+"""A smaller array is copied to where the last one was, which is quicker than pointing a plan at it."""
 _SNAPSHOT_SHARE = 0.01
 """Of the time, the most that goes into verifying and copying the state within an epoch."""
 
@@ -95,15 +97,21 @@ class CompiledEpoch:
             self.task = self.builder.task(dataclasses.replace(stepper.variant, guarded=False))
         self._changing = [name for name in self.task.keep if not ex.is_hidden(name)]
         self._watched = self.builder.watched(self.task.steps)
+        self._plans: dict[tuple[Task, int], Plan | None] = {}
         self._is_settled, self._snapshot_revision, self._settle_at = True, -1, 0.0
 
     def open(self) -> None:
         for name, table in self.tables.items():
-            self.state.memory.borrow(hidden("data", name), table)
+            self._lend(hidden("data", name), table)
+
+    def _lend(self, name: str, array: np.ndarray) -> None:
+        memory = self.state.memory
+        (memory.put if array.nbytes <= _COPIED_BYTES else memory.borrow)(name, array)
 
     def close(self) -> None:
         for name in (_ORDER, *(hidden("data", name) for name in self.tables)):
-            self.state.store.pop(name, None)
+            if name in self.state.memory and self.state.memory[name].nbytes > _COPIED_BYTES:
+                del self.state.memory[name]
 
     def begin(self, order: np.ndarray) -> None:
         """Plan for the short last batch too: a shape fault must show before the first step."""
@@ -111,7 +119,7 @@ class CompiledEpoch:
         self._snapshot_revision = -1
         left = self.data.rows - self.state.count(CURSOR)
         for size in {min(self.batch_size, left), left % self.batch_size} - {0}:
-            self._runner(self.task, size).plan()
+            self._plan(self.task, size)
 
     def advance(self, most: int) -> int:
         """Take up to `most` steps, and say how many."""
@@ -135,7 +143,7 @@ class CompiledEpoch:
         size = min(self.batch_size, self.data.rows)
         self.open()
         self.state.assign({_ORDER: np.resize(np.random.default_rng(0).permutation(self.data.rows), (steps + 1) * size)})
-        if (plan := self._runner(self.task, size).plan()) is None:
+        if (plan := self._plan(self.task, size)) is None:
             raise ArgumentError("Python takes part in each step of this net, so there is no one plan to profile.")
         with ex.explained():
             plan.run()
@@ -143,8 +151,7 @@ class CompiledEpoch:
 
     def _take_snapshot(self) -> None:
         began = time.perf_counter()
-        with uninterrupted():
-            self.snapshot.take(self._changing)
+        self.snapshot.take(self._changing)
         self._settle_at = began + max(1.0, 2 * (time.perf_counter() - began) / _SNAPSHOT_SHARE)
 
     def settle(self) -> None:
@@ -168,13 +175,12 @@ class CompiledEpoch:
     def _run(self, task: Task, most: int) -> int:
         left = self.data.rows - self.state.count(CURSOR)
         size = min(self.batch_size, left)
-        count, runner = min(most, left // size), self._runner(task, size)
-        plan = runner.plan()
+        count, plan = min(most, left // size), self._plan(task, size)
         self.state.revision += 1
         try:
             # Machine code cannot be interrupted in the middle of a step, and compiling it must stay interruptible.
             with uninterrupted() if type(plan) is Plan else contextlib.nullcontext(), ex.explained():
-                (plan or runner).run(count)
+                (plan or self._runner(task, size)).run(count)
         except g.CheckError as error:
             if task is not self.guarded:
                 raise
@@ -188,10 +194,15 @@ class CompiledEpoch:
         rows = np.array(self.state.memory[_ORDER][cursor : cursor + size])
         return audit.locate(error, self.data.take(rows), self.data.inputs, rows)
 
+    def _plan(self, task: Task, size: int) -> Plan | None:
+        if (task, size) not in self._plans:
+            self._plans[task, size] = self._runner(task, size).plan()
+        return self._plans[task, size]
+
     def _runner(self, task: Task, size: int) -> ex.Runner:
         state = self.state
         return state.cached(
-            (task, "epoch", size),
+            (task, "epoch", size, *self.data.bags),
             lambda: ex.Runner(self._steps(task, size), state.store, task.keep, threads=state.threads, clock=CLOCK),
         )
 

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, Trainer, brew
+from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, Trainer, brew, core
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.optimizer import AdagradOptimizer
 from netbuilder.training import data as data_module
@@ -58,7 +58,8 @@ def test_any_layout_and_type_trains_to_the_same_bits(layout, large, monkeypatch)
     assert_same_bits(fitted({"data": LAYOUTS[layout](PIXELS), "label": LAYOUTS[layout](LABELS[:, None])}), expected)
 
 
-def test_compiled_epochs_read_a_memory_map_in_place_and_let_go_of_it(engine, tmp_path):
+def test_compiled_epochs_read_a_memory_map_in_place_and_let_go_of_it(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("netbuilder.training.stepping._COPIED_BYTES", 0)
     np.save(tmp_path / "x.npy", PIXELS.astype(np.uint8))
     trainer, mapped = classifier_trainer(), np.load(tmp_path / "x.npy", mmap_mode="r")
     trainer.fit({"data": mapped, "label": LABELS}, batch_size=8, epochs=2)
@@ -188,6 +189,23 @@ def test_bags_are_cut_by_their_lengths(engine, lengths):
         trainer = bag_trainer()
         trainer.fit(form, batch_size=4, epochs=1, shuffle=False)
         assert_close(trainer.get_state(), expected.get_state(), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(30,), (10, 3)])
+@pytest.mark.parametrize("flattens", [False, True])
+@pytest.mark.parametrize("fills_lengths", [False, True])
+def test_bags_of_one_size_may_be_flattened_and_measured_by_the_net(shape, flattens, fills_lengths):
+    model, data = ModelHelper("bags"), bags([3] * 10)
+    ids = model.net.FlattenToVec("ids", "flat") if flattens else "ids"
+    sizes = model.net.ConstantFill("label", "sizes", value=3, dtype=core.DataType.INT32) if fills_lengths else "lengths"
+    pooled = brew.embedding(model, ids, "bag", 12, 4, lengths=sizes)
+    model.net.SoftmaxWithLoss([brew.fc(model, pooled, "logits", 4, 3), "label"], ["softmax", "loss"])
+    trainer, expected = Trainer(model, "loss", optimizer=AdagradOptimizer(0.1), seed=0), bag_trainer()
+    given = {name: data[name].reshape(shape) if name == "ids" else data[name] for name in trainer.inputs}
+    assert trainer.fit(given, batch_size=4, epochs=1) == expected.fit(data, batch_size=4, epochs=1)
+    given["ids"].reshape(-1)[22] = 12
+    with pytest.raises(DataError, match="12 in row 7 of 'ids'"):
+        trainer.fit(given, batch_size=4, epochs=1)
 
 
 @pytest.mark.parametrize(

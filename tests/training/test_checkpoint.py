@@ -1,0 +1,253 @@
+"""Exact resume, and files that are damaged, foreign or old."""
+
+import copy
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import netbuilder
+from netbuilder import Trainer, UseOptimizer, brew
+from netbuilder.errors import ArgumentError, CheckpointError, MemoryLimitError
+from netbuilder.optimizer import OPTIMIZERS, AdagradOptimizer, AdamOptimizer, Frozen
+from netbuilder.training.archive import Archive, read_archive, write_archive
+from tests.support.training import (
+    assert_close,
+    assert_same_bits,
+    bag_model,
+    bags,
+    classifier,
+    classifier_trainer,
+    interrupt_at,
+    points,
+)
+
+pytestmark = pytest.mark.usefixtures("reference_engine")
+
+ROOT = Path(__file__).parents[2]
+NOISY = {"dropout": 0.25, "batch_norm": True}
+
+
+def run_python(code, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], env=environment, capture_output=True, text=True
+    )
+
+
+def stopped_in_the_second_epoch(trainer, data):
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(data, batch_size=8, epochs=3, callbacks=[interrupt_at(4)])
+    return trainer
+
+
+def make(name):
+    return OPTIMIZERS[name](
+        *([0.01] if name == "SgdOptimizer" else []), **({"momentum": 0.9} if name == "SgdOptimizer" else {})
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "Frozen"])
+def test_every_optimizer_resumes_to_the_same_bits_from_mid_epoch(name, tmp_path):
+    def trainer(seed):
+        return classifier_trainer(make(name), net=NOISY, seed=seed)
+
+    whole = trainer(1)
+    whole.fit(points(), batch_size=8, epochs=3)
+    stopped_in_the_second_epoch(trainer(1), points()).save(tmp_path / "run")
+    resumed = trainer(2)
+    resumed.load(tmp_path / "run")
+    resumed.fit(points(), batch_size=8, epochs=2)
+    assert_same_bits(resumed.get_params(), whole.get_params())
+    assert resumed.history == whole.history
+
+
+RESUME = """
+import sys, netbuilder
+from netbuilder.optimizer import AdamOptimizer
+from tests.support.training import classifier_trainer, points
+
+built = classifier_trainer(AdamOptimizer(0.01), net={"dropout": 0.25, "batch_norm": True}, seed=5)
+built.load(sys.argv[1])
+for name, trainer in ("built", built), ("loaded", netbuilder.load(sys.argv[1])):
+    trainer.fit(points(), batch_size=8, epochs=2)
+    trainer.save(sys.argv[1] + name)
+"""
+
+
+def test_a_new_process_resumes_to_the_same_bits(engine, tmp_path):
+    whole = classifier_trainer(AdamOptimizer(0.01), net=NOISY)
+    stopped_in_the_second_epoch(copy.deepcopy(whole), points()).save(tmp_path / "run")
+    whole.fit(points(), batch_size=8, epochs=3)
+    result = run_python(RESUME, tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    for name in ("runbuilt", "runloaded"):
+        assert_same_bits(netbuilder.load(tmp_path / name).get_state(), whole.get_state())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda trainer: pickle.loads(pickle.dumps(trainer))])
+def test_a_copy_goes_on_alone_even_amid_an_accumulation(engine, clone):
+    data = bags([2] * 28)
+    whole = Trainer(bag_model(), "loss", optimizer=AdagradOptimizer(0.1), seed=0, accumulate=3, average=0.9)
+    whole.freeze("logits_b")
+    original = clone(whole)
+    with pytest.raises(KeyboardInterrupt):
+        original.fit(data, batch_size=4, epochs=1, callbacks=[interrupt_at(5)])
+    twin, before = clone(original), original.get_state()
+    for trainer in (whole, twin):
+        trainer.fit(data, batch_size=4, epochs=1)
+    assert_same_bits(twin.get_state(), whole.get_state())
+    assert_same_bits(original.get_state(), before)
+
+
+def test_the_file_predicts_alone_and_other_tools_read_its_parameters(engine, tmp_path):
+    trainer = classifier_trainer(net=NOISY)
+    trainer.fit(points(), batch_size=8, epochs=1)  # Compiling lays weights out as the kernels like them.
+    trainer.metadata["classes"] = np.array(["a", "b", "é"])
+    trainer.save(tmp_path / "run")
+    loaded, x = netbuilder.load(tmp_path / "run"), {"data": points()["data"]}
+    np.testing.assert_array_equal(loaded.predict(x, "softmax"), trainer.predict(x, "softmax"))
+    assert loaded.metadata == {"classes": ["a", "b", "é"]}
+    stored = load_file(tmp_path / "run")
+    assert_same_bits({name: stored[name] for name in trainer.get_params()}, trainer.get_params())
+    trainer.metadata["code"] = print
+    with pytest.raises(ArgumentError, match="metadata"):
+        trainer.save(tmp_path / "run")
+
+
+def test_a_subset_loads_into_another_net(tmp_path):
+    source = classifier_trainer(seed=1, net=NOISY)
+    source.save(tmp_path / "run")
+    with UseOptimizer({"BIAS": Frozen()}):
+        target = classifier_trainer(AdamOptimizer(), seed=2)
+    before = target.get_state()
+    target.load(tmp_path / "run", names="fc1_*")
+    assert_same_bits(target.get_state(), {**before, **source.get_params("fc1_*")})
+    with pytest.raises(CheckpointError, match=r"run.*'fc1_w'"):
+        classifier_trainer(net={"hidden": 5}).load(tmp_path / "run", names="fc1_w")
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"net": {"hidden": 5}}, r"'fc1_w' is float32 \(5, 4\)"),
+        ({"net": {"batch_norm": True}}, "'bn_s'"),
+        ({"net": {"activation": brew.relu}}, "other operators"),
+        ({"optimizer": AdamOptimizer()}, "'fc1_w_first_moment'"),
+    ],
+)
+def test_a_mismatched_file_is_refused_by_name(other, message, tmp_path):
+    classifier_trainer(seed=1, **other).save(tmp_path / "other")
+    trainer = classifier_trainer()
+    before = trainer.get_state()
+    with pytest.raises(CheckpointError, match=rf"other' does not match.*{message}"):
+        trainer.load(tmp_path / "other")
+    assert_same_bits(trainer.get_state(), before)
+
+
+def test_any_cut_or_flipped_file_is_refused_by_name(tmp_path):
+    path, trainer = tmp_path / "run", classifier_trainer()
+    classifier_trainer(seed=1).save(path)
+    whole, before, rng = path.read_bytes(), trainer.get_state(), np.random.default_rng(0)
+    damaged = [whole[:size] for size in (0, 5, 100, len(whole) - 1)] + [whole + b"x", pickle.dumps({})]
+    for place in [*range(12), *rng.integers(len(whole), size=200), len(whole) - 1]:
+        damaged.append(whole[:place] + bytes([whole[place] ^ 1 << rng.integers(8)]) + whole[place + 1 :])
+    for content in damaged:
+        path.write_bytes(content)
+        with pytest.raises(CheckpointError, match="run'"):
+            trainer.load(path)
+    assert_same_bits(trainer.get_state(), before)
+
+
+def test_foreign_newer_missing_and_huge_files_are_refused(tmp_path):
+    save_file({"fc1_w": np.zeros(3)}, tmp_path / "foreign")
+    write_archive(tmp_path / "newer", Archive("checkpoint", 99, {}, {}))
+    write_archive(tmp_path / "hollow", Archive("checkpoint", 1, {}, {}))
+    for name, message in [
+        ("foreign", "did not write"),
+        ("newer", "Upgrade"),
+        ("hollow", "not a whole"),
+        ("", "regular"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            netbuilder.load(tmp_path / name)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        netbuilder.load(tmp_path / "absent")
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(2**42)
+    with pytest.raises(MemoryLimitError, match=r"huge.*4\.0 TiB"):
+        netbuilder.load(tmp_path / "huge")
+    (tmp_path / "huge").unlink()
+
+
+def test_arrays_of_any_layout_come_back_as_they_were(tmp_path):
+    x = np.arange(24.0).reshape(4, 6)
+    arrays = {
+        "f": np.asfortranarray(x),
+        "back": x[::-1, ::2],
+        "big": x.astype(">i4"),
+        "one": np.array(True),
+        "none": x[:0],
+    }
+    write_archive(tmp_path / "file", Archive("test", 1, {}, arrays))
+    assert_same_bits(read_archive(tmp_path / "file").arrays, {**arrays, "big": x.astype(np.int32)})
+
+
+CUT_SHORT = """
+import resource, signal, sys, netbuilder
+trainer = netbuilder.load(sys.argv[1])
+trainer.set_params({"fc1_b": [1] * 8})
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+trainer.save(sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+@pytest.mark.parametrize("fate", ["killed", "full disk"])
+def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(fate, tmp_path):
+    classifier_trainer().save(tmp_path / "run")
+    before = (tmp_path / "run").read_bytes()
+    result = run_python(CUT_SHORT, tmp_path / "run", "SIG_DFL" if fate == "killed" else "SIG_IGN")
+    assert (tmp_path / "run").read_bytes() == before
+    if fate == "killed":
+        assert result.returncode == -signal.SIGXFSZ
+        for left in tmp_path.iterdir():
+            os.utime(left, (0, 0))
+        classifier_trainer().save(tmp_path / "run")
+    else:
+        assert "CheckpointError: Cannot save" in result.stderr
+    assert os.listdir(tmp_path) == ["run"]
+
+
+def test_saving_follows_a_link_keeps_the_mode_and_refuses_what_is_no_file(tmp_path):
+    trainer = classifier_trainer()
+    trainer.save(tmp_path / "run")
+    (tmp_path / "run").chmod(0o640)
+    (tmp_path / "link").symlink_to("run")
+    trainer.save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "run").stat().st_mode & 0o777 == 0o640
+    for path in (tmp_path, tmp_path / "absent" / "run"):
+        with pytest.raises(CheckpointError, match="Cannot save"):
+            trainer.save(path)
+
+
+def test_a_file_of_format_1_still_predicts_and_resumes():
+    """It was saved after step 4 of `fit(points(), batch_size=8, epochs=3)`; its metadata holds what came next."""
+    path = Path(__file__).parent / "formats" / "checkpoint-1.safetensors"
+    built = Trainer(classifier(**NOISY), "loss", optimizer=AdagradOptimizer(0.1))
+    built.load(path)
+    for trainer in (built, netbuilder.load(path)):
+        expected = trainer.metadata
+        data = {name: np.array(values) for name, values in expected["data"].items()}
+        np.testing.assert_allclose(trainer.predict(data, "softmax"), expected["softmax"], atol=1e-6)
+        trainer.fit(data, batch_size=8, epochs=1)
+        assert_close(trainer.get_params(list(expected["params"])), expected["params"], 1e-4)
+        assert_close(trainer.history, expected["history"], 1e-4)
