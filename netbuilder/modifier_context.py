@@ -134,7 +134,7 @@ class ModifierContext(Generic[Modifier]):
 
     def choose(self, param_name: str, tags: Collection[str]) -> Choice[Modifier] | None:
         """The entry that a parameter with these tags gets, or None if it is left to the fallback."""
-        self._want(tags)
+        self._want([*tags, DEFAULT_MODIFIER])
         choices = self.choices()
         matches = [key for key in choices if key in tags]
         if any(key in _NARROW_TAGS for key in matches):
@@ -179,7 +179,7 @@ class ModifierContext(Generic[Modifier]):
 def note_tags(tags: Collection[str]) -> None:
     """Count these tags as matched, for a parameter that is shared and so was given its modifiers earlier."""
     for frame in _STACK.get():
-        frame.wanted.update(tags)
+        frame.wanted.update(tags, [DEFAULT_MODIFIER])
 
 
 class UseModifierBase(Generic[Modifier]):
@@ -211,10 +211,15 @@ class UseModifierBase(Generic[Modifier]):
         _remove(self._frame)
         if error_type is None and self._warn_unused:
             for key, choice in self._frame.choices.items():
-                if key != DEFAULT_MODIFIER and key not in self._frame.wanted:
+                if key not in self._frame.wanted:
                     warnings.warn(self._describe_unused(choice), NetBuilderWarning, stacklevel=2)
 
     def _describe_unused(self, choice: Choice[Modifier]) -> str:
+        if choice.key == DEFAULT_MODIFIER:
+            return (
+                f"No parameter was created inside the {type(self).__name__} at {choice.location}, so it changes "
+                "nothing. Open it around the helpers that create the parameters."
+            )
         known = self.context_class.known_keys
         hint = "" if choice.key in known else did_you_mean(choice.key, sorted({*known, *self._frame.wanted}))
         return (

@@ -83,6 +83,11 @@ def test_a_key_that_nothing_matched_warns():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_a_block_without_parameters_warns():
+    with pytest.warns(NetBuilderWarning, match="No parameter was created"), UseOptimizer(A):
+        brew.relu(ModelHelper(), "x", "y")
+
+
 def test_a_shared_parameter_keeps_its_first_optimizer():
     model = ModelHelper()
     for optimizer in (A, B):
@@ -131,7 +136,7 @@ def test_each_thread_has_its_own_stack():
             seen[optimizer] = chosen("WEIGHT"), chosen()
             barrier.wait()
 
-    with UseOptimizer(C):
+    with UseOptimizer(C, warn_unused=False):
         threads = [threading.Thread(target=build, args=(optimizer,)) for optimizer in (A, B)]
         for thread in threads:
             thread.start()

@@ -36,6 +36,7 @@ _OPTIMIZERS = [
     ("adagrad", {"weight_decay": 0.2, "output_effective_lr": True}, "d"),
     ("adagrad", {"lars": 0.5, **CLIPPED}, "d"),
     ("adagrad", {"sparse_dedup_aggregator": "sum"}, "s"),
+    ("adagrad", {"weight_scale": types.SimpleNamespace(scale=0.5, stepsize=3, to_aux=True, upper_bound_iter=8)}, "d"),
     ("adagrad", {"rowWise": True}, "s"),
     ("adagrad", {"rowWise": True, "epsilon": 0.2, "weight_decay": 0.2, "sparse_dedup_aggregator": "mean"}, "s"),
     ("adagrad", {"rowWise": True, "weight_decay": 0.2, "counter_halflife": 3}, "s"),
