@@ -49,7 +49,7 @@ class Profile:
 
 def _name(origin: Any) -> str:
     outputs = getattr(origin, "outputs", None)
-    return f"{origin.type} -> {outputs[0]}" if outputs else str(origin)
+    return f"{origin.type} -> " + outputs[0].rpartition("\0")[2] if outputs else str(origin)
 
 
 def profile(plan: Plan, steps: int) -> Profile:

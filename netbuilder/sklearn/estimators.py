@@ -57,7 +57,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         class_weight: Any = None,
     ) -> None:
         # scikit-learn finds an estimator's arguments in its signature, so they are all spelled out again.
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -64,6 +64,8 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
 class NetEstimator(NetSettings):
     """What the classifier and the regressor share. After a fit, `trainer_` is the `Trainer` underneath."""
 
+    _waited: int  # Epochs without improvement.
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -95,7 +97,7 @@ class NetEstimator(NetSettings):
         if partial and self.early_stopping:
             raise ArgumentError("partial_fit cannot stop early. Set early_stopping=False.")
         if not (partial or self.warm_start):
-            vars(self).pop("trainer_", None)
+            self.__dict__.pop("trainer_", None)
         return not self.__sklearn_is_fitted__()
 
     def _checked(self, x: Any, y: Any, reset: bool, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -137,7 +139,7 @@ class NetEstimator(NetSettings):
             callbacks=[OnEpoch(self._after_epoch(len(samples.x), held_out))],
             progress=bool(self.verbose),
         )
-        if (best := vars(self).pop("_best_params", None)) is not None:
+        if (best := self.__dict__.pop("_best_params", None)) is not None:
             self.trainer_.set_params(best)
         if not partial and self.n_iter_ - done == epochs and self._waited <= self.n_iter_no_change:
             message = f"Training had not converged after max_iter={self.max_iter} epochs."
