@@ -18,6 +18,7 @@ from netbuilder.ops import (  # noqa: F401
     losses,
     masks,
     metrics,
+    named_gradients,
     normalization,
     pooling,
     python,

@@ -219,7 +219,7 @@ def bernoulli_jsd(p: Tensor, targets: Tensor) -> Tensor:
 @operator("PairWiseLoss", differentiable=(0,))
 def pairwise_loss(scores: Tensor, targets: Tensor, lengths: Tensor | None = None, *, op: OpContext) -> Tensor:
     """For each session of rows, the mean logistic loss over the pairs whose targets differ."""
-    require_rank(scores, "The scores", 1, 2)
+    require_rank(scores, "The scores", 1)
     rows = scores.shape[0]
     if math.prod(scores.shape[1:]) != 1:
         raise ShapeError(f"There must be one score in each row, but the shape is {scores.shape}.")

@@ -11,17 +11,25 @@ from typing import Any
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import NoGradientError, Tensor
-from netbuilder.ops.checks import as_matrix, require_alike, require_floats, require_rank, sized
+from netbuilder.ops.checks import (
+    as_matrix,
+    known_integers,
+    require_alike,
+    require_floats,
+    require_rank,
+    require_size,
+    sized,
+)
 from netbuilder.ops.registry import OpContext, lookup, operator
+
+# These need only the shape of x, which may be given in its place.
+_MAY_TAKE_A_SHAPE = ("ReduceBackMean", "ReduceBackSum", "ReduceFrontMean", "ReduceFrontSum")
 
 # The order of the inputs: "x" is the next input of the forward operator, "y" one of its outputs, and "dy" the
 # gradient of its first output. Any further inputs are further inputs of the forward operator.
 _LAYOUTS = {
     "x dy": ("Abs", "AveragedLoss", "IntegralImage", "LpNorm", "SumElements"),
-    "dy x": (
-        *("Gelu", "ReduceBackMean", "ReduceBackSum", "ReduceFrontMean", "ReduceFrontSum"),
-        *("ResizeNearest", "UpsampleBilinear"),
-    ),
+    "dy x": ("Gelu", "ResizeNearest", "UpsampleBilinear", *_MAY_TAKE_A_SHAPE),
     "x y dy": ("AveragePool", "MaxPool", "Swish"),
     "dy x y": ("ReduceBackMax", "ReduceFrontMax", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
     "y dy x": ("Max", "Min"),
@@ -71,6 +79,9 @@ def _register(forward: str, layout: Sequence[str]) -> None:
             raise ArgumentError(f"It needs the inputs {', '.join(layout)}, but was given {len(blobs)}.")
         places = [place for place in range(len(blobs)) if place >= len(layout) or layout[place] == "x"]
         inputs = [g.identity(blobs[place]) for place in places]
+        if forward in _MAY_TAKE_A_SHAPE and inputs[0].dtype.kind == "i":
+            shape = require_size(known_integers(op, inputs[0], "The sizes"))
+            inputs[0] = g.identity(g.full(shape, 0, blobs[0].dtype))
         y = _forward(inputs, [op.inputs[place] for place in places], arguments, op)
         wanted = lookup(forward).differentiable_inputs(len(inputs), arguments)
         return _backward(y, blobs[layout.index("dy")], [inputs[place] for place in wanted])

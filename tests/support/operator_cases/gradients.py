@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tests.support.operator_cases.case import Case, f32, i32, real, unit
+from tests.support.operator_cases.case import Case, f32, i32, i64, real, unit
 
 X = f32([[1, 3, -2], [0.5, -1, 4]])
 OTHER = f32([[2, 1, -3], [1, -4, 0.5]])
@@ -22,6 +22,7 @@ GRADIENTS = [
     Case("IntegralImageGradient", IMAGE, real(1, 1, 3, 4), differs="outputs"),
     *[Case(f"ReduceFront{kind}Gradient", real(3), X, i32([2, 1, 2])) for kind in ("Sum", "Mean")],
     *[Case(f"ReduceBack{kind}Gradient", real(2), X) for kind in ("Sum", "Mean")],
+    Case("ReduceBackMeanGradient", real(2), i64([2, 3])),
     Case("ReduceFrontMaxGradient", real(3), X, X.max(0)),
     Case("ReduceBackMaxGradient", real(2), X, X.max(1)),
     *[
