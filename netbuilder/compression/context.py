@@ -52,7 +52,8 @@ class _Parameter:
 
     chain: Chain
     links: list[Recordable] | None = None
-    results: dict[core.Net, BlobReference] = field(default_factory=dict)
+    results: weakref.WeakKeyDictionary[core.Net, str] = field(default_factory=weakref.WeakKeyDictionary)
+    """Held weakly and by name: a net leads back to its parameters, which would then never be freed."""
 
 
 @dataclass
@@ -221,10 +222,10 @@ def _overridden(model: ModelHelper, info: ParameterInfo, axis: int) -> BlobRefer
     if outer is not None and not outer.gradient_ops_added and any(each.has_penalty for each in parameter.chain):
         _overridden(outer, info, axis)  # A penalty that a nested net computes would never reach the loss.
     if model.net not in parameter.results:
-        parameter.results[model.net] = functools.reduce(
-            lambda x, link: link.record(model, x), parameter.links, info.blob
+        parameter.results[model.net] = str(
+            functools.reduce(lambda x, link: link.record(model, x), parameter.links, info.blob)
         )
-    return parameter.results[model.net]
+    return BlobReference(parameter.results[model.net], model.net)
 
 
 def _direct_readers(model: ModelHelper) -> dict[str, list[OperatorDef]]:

@@ -30,7 +30,7 @@ class Recordable:
 
     overrider: Overrider
     stem: str
-    state: tuple[BlobReference, ...]
+    state: tuple[str, ...]
     arguments: dict[str, Any]
 
     def record(self, model: ModelHelper, x: BlobReference, y: BlobReference | None = None) -> BlobReference:
@@ -38,7 +38,7 @@ class Recordable:
         outputs = [BlobReference(self.stem, model.net) if y is None else y]
         if self.overrider.has_penalty and self.arguments["kind"] != "gradient" and model.param_model is None:
             outputs.append(BlobReference(self.stem + "_penalty", model.net))
-        getattr(model.net, OVERRIDE)([x, *self.state], outputs, **self.arguments)
+        getattr(model.net, OVERRIDE)([x, *map(BlobReference, self.state)], outputs, **self.arguments)
         for penalty in outputs[1:]:
             model.add_penalty(penalty)
         return BlobReference(str(outputs[0]), model.net)
@@ -78,7 +78,7 @@ def prepare(
             **({"slots": list(state)} if state else {}),
             **({"trained": trained} if trained else {}),
         }
-        links.append(Recordable(overrider, stem, (vector, *state.values()), arguments))
+        links.append(Recordable(overrider, stem, tuple(map(str, (vector, *state.values()))), arguments))
     return links
 
 
@@ -106,7 +106,7 @@ def filter_pruners(links: Sequence[Recordable]) -> list[Recordable]:
 def follow_masks(model: ModelHelper, x: BlobReference, leaders: Sequence[Recordable], name: str) -> BlobReference:
     """A vector with one element for each filter, masked as those filters are."""
     for leader in leaders:
-        settings, mask = leader.state
+        settings, mask = map(BlobReference, leader.state)
         x = getattr(model.net, CHANNEL_MASK)([x, mask, settings], BlobReference(name + "_masked", model.net))
     return x
 
