@@ -1,0 +1,147 @@
+"""Lowers pooling and depthwise convolution: lists the links of each window, and keeps the winners of max pooling."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder.compiler.emitter import Emitter, lowers
+from netbuilder.compiler.lowering.pieces import emit_sum_of_parts, in_three_axes, pixels_of, round_up, table
+from netbuilder.compiler.simplify import Simplifier, rewrites
+from netbuilder.compiler.strided import dense_strides
+from netbuilder.graph.blocks import Result
+from netbuilder.graph.tensor import Primitive, Shape, Tensor
+from netbuilder.graph.windows import Pool, PoolGradient, Window
+from netbuilder.kernels.channelwise import DepthwiseCorrelate, WindowMaxima, WindowSums
+from netbuilder.kernels.values import I32
+
+_CYCLES_PER_LINK = 4
+
+
+@dataclass(frozen=True)
+class MaxPool(Primitive):
+    """Two results: the maxima, and which tap won. The gradient reads the winners, and not the far larger input."""
+
+    window: Window
+
+
+def _max_pool(s: Simplifier, x: Tensor, window: Window, shape: Shape) -> list[Tensor]:
+    both = s.make(MaxPool(window), [x], (), np.dtype(object))
+    return [s.make(Result(position), [both], shape, dtype) for position, dtype in enumerate((x.dtype, I32))]
+
+
+@rewrites(Pool)
+def _rewrite_pool(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, Pool)
+    if node.primitive.kind != "max":
+        return s.product(node, inputs)
+    if not inputs[0].size:
+        return s.full(node.shape, -np.inf, node.dtype)
+    return _max_pool(s, inputs[0], node.primitive.window, node.shape)[0]
+
+
+@rewrites(PoolGradient)
+def _rewrite_pool_gradient(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
+    assert isinstance(node.primitive, PoolGradient)
+    if node.primitive.kind == "max":
+        dy, x, _ = inputs
+        inputs = [dy, _max_pool(s, x, node.primitive.window, dy.shape)[1]]
+    return s.product(node, inputs)
+
+
+def _walk(e: Emitter, window: Window, source: Tensor, shape: Shape, is_reversed: bool) -> dict[str, Any]:
+    """The arguments of a walk over an image of `shape`, whose windows lie in `source`."""
+    window, sizes, source_sizes = in_three_axes(window), pixels_of(shape)[1:], pixels_of(source.shape)
+    strides, tap_strides = dense_strides((*source_sizes, shape[-1])), dense_strides(window.kernel)
+    arguments = {"source": e.dense(source).address, "image_stride": strides[0], "channels": shape[-1]}
+    for axis, size in enumerate(sizes):
+        other_size = source_sizes[axis + 1]
+        outputs, taps = np.indices((other_size if is_reversed else size, window.kernel[axis])).reshape(2, -1)
+        inputs = outputs * window.strides[axis] + taps * window.dilations[axis] - window.pads[axis][0]
+        is_inside = (inputs >= 0) & (inputs < (size if is_reversed else other_size))
+        here, there = (inputs, outputs) if is_reversed else (outputs, inputs)
+        order = np.flatnonzero(is_inside)[np.argsort(here[is_inside], kind="stable")]
+        links = np.stack([there[order] * strides[axis + 1], taps[order] * tap_strides[axis]], axis=1)
+        arguments[f"links.{axis}"] = table(e.program, links)
+        arguments[f"bounds.{axis}"] = table(e.program, np.searchsorted(here[order], np.arange(size + 1)))
+        arguments[f"size.{axis}"] = size
+    return arguments
+
+
+def _list_bytes(window: Window) -> int:
+    """The scratch memory for the links of a line."""
+    return round_up(16 * math.prod(window.kernel[:-1]), 64)
+
+
+def _cycles(e: Emitter, window: Window, outputs: Shape) -> float:
+    vectors = math.prod(outputs[:-1]) * (1 + outputs[-1] // e.program.target.lanes())
+    return vectors * math.prod(window.kernel) * _CYCLES_PER_LINK
+
+
+def emit_window_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_reversed: bool) -> None:
+    source, *other = node.inputs
+    *_, width, channels = node.shape
+    itemsize = node.dtype.itemsize
+    pitch = round_up(channels, e.program.target.lanes(itemsize))
+    outputs = source if is_reversed else node
+    arguments = _walk(e, window, source, node.shape, is_reversed)
+    arguments.update({"other": e.dense(x).address for x in other}, pitch=pitch, sums=_list_bytes(window) // itemsize)
+    e.program.emit(
+        WindowSums(node.dtype, terms),
+        {**arguments, "epilogue": e.epilogue(node, (1, node.size // channels, channels))},
+        units=math.prod(node.shape[:-2]),
+        cycles=_cycles(e, window, outputs.shape),
+        scratch_bytes=_list_bytes(window) + width * pitch * itemsize,
+        flops=outputs.size * math.prod(window.kernel) * (2 if terms == "weighted" else 1),
+        traffic=itemsize * sum(x.size for x in (node, *node.inputs)),
+    )
+
+
+def emit_depthwise_filter_gradient(e: Emitter, node: Tensor, window: Window) -> None:
+    x, dy = node.inputs
+    taps, channels, lines = math.prod(window.kernel), dy.shape[-1], math.prod(dy.shape[:-2])
+    pitch, cycles = round_up(channels, e.program.target.lanes(node.dtype.itemsize)), _cycles(e, window, dy.shape)
+    parts = min(lines, e.program.shares(cycles))
+    partials = e.program.temporary((1, parts, taps, pitch), node.dtype)
+    arguments = _walk(e, window, x, dy.shape, is_reversed=False)
+    arguments.update(other=e.dense(dy).address, partials=partials.address)
+    e.program.emit(
+        DepthwiseCorrelate(node.dtype),
+        {**arguments, "pitch": pitch, "lines": lines, "parts": parts, "part_size": taps * pitch},
+        units=parts,
+        cycles=cycles,
+        scratch_bytes=_list_bytes(window),
+        flops=2 * dy.size * taps,
+        traffic=node.dtype.itemsize * (x.size + dy.size),
+    )
+    emit_sum_of_parts(e, node, partials, [(0, 0, 0, channels)])
+
+
+@lowers(Pool, has_epilogue=True)
+def _sum_pool(e: Emitter, node: Tensor, pool: Pool) -> None:
+    emit_window_sums(e, node, pool.window, "plain", is_reversed=False)
+
+
+@lowers(PoolGradient, has_epilogue=True)
+def _pool_gradient(e: Emitter, node: Tensor, pool: PoolGradient) -> None:
+    emit_window_sums(e, node, pool.window, "winners" if pool.kind == "max" else "plain", is_reversed=True)
+
+
+@lowers(MaxPool)
+def _lower_max_pool(e: Emitter, node: Tensor, pool: MaxPool) -> None:
+    (x,) = node.inputs
+    shape = (x.shape[0], *pool.window.output_space(x.shape), x.shape[-1])
+    maxima, winners = e.result(node, 0) or e.program.temporary(shape, x.dtype), e.result(node, 1)
+    arguments = _walk(e, pool.window, x, shape, is_reversed=False)
+    e.program.emit(
+        WindowMaxima(x.dtype, winners is not None),
+        {**arguments, "maxima": maxima.address, "winners": winners.address if winners else 0},
+        units=math.prod(shape[:-2]),
+        cycles=_cycles(e, pool.window, shape),
+        scratch_bytes=_list_bytes(pool.window),
+        flops=maxima.size * math.prod(pool.window.kernel),
+        traffic=x.dtype.itemsize * (x.size + maxima.size) + (4 * maxima.size if winners else 0),
+    )

@@ -1,0 +1,149 @@
+"""The geometry that the lowerings of windows share: images of three spatial axes, cut into pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netbuilder.compiler.emitter import Emitter
+from netbuilder.compiler.program import Program
+from netbuilder.compiler.strided import Strided, dense_strides
+from netbuilder.errors import CompileError
+from netbuilder.graph.tensor import Shape, Tensor
+from netbuilder.graph.windows import Window
+from netbuilder.kernels.patches import Stage, SumParts
+from netbuilder.runtime.tape import Address, Call
+
+_ELEMENTS_PER_SUM = 1024
+
+
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def table(program: Program, rows: Any) -> Address:
+    return program.constant(np.asarray(rows, np.int64)).address
+
+
+def offsets(sizes: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """index . strides for every index of a box, in row-major order."""
+    result = np.zeros(1, np.int64)
+    for size, stride in zip(sizes, strides, strict=True):
+        result = (result[:, None] + np.arange(size) * stride).ravel()
+    return result
+
+
+def in_three_axes(window: Window) -> Window:
+    missing = 3 - len(window.kernel)
+    if missing < 0:
+        raise CompileError("There are no kernels for more than three spatial axes. Use NETBUILDER_ENGINE=reference.")
+    ones = (1,) * missing
+    return Window(
+        ones + window.kernel, ones + window.strides, ((0, 0),) * missing + window.pads, ones + window.dilations
+    )
+
+
+def pixels_of(shape: Shape) -> Shape:
+    """The sizes along (image, z, y, x)."""
+    return (shape[0], *(1,) * (5 - len(shape)), *shape[1:-1])
+
+
+def images_of(e: Emitter, x: Tensor) -> Strided:
+    """`x` as (image, z, y, x, channel), with the channels side by side."""
+    place = e.place(x)
+    if place.buffer is None or (place.strides[-1] != 1 and place.shape[-1] > 1):
+        place = e.dense(x)
+    images = place.reshape((*pixels_of(x.shape), x.shape[-1]))
+    assert images is not None
+    return images
+
+
+class Box(NamedTuple):
+    """Where a piece lies along (image, z, y, x): `extents` long, from `starts` plus its number times `steps`."""
+
+    extents: Shape
+    steps: Shape
+    starts: Shape = (0, 0, 0, 0)
+
+    def pitches(self, channels: int) -> Shape:
+        """The strides of a patch that holds this box."""
+        return dense_strides((*self.extents, channels))[:-1]
+
+    def arguments(self, sizes: Shape, strides: Shape, pitches: Shape) -> dict[str, int]:
+        fields = {"size": sizes, "stride": strides, "pitch": pitches}
+        fields.update(extent=self.extents, step=self.steps, start=self.starts)
+        return {f"{name}.{axis}": values[axis] for name, values in fields.items() for axis in range(4)}
+
+    def stage(self, images: Strided, pitch: int) -> Call:
+        arguments = self.arguments(images.shape, images.strides, self.pitches(pitch))
+        return Call(Stage(images.dtype), {**arguments, "images": images.address})
+
+    def seen_through(self, window: Window) -> Box:
+        """The inputs that the windows of these outputs read."""
+        strides, pads = (1, *window.strides), (0, *(before for before, _ in window.pads))
+        spans = (1, *((size - 1) * step + 1 for size, step in zip(window.kernel, window.dilations, strict=True)))
+        return Box(
+            tuple((n - 1) * stride + span for n, stride, span in zip(self.extents, strides, spans, strict=True)),
+            tuple(step * stride for step, stride in zip(self.steps, strides, strict=True)),
+            tuple(start * stride - pad for start, stride, pad in zip(self.starts, strides, pads, strict=True)),
+        )
+
+
+class Pieces(NamedTuple):
+    """The batch in `chunks` of whole images, or each image in `bands` along its first long axis."""
+
+    box: Box
+    chunks: int
+    bands: int
+
+    @property
+    def count(self) -> int:
+        return self.chunks * self.bands
+
+    @classmethod
+    def of(cls, sizes: Shape, pixels: int, least: int, multiples: Shape = (1, 1, 1)) -> Pieces:
+        """Pieces of about `pixels` pixels, and `least` of them if that can be. A band is a multiple of its axis's."""
+        batch, *space = sizes
+        pixels = max(1, min(pixels, math.prod(sizes) // least))
+        if pixels >= math.prod(space):
+            images = ceil_div(batch, round_up(ceil_div(batch, pixels // math.prod(space)), least))
+            return cls(Box((images, *space), (images, 0, 0, 0)), ceil_div(batch, images), 1)
+        axis = next(axis for axis, size in enumerate(space) if size > 1)
+        bands = ceil_div(space[axis], max(1, pixels // math.prod(space[axis + 1 :])))
+        band = round_up(ceil_div(space[axis], bands), multiples[axis])
+        bands, steps = ceil_div(space[axis], band), [0, 0, 0]
+        if bands > 1:
+            space[axis] = steps[axis] = band
+        return cls(Box((1, *space), (1, *steps)), batch, bands)
+
+
+def emit_sum_of_parts(e: Emitter, node: Tensor, partials: Strided, blocks: Sequence[Sequence[int]]) -> None:
+    """Finish the filter gradient `node` from partial sums of [block, part, row, width]."""
+    _, parts, rows, width = partials.shape
+    unit_rows = ceil_div(_ELEMENTS_PER_SUM, width)
+    arguments = {
+        "partials": partials.address,
+        "blocks": table(e.program, blocks),
+        "parts": parts,
+        "part_size": rows * width,
+        "rows": rows,
+        "width": width,
+        "unit_rows": unit_rows,
+        "epilogue": e.epilogue(node, (1, rows, node.shape[-1])),
+    }
+    e.program.emit(
+        SumParts(node.dtype),
+        arguments,
+        units=len(blocks) * ceil_div(rows, unit_rows),
+        cycles=(partials.size + 4 * node.size) / 4,
+        scratch_bytes=unit_rows * width * node.dtype.itemsize,
+        flops=partials.size,
+        traffic=(partials.size + node.size) * node.dtype.itemsize,
+    )
