@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import Reduce
 from netbuilder.graph.sources import Constant, Iota
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
-from netbuilder.graph.views import Reshape, Transpose, View, inverse
+from netbuilder.graph.views import Concatenate, Reshape, Transpose, View, inverse
 from netbuilder.kernels.chain import Step
 from netbuilder.runtime.tape import Buffer, Call
 
@@ -82,6 +82,7 @@ class Emitter:
         self._places: dict[Tensor, Strided] = {}
         self._homes: dict[Tensor, Strided] = {}
         self._results: dict[tuple[Tensor, int], Tensor] = {}
+        self._parts: dict[Tensor, tuple[Tensor, Shape]] = {}
         self._steady: set[Tensor] = set()
         self._escaping: set[Tensor] = set()
         self._unfused: Loop | None = None
@@ -115,7 +116,10 @@ class Emitter:
         return x in self._steady
 
     def output(self, node: Tensor) -> Strided:
-        """The dense place that `node` is to be written to."""
+        """The dense place that `node` is to be written to. Element-wise work may get part of a concatenation."""
+        if node in self._parts and node not in self._places:
+            whole, starts = self._parts[node]
+            self._places[node] = self.output(whole).slice(starts, node.shape)
         if node not in self._places:
             self._places[node] = self._homes.get(node) or self.program.temporary(node.shape, node.dtype)
         return self._places[node]
@@ -151,7 +155,9 @@ class Emitter:
             nodes, lambda node: type(node.primitive) in _LOWERINGS and _lowering(node).has_epilogue, self._steady
         )
         self._escaping = {root(x) for group in groups for x in group.operands} | set(self._homes)
-        groups, postponed = self._order(groups, {place.buffer for place in bindings.values()})
+        state = {place.buffer for place in bindings.values()}
+        groups, postponed = self._order(groups, state)
+        self._find_parts(nodes, state)
         for group in groups:
             with self.program.in_setup() if group.members[0] in self._steady else contextlib.nullcontext():
                 self._lower(group)
@@ -181,6 +187,19 @@ class Emitter:
             is_input = isinstance(node.primitive, Bound) and node.primitive.place.buffer not in self.program.steady
             if not is_input and node not in written and self._steady.issuperset(node.inputs):
                 self._steady.add(node)
+
+    def _find_parts(self, nodes: Sequence[Tensor], state: set[Buffer | None]) -> None:
+        """Note the element-wise results that only a concatenation reads: they are written in their places in it."""
+        reads = Counter(x for node in nodes for x in node.inputs)
+        for node in nodes:
+            is_state = node in self._homes and self._homes[node].buffer in state
+            if isinstance(node.primitive, Concatenate) and not is_state:
+                starts = [0] * node.ndim
+                for x in node.inputs:
+                    is_own = reads[x] == 1 and x not in self._homes and x not in self._steady
+                    if isinstance(x.primitive, Map) and is_own:
+                        self._parts[x] = node, tuple(starts)
+                    starts[node.primitive.axis] += x.shape[node.primitive.axis]
 
     def _order(self, groups: list[Group], state: set[Buffer | None]) -> tuple[list[Group], dict[Tensor, Strided]]:
         """Schedule the groups. A write that would come before a check or a reader of the old value is postponed."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from netbuilder.compiler.memory import Memory
 from netbuilder.compiler.simplify import is_narrow
@@ -10,6 +10,7 @@ from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
 from netbuilder.graph.indexing import Gather, Scatter, UpdateRows
+from netbuilder.graph.recurrence import Scan
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, Tensor
@@ -18,6 +19,21 @@ from netbuilder.graph.windows import Conv, ConvInputGradient
 
 # The input that each primitive wants in row-major order.
 _STREAMED_INPUT = {MatMul: 1, Conv: 1, ConvInputGradient: 1, Gather: 0, Scatter: 0, UpdateRows: 1}
+
+
+def _wishes(node: Tensor) -> Iterator[tuple[Tensor, Shape]]:
+    """The tensors that `node` would like to find stored in some order, each with that order."""
+    if isinstance(node.primitive, Scan):
+        outside = dict(zip(node.primitive.body.parameters, node.inputs, strict=True))
+        for x, order in (wish for inner in node.primitive.body.nodes for wish in _wishes(inner)):
+            if x in outside and outside[x].shape == x.shape:
+                yield outside[x], order
+    elif type(node.primitive) in _STREAMED_INPUT and not (isinstance(node.primitive, MatMul) and is_narrow(node)):
+        x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
+        order = tuple(range(x.ndim))
+        while isinstance(x.primitive, Transpose):
+            order, x = tuple(x.primitive.axes[axis] for axis in order), x.inputs[0]
+        yield x, order
 
 
 def choose_layouts(nodes: Sequence[Tensor], results: Mapping[str, Tensor], memory: Memory) -> None:
@@ -46,12 +62,8 @@ def choose_layouts(nodes: Sequence[Tensor], results: Mapping[str, Tensor], memor
                     join(node, x)
         elif isinstance(node.primitive, Identity | Check):
             join(node, node.inputs[0])
-        elif type(node.primitive) in _STREAMED_INPUT and not (isinstance(node.primitive, MatMul) and is_narrow(node)):
-            x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
-            order = tuple(range(x.ndim))
-            while isinstance(x.primitive, Transpose):
-                order, x = tuple(x.primitive.axes[axis] for axis in order), x.inputs[0]
-            wishes.append((x, order))
+        else:
+            wishes += _wishes(node)
     for node, name in names.items():
         join(node, results.get(name, node))
 

@@ -100,12 +100,19 @@ class Simplifier:
             if isinstance(primitive, View):
                 place = self.place(inputs[0]).through(node)
                 if place is None:
-                    return self.make(primitive, [self.make(COPY, inputs, inputs[0].shape, dtype)], shape, dtype)
+                    return self.make(primitive, [self._in_row_major_order(inputs[0])], shape, dtype)
                 self._places[node] = place
             elif self._is_foldable(node):
                 node = self.constant(evaluate([node])[0])
             self._made[key] = node
         return node
+
+    def _in_row_major_order(self, x: Tensor) -> Tensor:
+        """A copy of `x`. A concatenation is one anyway, so it is made in that order in the first place."""
+        if isinstance(x.primitive, Transpose) and isinstance(joined := x.inputs[0].primitive, Concatenate):
+            parts = [self.transpose(part, x.primitive.axes) for part in x.inputs[0].inputs]
+            return self.make(Concatenate(x.primitive.axes.index(joined.axis)), parts, x.shape, x.dtype)
+        return self.make(COPY, [x], x.shape, x.dtype)
 
     @staticmethod
     def _is_foldable(node: Tensor) -> bool:

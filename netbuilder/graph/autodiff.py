@@ -16,7 +16,7 @@ from netbuilder.graph.guards import Check
 from netbuilder.graph.indexing import Rows, scatter
 from netbuilder.graph.sources import ones_like, zeros_like
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, origin, toposort
-from netbuilder.graph.views import concatenate
+from netbuilder.graph.views import Embed, concatenate, scalar_value, slice_axis
 
 Gradient = Tensor | Rows | None
 
@@ -70,12 +70,32 @@ def dense(gradient: Gradient, like: Tensor) -> Tensor:
     return gradient.dense(like.shape) if isinstance(gradient, Rows) else gradient
 
 
+def _joined(terms: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The same sum, in which the gradients of the pieces of a `split` are one concatenation."""
+    pieces = {x: x.primitive for x in terms if isinstance(x.primitive, Embed) and scalar_value(x.inputs[1]) == 0}
+    if len(pieces) < 2 or len(set(terms)) < len(terms) or any(set(each.steps) != {1} for each in pieces.values()):
+        return terms
+    cut = {axis for x in pieces for axis in range(x.ndim) if x.inputs[0].shape[axis] != x.shape[axis]}
+    if len(cut) != 1:
+        return terms
+    (axis,), end, parts = cut, 0, []
+    for x in sorted(pieces, key=lambda x: pieces[x].starts[axis]):
+        if pieces[x].starts[axis] < end:
+            return terms
+        parts += [zeros_like(slice_axis(x, axis, end, pieces[x].starts[axis])), x.inputs[0]]
+        end = pieces[x].starts[axis] + x.inputs[0].shape[axis]
+    parts.append(zeros_like(slice_axis(x, axis, end, None)))
+    return [concatenate([part for part in parts if part.shape[axis]], axis), *(x for x in terms if x not in pieces)]
+
+
 def accumulate(parts: Sequence[Tensor | Rows]) -> Gradient:
     """The sum of gradients of one tensor; it is sparse if all of them are."""
     tensors = [part for part in parts if isinstance(part, Tensor)]
     sparse = [part for part in parts if isinstance(part, Rows)]
     if tensors:
-        return functools.reduce(lambda total, rows: scatter(total, *rows), sparse, functools.reduce(add, tensors))
+        return functools.reduce(
+            lambda total, rows: scatter(total, *rows), sparse, functools.reduce(add, _joined(tensors))
+        )
     return Rows(*(concatenate(column) for column in zip(*sparse, strict=True))) if sparse else None
 
 

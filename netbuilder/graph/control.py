@@ -20,7 +20,7 @@ from netbuilder.graph.tensor import Primitive, Tensor
 Step = Callable[..., Sequence[Tensor]]
 
 # A loop's gradient keeps this many of the loop's states: as many as fit in the bytes, within the two limits.
-_CHECKPOINT_BYTES = 2**24
+_CHECKPOINT_BYTES = 2**22
 _FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 8, 256
 
 

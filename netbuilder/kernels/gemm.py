@@ -140,8 +140,11 @@ class Gemm(Kernel):
             count = (columns - column).min(panel)
             width = _up(count, lanes)
             source, packed = b + column * k.integer("b_column"), sums + k.integer("packed_b") + column * span
-            is_across = k.integer("b_column").ne(1)
-            packs = is_across | k.integer("always_pack").ne(0) | count.ne(width)  # Tiles read whole vectors.
+            is_raw = k.integer("b_is_packed").eq(0)
+            is_across = is_raw & k.integer("b_column").ne(1)
+            packs = is_across | (
+                is_raw & (k.integer("always_pack").ne(0) | count.ne(width))
+            )  # Tiles read whole vectors.
             with k.when(is_new & is_across):
                 _pack(k, "transpose", (source, k.integer("b_column")), (packed, width), span, count)
             with k.when(is_new & packs & ~is_across):

@@ -33,6 +33,21 @@ class Address(NamedTuple):
     offset: int = 0
 
 
+@dataclass(eq=False, kw_only=True)
+class Window(Buffer):
+    """The present step of a sequence. It has no space of its own: a loop moves every address of it on each trip."""
+
+    name: str | None = "window"
+    first: Address
+    stride: int  # In bytes.
+
+
+class Mentions(NamedTuple):
+    """As an argument, a table: its length, then (word, first address, stride) for each word that names a window."""
+
+    windows: Sequence[Window]
+
+
 class Call(NamedTuple):
     """A kernel and its arguments: integers, addresses, or the calls that it makes in turn."""
 
@@ -45,6 +60,8 @@ class Call(NamedTuple):
                 yield value.buffer
             elif isinstance(value, Call):
                 yield from value.buffers()
+            elif isinstance(value, Mentions):
+                yield from (window.first.buffer for window in value.windows)
 
 
 @dataclass(eq=False)
@@ -71,18 +88,24 @@ class Tape:
         self._words: list[int] = []
         self._itself = Buffer(0)
         self._uses: dict[Buffer, list[int]] = {}
+        self._tables: dict[int, Mentions] = {}
         self._starts = {row: self._write_row(row, scratch, share_bytes) for row in rows}
         for row, following in zip(rows, [*rows[1:], None], strict=False):
             for word, destination in ((layout.NEXT, following), (layout.ON_SIGNAL, row.on_signal)):
                 if destination is not None:
                     self._set(self._starts[row] + word, Address(self._itself, 8 * self._starts[destination]))
+        for position, mentions in reversed(self._tables.items()):  # An inner loop's table may name outer windows.
+            self._set(position, Address(self._itself, 8 * self._write_table(mentions)))
         self._offsets = np.array(self._words, np.int64)
         self._array = self._offsets.copy()
         self._first_row = self._array.ctypes.data if rows else 0
         self._lead = load(_LEAD, target).function
         self.place(self._itself, self._first_row)
 
-    def _set(self, position: int, value: int | Address | Call) -> None:
+    def _set(self, position: int, value: int | Address | Call | Mentions) -> None:
+        if isinstance(value, Mentions):
+            self._tables[position] = value
+            return
         if isinstance(value, Call):
             value = Address(self._itself, 8 * self._write_call(value, header=1))
         if isinstance(value, Address):
@@ -95,6 +118,18 @@ class Tape:
         self._words += [native.address] + [0] * (header - 1 + len(native.arguments))
         for position, name in enumerate(native.arguments, start + header):
             self._set(position, call.arguments[name])
+        return start
+
+    def _write_table(self, mentions: Mentions) -> int:
+        fields: list[int | Address] = []
+        for window in mentions.windows:
+            for word in self._uses.get(window, ()):
+                first = Address(window.first.buffer, window.first.offset + self._words[word])
+                fields += [Address(self._itself, 8 * word), first, window.stride]
+        start = len(self._words)
+        self._words += [len(fields) // 3] + [0] * len(fields)
+        for position, value in enumerate(fields, start + 1):
+            self._set(position, value)
         return start
 
     def _write_row(self, row: Row, scratch: Buffer, share_bytes: int) -> int:

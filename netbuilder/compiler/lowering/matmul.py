@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from netbuilder.compiler.emitter import Emitter, lowers
-from netbuilder.compiler.nests import dense
+from netbuilder.compiler.nests import BYTES_PER_CYCLE, dense, emit_copy
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.tensor import Tensor
@@ -37,6 +39,21 @@ def _stack(e: Emitter, x: Tensor, shape: tuple[int, ...], needs_unit_stride: boo
     return place
 
 
+def _packed_once(e: Emitter, b: Strided, panel: int) -> Strided:
+    """A steady matrix as (panels, depth, panel), with zeros after its last column. The setup packs it."""
+    depth, n = b.shape[2:]
+    whole, rest = divmod(n, panel)
+    packed, (down, across) = e.program.temporary((whole + (rest > 0), depth, panel), b.dtype), b.strides[2:]
+    panels = b._replace(shape=packed.shape, strides=(panel * across, down, across))
+    with e.program.in_setup():
+        if rest:
+            last = packed.slice((whole, 0, 0), (1, depth, panel))
+            emit_copy(e.program, e.program.constant(np.zeros((), b.dtype)).broadcast(last.shape), last)
+        for starts, shape in (((0, 0, 0), (whole, depth, panel)), ((whole, 0, 0), (1, depth, rest))):
+            emit_copy(e.program, panels.slice(starts, shape), packed.slice(starts, shape))
+    return packed
+
+
 @lowers(MatMul, has_epilogue=True)
 def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     *batch, m, n = node.shape
@@ -46,25 +63,34 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     b = _stack(e, node.inputs[1], (*stack, depth, n), needs_unit_stride=True)
     count, lanes = math.prod(stack), e.program.target.lanes(itemsize)
     widest = lanes * tile_vectors(e.program.target)
-    cycles = count * m * (_up(n, lanes) // lanes) * (depth / 2 + 4)
+    traffic = itemsize * count * (m * depth + depth * n + m * n)
+    cycles = count * m * (_up(n, lanes) // lanes) * (depth / 2 + 4) + traffic / BYTES_PER_CYCLE
     shares = e.program.shares(cycles)
 
     block_depth = _even_block(depth, _DEEPEST_BLOCK)
     fitting_columns = max(widest, second_level_cache_bytes() * 2 // 5 // (block_depth * itemsize) // widest * widest)
     # Threads split the rows, which keeps each sample on one core, unless too few would be left to repay packing.
     column_parts = min(-(-shares * _BLOCK_ROWS // (count * m)), shares, max(1, 2 * n // widest))
+    is_b_steady = e.is_steady(node.inputs[1]) and b.buffer is e.place(node.inputs[1]).buffer
+    packs_once = is_b_steady and count == 1 and not e.is_steady(node)
+    if packs_once and m >= 8 * shares and 2 * b.size * itemsize <= second_level_cache_bytes():
+        column_parts = 1
     block_columns = _even_block(
         n, min(fitting_columns, n if n <= 8 * widest else 4 * widest), lanes, math.gcd(shares, column_parts)
     )
+    panel = _even_block(block_columns, widest, lanes)
+    block_columns = _up(block_columns, panel) if packs_once else block_columns
     column_blocks = -(-n // block_columns)
     row_parts = shares // math.gcd(shares, count * column_blocks)
     most_rows = _BLOCK_ROWS if block_depth == depth else 5 * _BLOCK_ROWS  # B is packed again for each such block.
     block_rows = most_rows if m >= 16 * most_rows or row_parts == 1 else _even_block(m, most_rows, 2, row_parts)
     block_rows = min(block_rows, m)
-    panel = _even_block(block_columns, widest, lanes)
 
     b_depth, b_column = (b.strides[2], 1) if n == 1 else b.strides[2:]
     always_pack = m >= _ROWS_THAT_REPAY_PACKING and b_depth > panel
+    b_address = b.address
+    if packs_once:
+        b_address, b_depth, b_column = _packed_once(e, b, panel).address, panel, depth
     packs_a = a.strides[2] == 1 and a.strides[3] * itemsize >= _FAR_STRIDE and block_columns > panel
     packed_b = block_rows * block_columns
     packed_a = packed_b + block_depth * block_columns
@@ -77,7 +103,8 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
         "depth": depth,
         "inner_batch": stack[1],
         "a": a.address,
-        "b": b.address,
+        "b": b_address,
+        "b_is_packed": int(packs_once),
         **dict(zip(("a_outer", "a_inner", "a_row", "a_depth"), a.strides, strict=True)),
         **dict(zip(("b_outer", "b_inner", "b_depth", "b_column"), (*b.strides[:2], b_depth, b_column), strict=True)),
         "block_rows": block_rows,
@@ -104,5 +131,5 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
         cycles=cycles,
         scratch_bytes=itemsize * (packed_a + packs_a * packed_a_row * block_rows),
         flops=2 * node.size * depth,
-        traffic=itemsize * count * (m * depth + depth * n + m * n),
+        traffic=traffic,
     )
