@@ -26,6 +26,7 @@ from netbuilder.brew.basic import (
     tanh,
     transpose,
 )
+from netbuilder.brew.control import cond, loop
 from netbuilder.brew.convolution import (
     average_pool,
     conv,
@@ -56,6 +57,7 @@ __all__ = [
     "average_pool",
     "batch_mat_mul",
     "concat",
+    "cond",
     "conv",
     "conv_nd",
     "conv_transpose",
@@ -74,6 +76,7 @@ __all__ = [
     "instance_norm",
     "iter",
     "layer_norm",
+    "loop",
     "lrn",
     "mat_mul",
     "max_pool",

@@ -7,7 +7,9 @@ from typing import Any
 
 from netbuilder.core import dag
 from netbuilder.errors import MissingBlobError, UsageError, did_you_mean
+from netbuilder.ops.recurrent import BLOB_ARGUMENTS
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
+from netbuilder.proto.values import make_argument, value_of
 
 RemapFunctions = Mapping[str, Callable[[OperatorDef, str, dict[str, str]], Any]]
 
@@ -17,6 +19,10 @@ def rename_blobs(op: OperatorDef, names: Mapping[str, str]) -> None:
     for blobs in (op.input, op.output, op.control_input):
         blobs[:] = [names.get(name, name) for name in blobs]
     for argument in op.arg:
+        if op.type.startswith("RecurrentNetwork") and argument.name in BLOB_ARGUMENTS:
+            value = value_of(argument)
+            renamed = names.get(value, value) if isinstance(value, str) else [names.get(name, name) for name in value]
+            argument.CopyFrom(make_argument(argument.name, renamed))
         for nested in [argument.n, *argument.nets] if argument.HasField("n") else argument.nets:
             for inner in nested.op:
                 rename_blobs(inner, names)

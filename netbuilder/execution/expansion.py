@@ -33,8 +33,6 @@ class Mode:
     """Gives the value of a tensor that decides a shape and is not constant."""
     count: Tensor | int = 0
     """The number of this run, for operators that have a seed of their own."""
-    skip_effects: bool = False
-    """Leave out host steps that write nothing. A gradient expands a nested net again, and must not print again."""
 
 
 class Context:
@@ -68,12 +66,14 @@ class Context:
         net = net if isinstance(net, NetDef) else net.Proto()
         return self.step.nested[id(net)] if id(net) in self.step.nested else snapshot(net.op)
 
-    def expand(self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0) -> dict[str, Tensor]:
+    def expand(
+        self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0, certain: bool = True
+    ) -> dict[str, Tensor]:
         mode = dataclasses.replace(
             self.mode,
             key=g.random_key(self.mode.key if self.step.stream is None else self.key, iteration),
             count=g.random_key(self.mode.count, iteration),
-            skip_effects=self.mode.skip_effects or self.step.derivation is not None,
+            value_of=self.mode.value_of if certain else None,
             padded=False,
         )
         steps = self.steps_of(net)
@@ -110,8 +110,6 @@ def expand(steps: Iterable[Step], blobs: Mapping[str, Tensor], mode: Mode | None
     """`blobs`, together with all that the steps write. None of them may be a host step."""
     mode, blobs = mode or Mode(), dict(blobs)
     for step in steps:
-        if step.host and mode.skip_effects and not step.outputs:
-            continue
         if step.host:
             raise ArgumentError(f"{step}: this operator runs in Python, so it cannot be part of a compiled block.")
         for name in step.inputs:
@@ -148,6 +146,8 @@ def _derive(op: Context, derivation: Derivation, given: list[Tensor]) -> list[Te
     inputs = [g.identity(x) if place in derivation.wanted else x for place, x in enumerate(given[: derivation.inputs])]
     results = op.forward(inputs)
     outputs = [results[place] for place in derivation.seeded]
+    if unset := [op.outputs[place] for place in derivation.seeded if results[place] is None]:
+        raise g.NoGradientError(f"it may leave {unset[0]!r} as it was, so it must list that blob as an input too")
     seeds = [
         _fitted(seed, output, op.outputs[place])
         for seed, output, place in zip(given[derivation.inputs :], outputs, derivation.seeded, strict=True)

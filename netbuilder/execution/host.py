@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import NetBuilderError, ShapeError
+from netbuilder.errors import ArgumentError, NetBuilderError, ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.expansion import Context, Mode
-from netbuilder.execution.steps import Step
-from netbuilder.execution.store import Store
+from netbuilder.execution.nested import NestedNet, PullBack
+from netbuilder.execution.steps import HIDDEN, Step
 from netbuilder.ops import registry
 from netbuilder.ops.derived import Derivation
 
@@ -27,7 +27,9 @@ class HostStep(Context):
         super().__init__(step, Mode(runner.training, padded=runner.padded))
         self.runner, self.blobs = runner, runner.store
         self.state: dict[str, Any] = {}
-        self._nested: dict[int, tuple[Any, Runner]] = {}
+        self._nested: dict[int, tuple[Any, NestedNet]] = {}
+        self._runs = 0
+        self._remembers = step.remembers and bool(step.nested) and runner.training and step.derivation is None
         # What a user's own function raises is theirs to catch, so it passes unchanged.
         is_ours = step.schema is registry.find(step.schema.name) and step.schema.name != "Python"
         self._faults = reporting.BODY_FAULTS if is_ours else ()
@@ -46,7 +48,9 @@ class HostStep(Context):
         return np.random.default_rng(int(self.value(self.key)) % 2**64)
 
     def execute(self) -> None:
-        step, store = self.step, self.blobs
+        step, store, self._runs = self.step, self.blobs, 0
+        if self._remembers:
+            store[self._record] = []
         inputs = [self._read(name) for name in step.inputs]
         try:
             results = self.forward(inputs) if step.derivation is None else self._backward(step.derivation, inputs)
@@ -84,15 +88,24 @@ class HostStep(Context):
             results.append(gradient.astype(like.dtype, copy=False) if like.dtype.kind == "f" else gradient)
         return results
 
+    @property
+    def _record(self) -> str:
+        """The hidden blob that takes the nested runs of a forward step to its gradient step."""
+        return f"{HIDDEN}runs {self.step.stream}"
+
+    @property
+    def pullbacks(self) -> list[PullBack]:
+        if self.step.stream is None or self._record not in self.blobs:
+            raise ArgumentError("it needs the nested runs of its forward operator. Run both in one net")
+        return self.blobs[self._record]
+
     def run(self, net: Any, blobs: Mapping[str, Any]) -> dict[str, Any]:
         if id(net) not in self._nested:
             if id(net) not in self.step.nested:
                 self._nested = {key: pair for key, pair in self._nested.items() if key in self.step.nested}
-            store = Store(folder=self.folder, owner=self.blobs.owner)
-            self._nested[id(net)] = net, self.runner.nested(self.steps_of(net), store, int(self.value(self.key)))
-        runner = self._nested[id(net)][1]
-        for name in runner.inputs:
-            runner.store[name] = blobs.get(name)
-        runner.run()
-        written = {name: runner.store[name] for name in runner.outputs if name in runner.store}
-        return {**blobs, **{name: x.copy() if isinstance(x, np.ndarray) else x for name, x in written.items()}}
+            self._nested[id(net)] = net, NestedNet(self.steps_of(net), self.runner, self._remembers)
+        self._runs += 1
+        after, pull_back = self._nested[id(net)][1].run(blobs, int(self.value(self.key)), self._runs)
+        if pull_back is not None:
+            self.pullbacks.append(pull_back)
+        return after

@@ -126,9 +126,9 @@ class Runner:
         in_plan = self._own_clock and self._is_one_segment and self.clock.step in read
         return {self.clock.step: self._scalar(self.clock.step) + 1} if in_plan else {}
 
-    def nested(self, steps: Sequence[Step], store: Store, seed: int) -> Runner:
-        """A runner for a net that one of our host steps runs."""
-        return Runner(steps, store, training=self.training, seed=seed, threads=self.threads)
+    def nested(self, steps: Sequence[Step], store: Store, seed: str, step: str) -> Runner:
+        """A runner for a net that one of our host steps runs, whose clock is the blobs `seed` and `step`."""
+        return type(self)(steps, store, training=self.training, threads=self.threads, clock=Clock(seed, step))
 
     def run(self, steps: int = 1) -> None:
         """Run the whole list `steps` times."""

@@ -12,7 +12,7 @@ from typing import Any
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, NetBuilderError
 from netbuilder.execution.reporting import blame
-from netbuilder.execution.steps import HIDDEN, Step, aliases
+from netbuilder.execution.steps import HIDDEN, Step, aliases, free_inputs, is_hidden
 from netbuilder.ops import derived, registry
 from netbuilder.proto import caffe2_pb2
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
@@ -71,6 +71,15 @@ def _nets_among(arguments: Mapping[str, Any]) -> list[NetDef]:
     return [net for items in lists if items and isinstance(items[0], NetDef) for net in items]
 
 
+def _with_nested_blobs(
+    inputs: Sequence[str], outputs: Sequence[str], nets: Sequence[Sequence[Step]]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The nets of a hand-written If or While share all blobs with the net around them, listed or not."""
+    reads = dict.fromkeys(name for steps in nets for name in free_inputs(steps) if name not in inputs)
+    writes = dict.fromkeys(x for steps in nets for step in steps for x in step.outputs if x not in outputs)
+    return (*inputs, *reads), (*outputs, *(name for name in writes if not is_hidden(name)))
+
+
 class _Linker:
     def __init__(self, earlier: Mapping[Signature, Sequence[str]]) -> None:
         self.earlier = earlier
@@ -88,7 +97,7 @@ class _Linker:
             step = self._gradient(op, arguments, depth)
         else:
             step = self._forward(op, op.type, (tuple(op.input), tuple(op.output)), arguments, depth)
-            self.places[op.type, step.inputs, step.outputs].append(len(self.steps))
+            self.places[op.type, tuple(op.input), tuple(op.output)].append(len(self.steps))
             self.occurrences[step.outputs] += 1
         self.last_write.update(dict.fromkeys(step.outputs, len(self.steps)))
         self.steps.append(step)
@@ -105,6 +114,8 @@ class _Linker:
         if _nets_among(arguments):
             arguments = copy.deepcopy(arguments)
         nested = {id(net): snapshot(net.op, depth=depth + 1) for net in _nets_among(arguments)}
+        if type in ("If", "While") and not arguments.get("own_scope"):
+            inputs, outputs = names = _with_nested_blobs(inputs, outputs, list(nested.values()))
         return Step(
             type,
             inputs,
@@ -128,9 +139,9 @@ class _Linker:
         signature = (op.type.removesuffix(derived.SUFFIX), inputs, outputs)
         if len(places := self.places.get(signature, [])) > derivation.later_twins:
             place = places[-1 - derivation.later_twins]
-            forward = self.steps[place]
+            forward = self.steps[place] = dataclasses.replace(self.steps[place], remembers=self.steps[place].host)
             sources = [self._value_at(place, name) for name in inputs]
-            sources += [self._value_at(place + 1, name) for name in outputs if forward.schema.host]
+            sources += [self._value_at(place + 1, name) for name in outputs if forward.host]
         else:
             forward = self._forward(op, signature[0], (inputs, outputs), arguments, depth)
             if signature not in self.earlier:
@@ -140,14 +151,15 @@ class _Linker:
                         "operator that works in place another output name"
                     )
                 forward = dataclasses.replace(forward, stream=None)
-            sources = [*self.earlier.get(signature, inputs), *(outputs if forward.schema.host else ())]
+            sources = [*self.earlier.get(signature, inputs), *(outputs if forward.host else ())]
+        if unlisted := forward.inputs[count:]:
+            raise ArgumentError(f"its nested net reads {unlisted[0]!r}. List that blob as an input, for its gradient")
         return dataclasses.replace(
             forward,
             type=op.type,
             inputs=(*sources, *blobs[count + derivation.outputs :]),
             outputs=tuple(op.output),
             role=Role.BACKWARD,
-            host=forward.schema.host,
             derivation=derivation,
         )
 

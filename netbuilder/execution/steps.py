@@ -50,6 +50,8 @@ class Step:
     derivation: Derivation | None = None
     nested: dict[int, list[Step]] = field(default_factory=dict)
     """The snapshots of the nets among the arguments, by their `id`."""
+    remembers: bool = False
+    """Whether a gradient step will go back through the nets that this one runs on the host."""
 
     def __str__(self) -> str:
         inputs, outputs = self.recorded

@@ -3,6 +3,7 @@
 from netbuilder.ops import (  # noqa: F401
     activations,
     arithmetic,
+    control,
     convolution,
     derived,
     diagnostics,
@@ -24,6 +25,7 @@ from netbuilder.ops import (  # noqa: F401
     python,
     quantized,
     ranking,
+    recurrent,
     reductions,
     segments,
     sequences,

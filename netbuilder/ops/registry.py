@@ -98,14 +98,21 @@ class OpContext(Protocol):
     def value(self, tensor: Tensor) -> np.ndarray:
         """The array behind an input that decides a shape. Plans are then cached by that value."""
 
-    def expand(self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0) -> dict[str, Tensor]:
+    def expand(
+        self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0, certain: bool = True
+    ) -> dict[str, Tensor]:
         """Expand a nested net on `blobs`, and return them together with all that it wrote.
 
         `iteration` enters the random keys of the nested operators, so that each turn of a loop draws anew.
+        A net that is not `certain` to run may not ask for the `value` of a tensor, since that could fail a check.
         """
 
     def run(self, net: Any, blobs: Mapping[str, Any]) -> dict[str, Any]:
         """On the host: run a nested net on arrays, and return them together with all that it wrote."""
+
+    @property
+    def pullbacks(self) -> Sequence[Callable[[Mapping[str, Any]], dict[str, Any]]]:
+        """In a host gradient: for each `run` of the forward operator, a map from gradients after it to those before."""
 
 
 @dataclass(eq=False)
@@ -207,6 +214,8 @@ class OperatorSchema:
 
 
 _SCHEMAS: dict[str, OperatorSchema] = {}
+NAMES = _SCHEMAS.keys()
+"""A live view of the registered names."""
 
 
 def operator(
