@@ -23,6 +23,7 @@ from benchmarks.layers import (
     uniform,
     walk,
 )
+from benchmarks.sequence_layers import Embedding, LayerNorm, Lstm, TokenLogits, TransformerBlock
 
 MOMENTUM = 0.9
 ADAGRAD_EPSILON = 1e-4
@@ -149,8 +150,35 @@ def recsys(units: int = 128, table_rows: int = 100_000) -> Workload:
     return Workload(inputs, layers, "adagrad", rate=1e-2, batch=256, steps=32)
 
 
+def _tokens(length: int, count: int) -> dict[str, Input]:
+    return dict.fromkeys(("data", "label"), Input((length,), range(count)))
+
+
+def lstm(units: int = 128, depth: int = 2) -> Workload:
+    """The model of examples/char_lstm.py."""
+    length, alphabet, width = 32, 128, 64
+    layers = [
+        Embedding("embedding", alphabet, width),
+        Lstm("lstm", width, units, depth, length),
+        TokenLogits("logits", units, alphabet, length),
+    ]
+    return Workload(_tokens(length, alphabet), layers, "adam", rate=3e-3, batch=32, steps=8)
+
+
+def transformer(units: int = 128, depth: int = 2) -> Workload:
+    """The model of examples/transformer.py."""
+    length, tokens, heads = 64, 64, 4 if units % 4 == 0 else 1
+    layers = [
+        Embedding("embedding", tokens, units, positions=length),
+        *(TransformerBlock(f"block{number}", units, heads, length) for number in range(depth)),
+        LayerNorm("norm", units),
+        TokenLogits("logits", units, tokens, length),
+    ]
+    return Workload(_tokens(length, tokens), layers, "adam", rate=1e-3, batch=16, steps=8)
+
+
 WORKLOADS: dict[str, Callable[..., Workload]] = {
-    build.__name__: build for build in (tiny, mlp, wide, lenet, resnet, recsys)
+    build.__name__: build for build in (tiny, mlp, wide, lenet, resnet, recsys, lstm, transformer)
 }
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from benchmarks import layers
-from benchmarks.engines import Engine, Interpreter
+from benchmarks import layers, sequence_layers
+from benchmarks.engines import Engine, Interpreter, UnsupportedError
 from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, Workload
 
 # The real values are fed afterwards, so the cheapest fill will do.
@@ -21,7 +21,8 @@ class Recorder(Interpreter):
         self.brew = import_module(f"{package}.brew")
         self.model = import_module(f"{package}.model_helper").ModelHelper("benchmark")
         self.logits = self.apply(workload.layers, "data")
-        _, self.loss = self.model.net.SoftmaxWithLoss([self.logits, "label"], ["softmax", "loss"])
+        label = self.model.net.FlattenToVec("label", "labels") if workload.inputs["label"].shape else "label"
+        _, self.loss = self.model.net.SoftmaxWithLoss([self.logits, label], ["softmax", "loss"])
         self.model.AddGradientOperators([self.loss])
         self._add_updates(workload, merge_ids)
 
@@ -67,6 +68,33 @@ class Recorder(Interpreter):
             table = self.model.create_param(f"{layer.name}{index}", [layer.rows, layer.width], zeros)
             sums.append(self.model.net.SparseLengthsSum([table, f"ids{index}", "lengths"], f"bag{index}"))
         return self.brew.concat(self.model, sums, layer.name)
+
+    def embedding(self, layer: sequence_layers.Embedding, x: Any) -> Any:
+        model, zeros = self.model, import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
+        table = model.create_param(f"{layer.name}_w", [layer.tokens, layer.width], zeros)
+        rows = model.net.Gather([table, x], layer.name, dense_gradient=True)  # So that Adam's formula is PyTorch's.
+        if not layer.positions:
+            return rows
+        return model.net.Add([rows, model.create_param("positions", [layer.positions, layer.width], zeros)])
+
+    def lstm(self, layer: sequence_layers.Lstm, x: Any) -> Any:
+        net, add_lstm = self.model.net, import_module(f"{self.package}.rnn_cell").LSTM
+        states = [net.ConstantFill([], "zeros", shape=[layer.units], value=0.0)] * (2 * layer.depth)
+        steps, widths = net.Transpose(x, axes=[1, 0, 2]), [layer.units] * layer.depth
+        hidden = add_lstm(self.model, steps, None, states, layer.inputs, widths, scope=layer.name)[0]
+        return net.Transpose(hidden, axes=[1, 0, 2])
+
+    def token_logits(self, layer: sequence_layers.TokenLogits, x: Any) -> Any:
+        rows, _ = self.model.net.Reshape(x, 2, shape=[-1, layer.inputs])
+        return self.brew.fc(self.model, rows, layer.name, layer.inputs, layer.units, weight_init=_ZEROS)
+
+    def layer_norm(self, layer: sequence_layers.LayerNorm, x: Any) -> Any:
+        return self.brew.layer_norm(self.model, x, layer.name, layer.units, axis=2)[0]
+
+    def transformer_block(self, layer: sequence_layers.TransformerBlock, x: Any) -> Any:
+        if self.package != "netbuilder":
+            raise UnsupportedError("the block is that of netbuilder's example")
+        return import_module("examples.transformer").add_block(self.model, x, layer.name, layer.units, layer.heads)
 
 
 def _with_flat_ids(arrays: layers.Arrays) -> layers.Arrays:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks import layers
+from benchmarks import layers, sequence_layers
 from benchmarks.engines import Engine, Interpreter, UnsupportedError
 from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, Workload
 
@@ -25,12 +26,28 @@ class Net(Interpreter):
         self.params = {name: _tensor(value).requires_grad_() for name, value in workload.parameters().items()}
         norms = [layer for layer in layers.walk(self.layers) if isinstance(layer, layers.BatchNorm)]
         self.statistics = {layer.name: (torch.zeros(layer.channels), torch.ones(layer.channels)) for layer in norms}
+        stacks = [layer for layer in self.layers if isinstance(layer, sequence_layers.Lstm)]
+        self.recurrent = {layer.name: self._adopt(layer) for layer in stacks}
+
+    def _adopt(self, layer: sequence_layers.Lstm) -> torch.nn.LSTM:
+        """A module that takes over the layer's parameters. Its last two gates are in the other order."""
+        module = torch.nn.LSTM(layer.inputs, layer.units, layer.depth, batch_first=True)
+        for number, names in enumerate(layer.projections()):
+            for side, name in (("ih", names[0]), ("hh", names[1])):
+                for kind, suffix in (("weight", "_w"), ("bias", "_b")):
+                    gates, own = (
+                        self.params[name + suffix].detach().chunk(4),
+                        getattr(module, f"{kind}_{side}_l{number}"),
+                    )
+                    own.data.copy_(torch.cat([gates[place] for place in (0, 1, 3, 2)]))
+                    self.params[name + suffix] = own
+        return module
 
     def logits(self, batch: dict[str, Tensor]) -> Tensor:
         return self.apply(self.layers, batch.get("data", batch))
 
     def loss(self, batch: dict[str, Tensor]) -> Tensor:
-        return functional.cross_entropy(self.logits(batch), batch["label"])
+        return functional.cross_entropy(self.logits(batch), batch["label"].flatten())
 
     def dense(self, layer: layers.Dense, x: Tensor) -> Tensor:
         rows = x if x.ndim == 2 else x.flatten(1)
@@ -66,6 +83,32 @@ class Net(Interpreter):
         ]
         return torch.cat(sums, 1)
 
+    def embedding(self, layer: sequence_layers.Embedding, x: Tensor) -> Tensor:
+        rows = functional.embedding(x, self.params[f"{layer.name}_w"])
+        return rows.add_(self.params["positions"]) if layer.positions else rows
+
+    def lstm(self, layer: sequence_layers.Lstm, x: Tensor) -> Tensor:
+        return self.recurrent[layer.name](x)[0]
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return functional.linear(x, self.params[f"{name}_w"], self.params[f"{name}_b"])
+
+    def token_logits(self, layer: sequence_layers.TokenLogits, x: Tensor) -> Tensor:
+        return self._linear(layer.name, x.flatten(0, 1))
+
+    def layer_norm(self, layer: sequence_layers.LayerNorm, x: Tensor) -> Tensor:
+        scale, bias = self.params[f"{layer.name}_scale"], self.params[f"{layer.name}_bias"]
+        return functional.layer_norm(x, (layer.units,), scale, bias, sequence_layers.NORM_EPSILON)
+
+    def transformer_block(self, layer: sequence_layers.TransformerBlock, x: Tensor) -> Tensor:
+        first, second = layer.children()
+        mixed = self._linear(f"{layer.name}_qkv", self.layer_norm(first, x))
+        queries, keys, values = (part.unflatten(2, (layer.heads, -1)).transpose(1, 2) for part in mixed.chunk(3, 2))
+        attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        x = x + self._linear(f"{layer.name}_out", attended.transpose(1, 2).flatten(2))
+        hidden = functional.gelu(self._linear(f"{layer.name}_up", self.layer_norm(second, x)))
+        return x + self._linear(f"{layer.name}_down", hidden)
+
 
 def _optimizer(workload: Workload, params: list[Tensor]) -> torch.optim.Optimizer:
     if workload.optimizer == "momentum":
@@ -91,6 +134,7 @@ class Eager(Engine):
         self.net = Net(workload)
         self.loss: Any = self.net.loss
         self.optimizer = _optimizer(workload, list(self.net.params.values()))
+        self.steps = 0
         arrays = workload.data()
         data = {name: _tensor(array.astype(np.int64) if name == "label" else array) for name, array in arrays.items()}
         self.batches = workload.batches(data)
@@ -111,6 +155,9 @@ class Eager(Engine):
         self.optimizer.zero_grad()
         loss = self.loss(batch)
         loss.backward()
+        self.steps += 1
+        if self.workload.optimizer == "adam":  # Caffe2 adds epsilon before the bias correction, PyTorch after it
+            self.optimizer.param_groups[0]["eps"] = 1e-8 / math.sqrt(1 - 0.999 ** (self.steps + 1))
         self.optimizer.step()
         return loss
 
@@ -121,5 +168,7 @@ class Compiled(Eager):
     def __init__(self, workload: Workload, threads: int) -> None:
         if workload.is_sparse:
             raise UnsupportedError("compiles no sparse gradient")
+        if any(isinstance(layer, sequence_layers.Lstm) for layer in workload.layers):
+            raise UnsupportedError("does not compile nn.LSTM")
         super().__init__(workload, threads)
         self.loss = torch.compile(self.net.loss, fullgraph=True, dynamic=False)

@@ -1,0 +1,30 @@
+"""The examples of well-known architectures run from their command line, and learn."""
+
+import numpy as np
+
+from examples import char_lstm, gan, recommender, resnet, transformer
+
+
+def test_the_lstm_learns_to_spell(capsys):
+    history = char_lstm.main(["--epochs", "2", "--units", "48"])
+    assert history["loss"][-1] < 0.6  # Knowing only how common each character is gives 2.6.
+    assert " plus " in capsys.readouterr().out[char_lstm.LENGTH :]
+
+
+def test_the_transformer_learns_to_repeat():
+    assert transformer.main(["--epochs", "4", "--units", "32", "--length", "8"]) > 0.9
+
+
+def test_the_resnet_tells_directions():
+    assert resnet.main(["--channels", "8", "--side", "12"])["val_accuracy"][-1] > 0.7
+
+
+def test_the_recommender_finds_the_tastes():
+    assert recommender.main([])["val_accuracy"][-1] > 0.85  # Without user and item together, 0.6 is the most.
+
+
+def test_the_gan_covers_the_ring():
+    points = gan.main([])
+    assert np.abs(np.linalg.norm(points, axis=1) - gan.RADIUS).mean() < 0.3
+    sectors, _ = np.histogram(np.arctan2(*points.T), 8, (-np.pi, np.pi))
+    assert sectors.min() > len(points) / 40
