@@ -12,7 +12,7 @@ from netbuilder.kernels.chain import Access, Chain, read, write
 from netbuilder.kernels.functions import Accumulator, apply
 from netbuilder.kernels.values import I32, I64, U8, U32, U64, Pointer, Value
 
-_AHEAD = 12  # Rows prefetched: about as many misses as a core keeps in flight.
+_AHEAD = 24  # Rows prefetched: about as many misses as the second-level cache keeps in flight.
 _PREFETCHED_BYTES = 512  # The hardware follows on along a longer row.
 _SORTED_AT_ONCE = 512
 
@@ -27,7 +27,7 @@ def _inside(index: Value, count: Value) -> Value:
 
 def _prefetch_row(k: Builder, row: Pointer, columns: Value) -> None:
     with k.loop(0, (columns * row.dtype.itemsize).min(_PREFETCHED_BYTES), 64) as offset:
-        (row.of(U8) + offset).prefetch()
+        (row.of(U8) + offset).prefetch(level=2)
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,12 @@ class GatherRows(Kernel):
         columns, row_stride = k.integers("columns row_stride")
         stride = k.integer("column_stride") if self.access is Access.STRIDED else None
         target = Variable(k.pointer("out", self.dtype) + k.begin * k.integer("row_size"))
+        fetched = Variable(k.begin)
         with k.loop(k.begin, k.end) as position:
-            if self.access is Access.VECTOR:
-                _prefetch_row(k, table + _index(indices, (position + 4).min(k.end - 1)) * row_stride, columns)
+            if self.access is not Access.STRIDED:
+                with k.repeat(lambda: fetched.get() < (position + _AHEAD).min(k.end)):
+                    _prefetch_row(k, table + _index(indices, fetched.get()) * row_stride, columns)
+                    fetched.set(fetched.get() + 1)
             index = _index(indices, position)
             inside, row = _inside(index, k.integer("rows")), table + index * row_stride
             with contextlib.ExitStack() as loops:
