@@ -18,7 +18,7 @@ from netbuilder.runtime.tape import Call
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
 _COLUMNS_PER_SUM = 4096
 _ROWS_PER_SUM = 256
-_BYTES_PER_CYCLE = 12  # From the second-level cache, or from another core's.
+BYTES_PER_CYCLE = 12  # From the second-level cache, or from another core's.
 _CYCLES = {"divide": 10, "sqrt": 15, "sigmoid": 25, "draw": 10, **dict.fromkeys(LIBM, 20)}  # For a vector.
 
 
@@ -128,7 +128,7 @@ def emit_loop(program: Program, loop: Loop) -> None:
     lanes = program.target.lanes()
     kept, reduced = ([axis for axis in outer if axis.is_reduced == flag] for flag in (False, True))
     cycles = math.prod(axis.size for axis in outer) * (2 + -(-inner.size // lanes) * loop.cycles_per_vector())
-    cycles += loop.traffic() / _BYTES_PER_CYCLE
+    cycles += loop.traffic() / BYTES_PER_CYCLE
     if any(abs(stride) > 1 for stride in inner.strides):
         cycles += math.prod(loop.shape)
     limits = {"all_rows": 0, "row_step": 0, "all_columns": inner.size, "column_step": 0}

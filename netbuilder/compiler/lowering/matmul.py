@@ -16,6 +16,7 @@ from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Call
 
 _BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
+_BLOCK_COLUMNS = 256
 _DEEPEST_BLOCK = 1024
 _ROWS_THAT_REPAY_PACKING = 24
 _FAR_STRIDE = 512  # Rows this many bytes apart crowd into a few sets of the cache, and defeat its prefetcher.
@@ -76,7 +77,7 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     if packs_once and m >= 8 * shares and 2 * b.size * itemsize <= second_level_cache_bytes():
         column_parts = 1
     block_columns = _even_block(
-        n, min(fitting_columns, n if n <= 8 * widest else 4 * widest), lanes, math.gcd(shares, column_parts)
+        n, min(fitting_columns, n if n <= 2 * _BLOCK_COLUMNS else _BLOCK_COLUMNS), lanes, math.gcd(shares, column_parts)
     )
     panel = _even_block(block_columns, widest, lanes)
     block_columns = _up(block_columns, panel) if packs_once else block_columns
