@@ -23,8 +23,11 @@ from netbuilder.core.operators import (
     user_location,
 )
 from netbuilder.core.plan import ExecutionStep, Plan, execution_step, scoped_execution_step, to_execution_step
+from netbuilder.ops import registry
 from netbuilder.proto.caffe2_pb2 import Role
 from netbuilder.scope import DeviceScope, NameScope
+
+_REGISTERED_OPERATORS = registry.NAMES  # Scripts and tests look here to see whether an operator exists.
 
 __all__ = [
     "IR",
@@ -63,3 +66,12 @@ __all__ = [
     "to_execution_step",
     "user_location",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`core.C` is `workspace.C`, which is built on this package and so cannot be imported with it."""
+    if name != "C":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from netbuilder import workspace
+
+    return workspace.C

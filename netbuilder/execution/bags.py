@@ -44,6 +44,13 @@ def _trace(steps: Sequence[Step], fed: set[str]) -> tuple[dict[str, str], list[l
     return source, groups
 
 
+def _can_be_padded(array: np.ndarray) -> bool:
+    """Not if the ids end in a -1 of the user's, which would pass for padding."""
+    if array.ndim and array.dtype.kind == "i":
+        return not (array.size and array.flat[-1] == -1)
+    return array.ndim > 0 and array.dtype.kind == "f"
+
+
 class BagPadding:
     """Copies the fed ids of one net into padded blobs, and shows its padded results cut to their true length."""
 
@@ -74,7 +81,7 @@ class BagPadding:
             return runner
         self.version, self.exact = memory.version, self.exact or runner
         arrays = {name: memory.get(name) for name in self.fed}
-        counts = {name: len(x) for name, x in arrays.items() if x is not None and x.ndim and x.dtype.kind in "if"}
+        counts = {name: len(x) for name, x in arrays.items() if x is not None and _can_be_padded(x)}
         # Bad input takes the exact path, whose errors speak of the true shapes.
         is_sound = len(counts) == len(arrays) and all(len({counts[name] for name in g}) == 1 for g in self.groups)
         if is_sound and len(self.seen) <= _PATIENCE:

@@ -82,7 +82,7 @@ def _tags_by_use(net: NetDef) -> dict[str, Tags]:
 
 
 def _likely_inputs(net: NetDef, read: list[str], values: Mapping[str, Any], params: Mapping[str, Tags]) -> list[str]:
-    """Exporters fill each input with zeros, of one element or of a sample's shape, so that Caffe2 can create the net."""
+    """Exporters fill each input with zeros, of one element or of a sample's shape, or Caffe2 would refuse the net."""
 
     def is_dummy(name: str) -> bool:
         stands_out = np.shape(values[name]) == (1, 1) or name in net.external_input[:1]

@@ -52,7 +52,7 @@ from netbuilder.workspace.inference import InferShapesAndTypes
 from netbuilder.workspace.predictor import Predictor
 from netbuilder.workspace.space import Workspace
 
-has_gpu_support = has_cuda_support = has_hip_support = False
+has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = is_asan = False
 GpuDeviceType = caffe2_pb2.CUDA
 
 

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+from netbuilder import core, execution
+from netbuilder import graph as g
+from netbuilder.errors import DataError
+from netbuilder.execution import segment
+
+pytestmark = pytest.mark.usefixtures("reference_engine")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The results of each plan that is compiled."""
+    calls, original = [], segment.compile_plan
+    monkeypatch.setattr(
+        segment, "compile_plan", lambda results, *rest: calls.append(results) or original(results, *rest)
+    )
+    return calls
+
+
+def runner_of(net, options=None, **blobs):
+    store = execution.Store()
+    store.update(blobs)
+    return execution.Runner(execution.snapshot(net.Proto().op), store, **(options or {})), store
+
+
+def test_plans_are_cached_by_shape_and_bounded(compiled):
+    net = core.Net("n")
+    net.Relu("x", "y")
+    runner, store = runner_of(net)
+    for rows in [1, 2, 1, 2, *range(3, 3 + segment.MAX_PLANS), 1]:
+        store["x"] = np.ones(rows, "f")
+        runner.run()
+        assert store["y"].shape == (rows,)
+    assert len(compiled) == 2 + segment.MAX_PLANS + 1
+
+
+def test_plans_are_cached_by_the_values_that_decide_shapes(compiled):
+    net = core.Net("n")
+    net.Reshape(["x", "shape"], ["y", "old"])
+    runner, store = runner_of(net, x=np.ones(6, "f"))
+    for shape in [(2, 3), (3, 2), (2, 3)]:
+        store["shape"] = np.array(shape)
+        runner.run()
+        assert store["y"].shape == shape
+    assert len(compiled) == 2
+    assert runner.plan() is None
+
+
+def test_fills_compile_nothing_and_follow_their_seed(compiled):
+    net = core.Net("init")
+    net.ConstantFill(net.GaussianFill([], "a", shape=[50]), "zeros")
+    net.GaussianFill([], "b", shape=[50])
+    first, again, other = (execution.initial_values(net.Proto().op, seed) for seed in (1, 1, 2))
+    assert set(first) == {"a", "b", "zeros"}
+    np.testing.assert_array_equal(first["a"], again["a"])
+    assert not np.array_equal(first["a"], other["a"])
+    assert not np.array_equal(first["a"], first["b"])
+    assert not compiled
+
+
+def test_kept_blobs_are_written_only_when_the_whole_run_succeeds():
+    seen = []
+    steps = [
+        execution.inline(lambda w: (w + 1, w * 2), ["w"], ["w", "scratch"]),
+        execution.inline(lambda w: seen.append(float(w)), ["w"], [], host=True),
+        execution.inline(lambda w: g.check(w, w < 2, "too large"), ["w"], ["checked"]),
+    ]
+    store = execution.Store()
+    store["w"] = np.float32(0)
+    runner = execution.Runner(steps, store, keep=["w", "checked"])
+    runner.run()
+    with pytest.raises(DataError, match="too large"):
+        runner.run()
+    assert (seen, store["w"], sorted(store)) == ([1, 2], 1, ["checked", "w"])
+    runner.close()
+    assert len(store.memory) == 2
+
+
+def test_running_state_is_not_written_while_training_is_off():
+    net = core.Net("n")
+    net.SpatialBN(["x", "s", "b", "mean", "var"], ["y", "mean", "var", "sm", "sv"], is_test=0)
+    blobs = {
+        "x": np.arange(4, dtype="f").reshape(4, 1, 1, 1),
+        **dict.fromkeys(["s", "b", "mean", "var"], np.ones(1, "f")),
+    }
+    for training in (False, True):
+        runner, store = runner_of(net, {"training": training}, **blobs)
+        runner.run()
+        assert (store["mean"] != 1) == training
+
+
+def test_pruning_follows_versions():
+    net = core.Net("n")
+    net.Relu("unused", "h")
+    net.Relu("x", "h").Tanh([], "h").Exp([], "loss").Print([], [])
+    steps = execution.snapshot(net.Proto().op)
+    assert [step.type for step in execution.prune(steps, ["h"], effects=False)] == ["Relu", "Tanh"]
+    assert execution.free_inputs(execution.prune(steps, ["h"])) == ["x"]
+    assert execution.prune(steps, ["h"])[-1].type == "Print"
