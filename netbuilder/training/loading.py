@@ -2,18 +2,58 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from netbuilder.errors import CheckpointError
+from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderWarning
+from netbuilder.ops.registry import UnknownOperatorError
+from netbuilder.proto import arguments_of
+from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training import checkpoint
 from netbuilder.training.archive import Archive, PathLike, read_archive
 from netbuilder.training.trainer import Trainer
 
+_FILE_OPERATORS = {"Save", "Load", "Checkpoint", "Snapshot", "DBExists", "CreateDB"}
+
 
 def _read_checkpoint(archive: Archive, path: str, threads: int | None) -> Trainer:
-    return Trainer._from_contents(checkpoint.Contents.from_archive(archive, path), threads)
+    contents = checkpoint.Contents.from_archive(archive, path)
+    recipe = contents.recipe
+    contents.recipe = dataclasses.replace(
+        recipe,
+        operators=without_file_access(recipe.operators, path),
+        evaluation=without_file_access(recipe.evaluation, path),
+    )
+    try:
+        return Trainer._from_contents(contents, threads)
+    except (ArgumentError, UnknownOperatorError) as error:
+        raise CheckpointError(
+            f"The net in {path!r} cannot run here: {error} If the operator is your own, import it before loading."
+        ) from error
+
+
+def without_file_access(operators: Iterable[OperatorDef], path: str) -> list[OperatorDef]:
+    """A net from a file must not reach other files: whoever wrote it chose their names."""
+    kept = []
+    for op in operators:
+        if _reaches_files(op):
+            message = f"The net in {path!r} has a {op.type} operator that reads or writes files. It is left out."
+            warnings.warn(message, NetBuilderWarning, stacklevel=4)
+        else:
+            kept.append(op)
+    return kept
+
+
+def _reaches_files(op: OperatorDef) -> bool:
+    nets = [net for arg in op.arg for net in (*arg.nets, *([arg.n] if arg.HasField("n") else []))]
+    return (
+        op.type.removesuffix("Gradient") in _FILE_OPERATORS
+        or (any(arg.name == "to_file" for arg in op.arg) and bool(arguments_of(op)["to_file"]))
+        or any(_reaches_files(inner) for net in nets for inner in net.op)
+    )
 
 
 READERS: dict[str, Callable[[Archive, str, int | None], Any]] = {checkpoint.KIND: _read_checkpoint}

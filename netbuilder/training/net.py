@@ -35,6 +35,9 @@ class TrainedNet:
         loss: The blob that `evaluate` reports as "loss".
     """
 
+    outputs: Any
+    """What `predict` returns when it is not told: a name, a list of names, or None."""
+
     def __init__(
         self,
         operators: Iterable[OperatorDef],
@@ -64,7 +67,7 @@ class TrainedNet:
         self._splits: dict[Task, bool] = {}
         self._last_predictions: dict[Any, Call] = {}
         self._metrics: tuple[str, ...] = ()
-        self.outputs: Any = None
+        self.outputs = None
         self.metadata: dict[str, Any] = {}
         """Anything that JSON can hold, such as a vocabulary. It is saved with the net."""
         self.input_types: dict[str, tuple[tuple[int, ...], np.dtype]] = {}

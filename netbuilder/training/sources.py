@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import DataError, NetBuilderError, NetBuilderWarning, ShapeError
-from netbuilder.runtime.limits import reserve
 from netbuilder.training.data import Columns, Dataset
 from netbuilder.training.divergence import Snapshot
 from netbuilder.training.state import CURSOR, SEED
@@ -56,7 +55,6 @@ class ArraySource(Source):
         self.identity = ["rows", data.rows, shuffle]
         self.steps_per_epoch = -(-data.rows // batch_size)
         self.batch_shapes = batch_size, [array.size // data.rows for array in data.columns.values()]
-        reserve(16 * data.rows, f"The order of {data.rows:,} rows")
         tables = data.gatherable() if stepper.accumulate == 1 else None
         self.compiled = None if tables is None else CompiledEpoch(stepper, snapshot, data, tables, batch_size)
 

@@ -171,7 +171,7 @@ class StepBuilder:
             for name, (values, indices) in self.recipe.gradients.items()
             if name not in self.trained
         ]
-        rates = []
+        rates: list[str] = []
         for step in self.phases.update:
             if self.untouched.isdisjoint(step.outputs):
                 steps.append(step)

@@ -14,6 +14,7 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.compiler.profiler import Profile
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning
+from netbuilder.runtime.limits import reserve
 from netbuilder.training import objective
 from netbuilder.training import progress as progress_bar
 from netbuilder.training.audit import Auditor
@@ -230,6 +231,7 @@ class Trainer(Resumable):
             raise ArgumentError("fit needs a batch_size to cut arrays into batches.")
         if not row_columns(dataset.columns, task.inputs):
             raise DataError("The loss reads no input with rows, so there is nothing to cut into batches. Use step.")
+        reserve(16 * dataset.rows, f"The order of {dataset.rows:,} rows")
         self._audit(task, dataset, batch_size)
         return ArraySource(stepper, self._snapshot, dataset, batch_size, shuffle)
 

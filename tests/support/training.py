@@ -1,5 +1,10 @@
 """Small nets and data sets for the tests of training."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 from netbuilder import ModelHelper, Trainer, brew
@@ -99,3 +104,9 @@ def interrupt_at(step):
             raise KeyboardInterrupt
 
     return OnStep(interrupt, every_steps=step)
+
+
+def run_python(code, *arguments, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), **variables}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -4,7 +4,6 @@ import copy
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -26,19 +25,12 @@ from tests.support.training import (
     classifier_trainer,
     interrupt_at,
     points,
+    run_python,
 )
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
-ROOT = Path(__file__).parents[2]
 NOISY = {"dropout": 0.25, "batch_norm": True}
-
-
-def run_python(code, *arguments):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    return subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], env=environment, capture_output=True, text=True
-    )
 
 
 def stopped_in_the_second_epoch(trainer, data):
@@ -184,6 +176,15 @@ def test_foreign_newer_missing_and_huge_files_are_refused(tmp_path):
     with pytest.raises(MemoryLimitError, match=r"huge.*4\.0 TiB"):
         netbuilder.load(tmp_path / "huge")
     (tmp_path / "huge").unlink()
+
+
+def test_a_loaded_net_does_not_reach_other_files(tmp_path):
+    model = classifier()
+    model.net.Save(["fc1_w"], [], db=str(tmp_path / "planted"), db_type="minidb", absolute_path=True)
+    Trainer(model, "loss", optimizer=AdamOptimizer()).save(tmp_path / "run")
+    with pytest.warns(netbuilder.NetBuilderWarning, match="Save operator"):
+        netbuilder.load(tmp_path / "run").step(points())
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_arrays_of_any_layout_come_back_as_they_were(tmp_path):
