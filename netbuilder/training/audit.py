@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,9 +98,11 @@ class Auditor:
         self.steps, self.inputs, self.held = steps, inputs, held
         self._checks: dict[Any, list[g.Tensor] | None] = {}
 
-    def audit(self, data: Dataset, batch_size: int) -> None:
+    def audit(self, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
+        """Raise for the first fault. The caller answers for scanning the `unscanned` inputs."""
         for name, array in data.columns.items():
-            scan(self.inputs[name], array)
+            if name not in unscanned:
+                scan(self.inputs[name], array)
         width = sum(math.prod(x.shape[1:]) for name, x in data.columns.items() if self.inputs[name].kind is Kind.INDEX)
         stride = data.rows if data.bags else max(batch_size, _CHECK_ELEMENTS // max(width, 1))
         try:

@@ -7,20 +7,19 @@ compiled epoch checks only the loss, and keeps a `Snapshot` from which guarded s
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
-from netbuilder.compiler import Memory
 from netbuilder.errors import DivergenceError
 from netbuilder.execution.steps import visible
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.indexing import Gather
 from netbuilder.graph.views import Reshape
-from netbuilder.runtime.limits import reserve
+from netbuilder.training.snapshot import greatest_magnitude
 from netbuilder.training.state import CLOCK, SEED, STEPS, is_finite
 
 _LARGEST_SPARSE_STEP = 1e30
@@ -30,7 +29,7 @@ def require_finite(token: g.Tensor, *values: g.Tensor) -> g.Tensor:
     """`token`, provided that all `values` are finite. They do not pass through, so that they stay free to fuse."""
     for value in values:
         if value.dtype.kind == "f" and value.size:
-            token = g.check(token, g.isfinite(abs(value).max()), "not finite")
+            token = g.check(token, g.isfinite(greatest_magnitude(value)), "not finite")
     return token
 
 
@@ -40,7 +39,7 @@ def require_bounded(token: g.Tensor, rate: g.Tensor, values: g.Tensor) -> g.Tens
         values = values.inputs[0]
     if not values.size:
         return token
-    return g.check(token, abs(values).max() * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
+    return g.check(token, greatest_magnitude(values) * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
 
 
 def is_guard(step: object) -> bool:
@@ -110,26 +109,3 @@ def _evaluated(step: ex.Step, values: MutableMapping[str, Any], mode: ex.Mode) -
         return dict(zip(names, g.evaluate([blobs[name] for name in names], values), strict=True))
     except g.CheckError:
         return {}
-
-
-class Snapshot:
-    """A copy of the arrays that steps change. Its buffers last from one `fit` to the next."""
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
-        self._copies: dict[str, np.ndarray] = {}
-
-    def take(self, names: Iterable[str]) -> None:
-        copies = {}
-        for name in names:
-            array, copy = self._memory[name], self._copies.get(name)
-            if copy is None or (copy.shape, copy.dtype, copy.strides) != (array.shape, array.dtype, array.strides):
-                reserve(array.nbytes, f"The snapshot of {name!r}")
-                copy = np.empty_like(array)
-            copy[...] = array
-            copies[name] = copy
-        self._copies = copies
-
-    def restore(self) -> None:
-        for name, copy in self._copies.items():
-            self._memory.put(name, copy)

@@ -14,13 +14,13 @@ from netbuilder.training.archive import PathLike, read_archive, write_archive
 from netbuilder.training.audit import Auditor
 from netbuilder.training.calls import Call, Task
 from netbuilder.training.checkpoint import Contents
-from netbuilder.training.divergence import Snapshot
 from netbuilder.training.fitting import Fit
 from netbuilder.training.history import History
 from netbuilder.training.interrupts import uninterrupted
 from netbuilder.training.net import TrainedNet
 from netbuilder.training.recipe import Recipe
 from netbuilder.training.settings import real_number
+from netbuilder.training.snapshot import Snapshot
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, PENDING_STEPS, RATE_SCALE, SEED, STEPS
 from netbuilder.training.stepping import Stepper
 from netbuilder.training.tasks import Settings, StepBuilder, Variant
@@ -37,7 +37,7 @@ class Resumable(TrainedNet):
         self._open(recipe, values, seed, threads)
         self._settings = settings
         self._state.assign({CURSOR: np.array(0, np.int64), RATE_SCALE: np.array(1.0)})
-        self._snapshot = Snapshot(self._state.memory)
+        self._snapshot = Snapshot(self._state)
         self._frozen: frozenset[str] = frozenset()
         self._builder: StepBuilder | None = None
         self._auditors: dict[Task, Auditor] = {}

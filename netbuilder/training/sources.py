@@ -11,7 +11,7 @@ import numpy as np
 
 from netbuilder.errors import DataError, NetBuilderError, NetBuilderWarning, ShapeError
 from netbuilder.training.data import Columns, Dataset
-from netbuilder.training.divergence import Snapshot
+from netbuilder.training.snapshot import Snapshot
 from netbuilder.training.state import CURSOR, SEED
 from netbuilder.training.stepping import CompiledEpoch, Stepper
 

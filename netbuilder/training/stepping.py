@@ -12,18 +12,22 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.compiler import Plan, profiler
-from netbuilder.errors import ArgumentError, DivergenceError
+from netbuilder.errors import ArgumentError, DataError, DivergenceError
 from netbuilder.training import audit, divergence
 from netbuilder.training.calls import Call, Task, fed_call, rows_step
 from netbuilder.training.data import Columns, Dataset
 from netbuilder.training.gradients import NEW_ROWS
+from netbuilder.training.inputs import Input
 from netbuilder.training.interrupts import uninterrupted
-from netbuilder.training.state import CLOCK, CURSOR, PENDING_STEPS, State, hidden, is_finite
+from netbuilder.training.snapshot import Snapshot, greatest_magnitude
+from netbuilder.training.state import CLOCK, CURSOR, PENDING_STEPS, State, hidden
 from netbuilder.training.tasks import StepBuilder, Variant
 
 _ORDER, _PICKED = hidden("order"), hidden("picked rows")
 _COPIED_BYTES = 1 << 20
 """A smaller array is copied to where the last one was, which is quicker than pointing a plan at it."""
+_QUICKLY_SCANNED_BYTES = 1 << 28
+"""Ctrl-C may have to wait for a scan that was put off."""
 _SNAPSHOT_SHARE = 0.01
 """Of the time, the most that goes into verifying and copying the state within an epoch."""
 
@@ -85,11 +89,12 @@ class CompiledEpoch:
 
     Where it can, it lets updates fuse into the backward pass and checks only the loss. The parameters are then known
     to be finite only after `settle`, which otherwise goes back to a snapshot and finds the last finite ones.
+
+    A scan of large inputs for NaN would cost a short fit a twentieth of its time, so such steps check each batch while
+    it is in the cache. A fault can be undone as long as the first snapshot stands; the scan happens before it goes.
     """
 
-    def __init__(
-        self, stepper: Stepper, snapshot: divergence.Snapshot, data: Dataset, tables: Columns, size: int
-    ) -> None:
+    def __init__(self, stepper: Stepper, snapshot: Snapshot, data: Dataset, tables: Columns, size: int) -> None:
         self.state, self.builder, self.snapshot = stepper.state, stepper.builder, snapshot
         self.data, self.tables, self.batch_size = data, tables, size
         self.guarded = self.task = stepper.first_task
@@ -97,6 +102,12 @@ class CompiledEpoch:
             self.task = self.builder.task(dataclasses.replace(stepper.variant, guarded=False))
         self._changing = [name for name in self.task.keep if not ex.is_hidden(name)]
         self._watched = self.builder.watched(self.task.steps)
+        self._checked = [
+            name
+            for name, table in (tables.items() if self.task is not self.guarded else ())
+            if _COPIED_BYTES < table.nbytes <= _QUICKLY_SCANNED_BYTES and _has_features(data.inputs[name], table)
+        ]
+        self.unscanned = [] if self.state.count(CURSOR) else self._checked
         self._plans: dict[tuple[Task, int], Plan | None] = {}
         self._is_settled, self._snapshot_revision, self._settle_at = True, -1, 0.0
 
@@ -130,6 +141,7 @@ class CompiledEpoch:
         try:
             count = self._run(self.task, most)
         except g.CheckError:
+            self._scan()
             self._replay(state.count(CURSOR) + 1)
             return 0
         self._snapshot_revision = state.revision
@@ -149,6 +161,18 @@ class CompiledEpoch:
             plan.run()
             return profiler.profile(plan, steps)
 
+    def _scan(self) -> None:
+        """Do the scan that was put off, unless steps have checked all rows. A fault undoes those steps."""
+        names, self.unscanned = self.unscanned, []
+        try:
+            for name in names if self.state.count(CURSOR) < self.data.rows else ():
+                audit.scan(self.data.inputs[name], self.data.columns[name])
+        except DataError:
+            with uninterrupted():
+                self.snapshot.restore()
+            self._is_settled = True
+            raise
+
     def _take_snapshot(self) -> None:
         began = time.perf_counter()
         self.snapshot.take(self._changing)
@@ -156,16 +180,15 @@ class CompiledEpoch:
 
     def settle(self) -> None:
         """Make sure that the parameters are finite, or raise with the last ones that were."""
-        if not self._is_settled and not self._is_finite():
+        if not self._is_settled:
+            self._scan()
+        if not self._is_settled and not self.snapshot.are_finite(self._watched):
             self._replay(self.state.count(CURSOR))
         self._is_settled = True
 
-    def _is_finite(self) -> bool:
-        return all(is_finite(self.state.memory[name]) for name in self._watched)
-
     def _replay(self, until: int) -> None:
         """Take guarded steps up to the row `until`. One of them is expected to raise."""
-        if not self._is_finite():
+        if not self.snapshot.are_finite(self._watched):
             with uninterrupted():
                 self.snapshot.restore()
         self._is_settled, self._snapshot_revision = True, -1
@@ -202,7 +225,7 @@ class CompiledEpoch:
     def _runner(self, task: Task, size: int) -> ex.Runner:
         state = self.state
         return state.cached(
-            (task, "epoch", size, *self.data.bags),
+            (task, "epoch", size, tuple(self.data.bags), tuple(self._checked)),
             lambda: ex.Runner(self._steps(task, size), state.store, task.keep, threads=state.threads, clock=CLOCK),
         )
 
@@ -210,15 +233,20 @@ class CompiledEpoch:
         def next_rows(order: g.Tensor, cursor: g.Tensor) -> g.Tensor:
             return g.gather(order, cursor + g.arange(size, np.int64))
 
-        picks = [_picking(task, name, is_bags=name in self.data.bags) for name in self.tables]
+        picks = [_picking(task, name, name in self.data.bags, name in self._checked) for name in self.tables]
         return [rows_step(size), ex.inline(next_rows, [_ORDER, CURSOR], [_PICKED]), *picks, *task.steps]
 
 
-def _picking(task: Task, name: str, is_bags: bool) -> ex.Step:
+def _has_features(blob: Input, table: np.ndarray) -> bool:
+    return blob.finite and table.dtype.kind == blob.target(table.dtype).kind == "f"
+
+
+def _picking(task: Task, name: str, is_bags: bool, is_checked: bool) -> ex.Step:
     blob = task.inputs[name]
 
     def pick(table: g.Tensor, rows: g.Tensor) -> g.Tensor:
         batch = g.gather(table, rows) if table.ndim else table
-        return blob.cast(batch.reshape(batch.shape[0] * batch.shape[1], *batch.shape[2:]) if is_bags else batch)
+        batch = blob.cast(batch.reshape(batch.shape[0] * batch.shape[1], *batch.shape[2:]) if is_bags else batch)
+        return g.check(batch, g.isfinite(greatest_magnitude(batch)), f"{name!r} is not finite") if is_checked else batch
 
     return ex.inline(pick, [hidden("data", name), _PICKED], [name])

@@ -6,7 +6,7 @@ import copy
 import functools
 import secrets
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -232,8 +232,9 @@ class Trainer(Resumable):
         if not row_columns(dataset.columns, task.inputs):
             raise DataError("The loss reads no input with rows, so there is nothing to cut into batches. Use step.")
         reserve(16 * dataset.rows, f"The order of {dataset.rows:,} rows")
-        self._audit(task, dataset, batch_size)
-        return ArraySource(stepper, self._snapshot, dataset, batch_size, shuffle)
+        source = ArraySource(stepper, self._snapshot, dataset, batch_size, shuffle)
+        self._audit(task, dataset, batch_size, source.compiled.unscanned if source.compiled else ())
+        return source
 
     def _validator(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> Callable[[], dict[str, float]]:
         task = self._evaluation_task(metrics)
@@ -247,9 +248,9 @@ class Trainer(Resumable):
                 raise
         return lambda: self.evaluate(data, metrics, batch_size=batch_size if is_table(data) else None)
 
-    def _audit(self, task: Task, data: Dataset, batch_size: int) -> None:
+    def _audit(self, task: Task, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
         if task not in self._auditors:
             wanted = [str(self._recipe.loss), *(name for step in task.steps for name in step.inputs)]
             steps = ex.prune(self._recipe.test_steps, wanted, effects=False)
             self._auditors[task] = Auditor(steps, task.inputs, self._state.memory)
-        self._auditors[task].audit(data, batch_size)
+        self._auditors[task].audit(data, batch_size, unscanned)

@@ -9,6 +9,7 @@ import pytest
 from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, Trainer, brew, core
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.optimizer import AdagradOptimizer
+from netbuilder.training import OnStep
 from netbuilder.training import data as data_module
 from tests.support.training import (
     assert_close,
@@ -151,6 +152,20 @@ def test_the_compiled_check_of_a_batch_finds_nan(engine):
     with pytest.raises(DataError, match="'data' has NaN in row 13"):
         trainer.step({**points(), **with_value("data", np.float32, np.nan)})
     assert trainer.steps == 1
+
+
+@pytest.mark.parametrize("callbacks", [[], [OnStep(lambda *_: None)]])
+def test_nan_late_in_a_large_array_undoes_the_steps_before_it(engine, monkeypatch, callbacks):
+    monkeypatch.setattr("netbuilder.training.stepping._COPIED_BYTES", 0)
+    monkeypatch.setattr("netbuilder.training.snapshot._LARGE_BYTES", 100)
+    trainer, expected = classifier_trainer(), classifier_trainer()
+    for fault in (np.nan, np.inf):  # tanh makes the infinity's loss finite.
+        bad = points()
+        bad["data"][13, 1] = fault
+        with pytest.raises(DataError, match=r"'data' has .* in row 13, at \[1\]"):
+            trainer.fit(bad, batch_size=4, epochs=2, shuffle=False, callbacks=callbacks)
+    assert trainer.fit(points(), batch_size=4, epochs=1) == expected.fit(points(), batch_size=4, epochs=1)
+    assert_same_bits(trainer.get_state(), expected.get_state())
 
 
 def test_other_slips_get_a_message():

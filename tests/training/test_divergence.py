@@ -5,6 +5,7 @@ import pytest
 
 from netbuilder import ModelHelper, Trainer, brew
 from netbuilder.errors import DivergenceError
+from netbuilder.modeling.initializers import Initializer
 from netbuilder.optimizer import AdagradOptimizer
 from netbuilder.training import OnGradients, OnStep
 from tests.support.training import assert_same_bits, bag_model, bags, classifier_trainer, plain_sgd, points, rows_of
@@ -20,8 +21,9 @@ def root_trainer():
     return Trainer(model, "loss", optimizer=plain_sgd(0.01), seed=0)
 
 
-@pytest.mark.parametrize("bad_row", [0, 5, 9])
-def test_a_nan_in_the_first_layers_gradient_leaves_all_layers_as_they_were(engine, bad_row):
+@pytest.mark.parametrize(("bad_row", "large_bytes"), [(0, 100), (5, 100), (9, 100), (9, 0)])
+def test_a_nan_in_the_first_layers_gradient_leaves_all_layers_as_they_were(engine, bad_row, large_bytes, monkeypatch):
+    monkeypatch.setattr("netbuilder.training.snapshot._LARGE_BYTES", large_bytes)
     data = {"x": np.ones((10, 1), np.float32)}
     data["x"][bad_row] = 0
     expected = root_trainer()
@@ -45,6 +47,19 @@ def test_a_nan_in_the_first_layers_gradient_leaves_all_layers_as_they_were(engin
             run(trainer)
         assert_same_bits(trainer.get_state(), expected.get_state())
         assert trainer.steps == bad_row
+
+
+@pytest.mark.parametrize("place", [0, 70_001, 131_070])
+def test_one_nan_anywhere_in_a_large_parameter_is_seen(engine, place):
+    model = ModelHelper("wide")
+    weights = model.create_param("w", shape=[131_071], initializer=Initializer("ConstantFill", value=1.0))
+    model.net.AveragedLoss(model.net.Sqrt(model.net.Mul(["x", weights], "product"), "root"), "loss")
+    data = {"x": np.ones((2, 131_071), np.float32)}
+    data["x"][1, place] = 0
+    trainer = Trainer(model, "loss", optimizer=plain_sgd())
+    with pytest.raises(DivergenceError, match="step 2: SqrtGradient"):
+        trainer.fit(data, batch_size=1, epochs=1, shuffle=False)
+    assert np.isfinite(trainer.get_params()["w"]).all()
 
 
 def test_a_rate_that_is_too_high_is_survived(engine):
