@@ -35,10 +35,12 @@ def _dense(ws: Workspace, gradient: Any, like: np.ndarray) -> np.ndarray:
 
 def _central_differences(loss: Callable[[np.ndarray], float], at: np.ndarray, step: float) -> np.ndarray:
     estimate = np.zeros_like(at)
-    for index in np.ndindex(at.shape):
+    for index in np.ndindex(at.shape) if at.dtype.kind == "f" else ():
         above, below = at.copy(), at.copy()
         above[index] += step
         below[index] -= step
+        if above[index] == below[index]:
+            raise ArgumentError(f"The step {step} is too small to move the {at.dtype} value {at[index]}.")
         estimate[index] = (loss(above) - loss(below)) / (float(above[index]) - float(below[index]))
     return estimate
 
@@ -93,7 +95,7 @@ class GradientChecker:
             gradient = gradients[checked]
 
         def loss(value: np.ndarray) -> float:
-            _feed(ws, [*zip(op.input, inputs, strict=True), (checked, value)])
+            _feed(ws, [*zip(op.input, inputs, strict=False), (checked, value)])
             ws.run(op)
             return sum(float(np.square(ws.fetch_blob(name), dtype=np.float64).sum()) for name in outputs) / 2
 
@@ -111,7 +113,7 @@ class GradientChecker:
     @staticmethod
     def _check_inference(op: OperatorDef, inputs: Sequence[Any], ws: Workspace) -> None:
         fed = Workspace()
-        _feed(fed, zip(op.input, inputs, strict=True))
+        _feed(fed, zip(op.input, inputs, strict=False))
         shapes, _ = InferShapesAndTypes([NetDef(op=[op])], workspace=fed)
         for name in op.output:
             if shapes.get(name) != list(ws.fetch_blob(name).shape):

@@ -8,6 +8,8 @@ from netbuilder.core.devices import (
     DeviceOption,
     GetGlobalInitArgs,
     GlobalInit,
+    InferOpBlobDevices,
+    InferOpBlobDevicesAsDict,
     IsGPUDeviceType,
     device_option_equal,
 )
@@ -42,6 +44,8 @@ __all__ = [
     "GlobalInit",
     "GradientRegistry",
     "GradientSlice",
+    "InferOpBlobDevices",
+    "InferOpBlobDevicesAsDict",
     "IsGPUDeviceType",
     "IsOperator",
     "IsOperatorWithEngine",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterable
 
@@ -69,6 +70,16 @@ def DeviceOption(
 
 def IsGPUDeviceType(device_type: int) -> bool:
     return device_type in (caffe2_pb2.CUDA, caffe2_pb2.HIP)
+
+
+def InferOpBlobDevices(op: caffe2_pb2.OperatorDef) -> tuple[list[caffe2_pb2.DeviceOption], ...]:
+    """The device of each input, and of each output. It is the operator's own."""
+    return tuple([copy.copy(op.device_option) for _ in blobs] for blobs in (op.input, op.output))
+
+
+def InferOpBlobDevicesAsDict(op: caffe2_pb2.OperatorDef) -> tuple[dict[str, caffe2_pb2.DeviceOption], ...]:
+    """`InferOpBlobDevices`, by the names of the blobs."""
+    return tuple({name: copy.copy(op.device_option) for name in blobs} for blobs in (op.input, op.output))
 
 
 def device_option_equal(

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from netbuilder.core.blob import BlobReference, ScopedName
+from netbuilder.core.blob import BlobReference, ScopedName, as_list
 from netbuilder.core.naming import UniqueNames
 from netbuilder.core.net import Net, get_net_name
 from netbuilder.errors import UsageError
@@ -23,7 +23,7 @@ class ExecutionStep:
         self._nets: dict[str, Net] = {}
         self._substeps: list[Any] = []
         self._is_used = False
-        for net in [nets] if isinstance(nets, Net) else nets or ():
+        for net in as_list(nets):
             self.AddNet(net)
 
     def _editable(self) -> caffe2_pb2.ExecutionStep:

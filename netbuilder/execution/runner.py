@@ -101,7 +101,7 @@ class Runner:
         for is_host, group in itertools.groupby(reversed(steps), key=lambda step: step.host):
             run = list(group)[::-1]
             parts += [HostStep(step, self) for step in reversed(run)] if is_host else [Segment(run, wanted, self)]
-            wanted = wanted | set(free_inputs(run))
+            wanted.update(free_inputs(run))
         return parts[::-1]
 
     def restart(self, seed: int | None = None) -> None:
@@ -153,7 +153,7 @@ class Runner:
             variant = segment.select()
         except g.CheckError as error:
             raise explain(error) from None
-        return None if variant.guards or variant.moves else segment.plan(variant)
+        return segment.plan(variant) if variant.lasts else None
 
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""

@@ -35,8 +35,8 @@ class Variant:
     results: dict[str, Tensor]
     guards: list[tuple[Tensor, np.ndarray]]
     """The tensors whose values decided shapes, with those values."""
-    moves: dict[str, str]
-    """Results that change the shape or type of an input are stored aside, and then moved."""
+    lasts: bool
+    """It still fits after it has run: no value decided a shape, and no input changes its shape or type."""
     is_fill: bool
     """It reads no blob, as a net that fills parameters does not."""
     plan: Plan | None = None
@@ -67,10 +67,8 @@ class Segment:
             self._fill(variant)
         else:
             self.plan(variant).run()
-        for aside, name in variant.moves.items():
-            self.memory.put(name, self.memory[aside])
         self.has_run = True
-        if not (variant.guards or variant.moves):
+        if variant.lasts:
             self.ready, self.version = variant.plan, self.memory.version
 
     def _fill(self, variant: Variant) -> None:
@@ -131,16 +129,10 @@ class Segment:
 
         inputs = {name: g.placeholder(name, self.memory[name].shape, self.memory[name].dtype) for name in self.inputs}
         blobs = expand(self.steps, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
-        results, moves = {}, {}
-        for name in self.outputs:
-            result, before = blobs.get(name), inputs.get(name)
-            if result is None or result is before:
-                continue
-            if before is not None and (before.shape, before.dtype) != (result.shape, result.dtype):
-                aside = self.runner.hidden(name, "aside")
-                moves[aside], name = name, aside
-            results[name] = result
+        results = {name: blobs[name] for name in self.outputs if blobs.get(name) is not inputs.get(name)}
+        updated = [(inputs[name], x) for name, x in results.items() if name in inputs]
+        same_types = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in updated)
         nodes = toposort([*results.values(), *(tensor for tensor, _ in guards)])
         read = {node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder)}
         results.update(self.runner.ticks(read))
-        return Variant(results, guards, moves, is_fill=read.isdisjoint(self.inputs))
+        return Variant(results, guards, lasts=same_types and not guards, is_fill=read.isdisjoint(self.inputs))

@@ -111,6 +111,7 @@ class _Linker:
         schema.check_input_count(len(inputs))
         # Caffe2's brew put `order` on every operator, so its files are full of it.
         schema.warn_of_unknown(a.name for a in op.arg[op.vetted :] if a.name in arguments and a.name != "order")
+        arguments = {name: x for name, x in arguments.items() if not (name in schema.ignored and isinstance(x, NetDef))}
         if _nets_among(arguments):
             arguments = copy.deepcopy(arguments)
         nested = {id(net): snapshot(net.op, depth=depth + 1) for net in _nets_among(arguments)}

@@ -21,6 +21,7 @@ __all__ = ["Export", "add_tensor"]
 def add_tensor(net: NetDef, name: Any, blob: np.ndarray) -> None:
     """Append to `net` the operators that give the blob `name` this value."""
     array, output = np.asarray(blob), core.BlobReference(name)
+    arguments: dict[str, Any]
     if array.dtype == np.uint8:
         op_type, arguments = "GivenTensorByteStringToUInt8Fill", {"shape": array.shape, "values": [array.tobytes()]}
     else:

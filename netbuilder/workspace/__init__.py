@@ -61,7 +61,13 @@ def NumGpuDevices() -> int:
     return 0
 
 
+def GetCuDNNVersion() -> int:
+    """0, as in a build of Caffe2 without CUDA."""
+    return 0
+
+
 NumCudaDevices = NumGpuDevices
+GetCUDAVersion = GetCuDNNVersion
 
 __all__ = [
     "BenchmarkNet",
@@ -78,6 +84,8 @@ __all__ = [
     "FetchBlobs",
     "FetchImmediate",
     "GetBlobSizeBytes",
+    "GetCUDAVersion",
+    "GetCuDNNVersion",
     "GetNameScope",
     "GetNetName",
     "GlobalInit",

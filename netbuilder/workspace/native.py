@@ -44,7 +44,8 @@ class OpSchema:
 
     def __init__(self, schema: registry.OperatorSchema) -> None:
         code = getattr(schema.body, "__code__", None)
-        self.file, self.line = (code.co_filename, code.co_firstlineno) if code else ("", 0)
+        self.file: str = code.co_filename if code else ""
+        self.line: int = code.co_firstlineno if code else 0
         self.doc, self.private = schema.doc, False
         self.min_input, most = schema.input_range
         self.max_input = self.inf if most is None else most
