@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
+from netbuilder.compiler import Memory, Plan, compile_plan
 from netbuilder.errors import DataError, ShapeError
 from netbuilder.graph.guards import Check
 from netbuilder.graph.sources import Placeholder
@@ -19,6 +20,7 @@ from netbuilder.training.inputs import Input, Kind, exact_limit
 
 _SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
 _CHECK_ELEMENTS = 1 << 22
+_WORTH_COMPILING = 1 << 17
 
 RowNumbers = int | np.ndarray
 """Which of the user's rows a batch holds: the number of its first, or that of each."""
@@ -94,9 +96,9 @@ def _needs_values(tensor: g.Tensor) -> np.ndarray:
 class Auditor:
     """Runs those of a net's own checks that need only the data over a whole data set, before any step is taken."""
 
-    def __init__(self, steps: Sequence[ex.Step], inputs: Inputs, held: Mapping[str, np.ndarray]) -> None:
-        self.steps, self.inputs, self.held = steps, inputs, held
-        self._checks: dict[Any, list[g.Tensor] | None] = {}
+    def __init__(self, steps: Sequence[ex.Step], inputs: Inputs, held: Memory, threads: int | None) -> None:
+        self.steps, self.inputs, self.held, self.threads = steps, inputs, held, threads
+        self._plans: dict[Any, tuple[Plan, list[str]]] = {}
 
     def audit(self, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
         """Raise for the first fault. The caller answers for scanning the `unscanned` inputs."""
@@ -113,20 +115,33 @@ class Auditor:
     def _audit(self, data: Dataset, stride: int) -> None:
         for start in range(0, data.rows, stride):
             batch = data.columns if stride >= data.rows else data.take(slice(start, start + stride))
+            plan, names = self._plan_for(batch)
+            for name in names:
+                plan.memory.borrow(name, batch[name])
             try:
                 with ex.explained():
-                    g.evaluate(self._checks_for(batch), batch)
+                    plan.run()
             except g.CheckError as error:
                 raise locate(error, batch, self.inputs, start) from None
+            finally:
+                for name in names:
+                    del plan.memory[name]
 
-    def _checks_for(self, batch: Columns) -> list[g.Tensor]:
+    def _plan_for(self, batch: Columns) -> tuple[Plan, list[str]]:
+        """A plan that does nothing but check, and the inputs that it reads."""
         key = tuple((array.shape, array.dtype) for array in batch.values())
-        if (checks := self._checks.get(key)) is None:
-            checks = self._trace(batch)
-            self._checks = {key: checks, **dict(list(self._checks.items())[:3])}
-        return checks
+        if key in self._plans:
+            return self._plans[key]
+        token = self._trace(batch)
+        read = {node.primitive.name for node in toposort([token]) if isinstance(node.primitive, Placeholder)}
+        size = sum(batch[name].size for name in read)
+        engine = "reference" if size < _WORTH_COMPILING else None
+        made = compile_plan({"\0checked": token}, Memory(), self.threads, engine=engine), sorted(read)
+        if size <= _CHECK_ELEMENTS:  # A plan keeps its arena.
+            self._plans = {key: made, **dict(list(self._plans.items())[:2])}
+        return made
 
-    def _trace(self, batch: Columns) -> list[g.Tensor]:
+    def _trace(self, batch: Columns) -> g.Tensor:
         blobs = {name: self.inputs[name].cast(g.placeholder(name, x.shape, x.dtype)) for name, x in batch.items()}
         for name in ex.free_inputs(self.steps):
             if name in self.held and name not in blobs:
@@ -145,12 +160,12 @@ class Auditor:
 
         # Each check is cut loose from the value that it guards, which may be a whole layer.
         needs_state: set[g.Tensor] = set()
-        checks = []
+        token = g.constant(0.0)
         for node in toposort(results):
             is_state = isinstance(node.primitive, Placeholder) and node.primitive.name not in batch
             if is_state or not needs_state.isdisjoint(node.inputs):
                 needs_state.add(node)
             if isinstance(node.primitive, Check) and needs_state.isdisjoint(node.inputs[1:]):
                 with g.origin(node.origin):
-                    checks.append(g.check(node.inputs[1], node.inputs[1], node.primitive.message, node.inputs[2]))
-        return checks
+                    token = g.check(token, node.inputs[1], node.primitive.message, node.inputs[2])
+        return token

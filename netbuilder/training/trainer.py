@@ -252,5 +252,5 @@ class Trainer(Resumable):
         if task not in self._auditors:
             wanted = [str(self._recipe.loss), *(name for step in task.steps for name in step.inputs)]
             steps = ex.prune(self._recipe.test_steps, wanted, effects=False)
-            self._auditors[task] = Auditor(steps, task.inputs, self._state.memory)
+            self._auditors[task] = Auditor(steps, task.inputs, self._state.memory, self._state.threads)
         self._auditors[task].audit(data, batch_size, unscanned)

@@ -168,6 +168,15 @@ def test_nan_late_in_a_large_array_undoes_the_steps_before_it(engine, monkeypatc
     assert_same_bits(trainer.get_state(), expected.get_state())
 
 
+def test_a_bad_label_deep_in_a_large_data_set_is_found_before_the_first_step(engine, monkeypatch):
+    monkeypatch.setattr("netbuilder.training.audit._CHECK_ELEMENTS", 150_000)
+    trainer, data = classifier_trainer(), points(300_001)
+    data["label"][[222_222, 250_000]] = 7, 3
+    with pytest.raises(DataError, match="label 7 in row 222222 of 'label'"):
+        trainer.fit(data, batch_size=8, epochs=1)
+    assert trainer.steps == 0
+
+
 def test_other_slips_get_a_message():
     for data in ((PIXELS, LABELS), PIXELS, None):
         with pytest.raises(DataError, match="maps input blobs to arrays"):
