@@ -67,6 +67,7 @@ def recurrent_net(
         link_offset=[0, 1] * len(states) + [0] * len(sequences),
         step_net=cell_net,
         timestep=step,
+        enable_rnn_executor=True,  # It changes nothing, but scripts look for it.
         no_gradient=[unshared + place for place in places_without_gradient(shared, [cell_net])] or None,
     )
     return outputs[: len(results)]

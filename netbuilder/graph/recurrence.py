@@ -105,9 +105,9 @@ class _Recurrence:
     def _parameters_behind(self, node: Tensor) -> frozenset[Tensor]:
         """The parameters that `node` depends on; none if it is the same at each step."""
         known = self._sources
-        for x in postorder([node], lambda x: () if x in known or x.serial < self.since else operands(x)):
+        for x in postorder([node], lambda x: () if x in known or x.serial < self.since else x.inputs):
             if x not in known:
-                known[x] = frozenset().union(*(known[y] for y in operands(x) if x.serial >= self.since))
+                known[x] = frozenset().union(*(known[y] for y in x.inputs if x.serial >= self.since))
         return known[node]
 
     def _varies(self, node: Tensor) -> bool:

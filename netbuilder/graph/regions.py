@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.graph.autodiff import Gradient, Identity, gradients, straight_through
+from netbuilder.graph.autodiff import CustomGradient, Gradient, Identity, gradients, straight_through
 from netbuilder.graph.blocks import Block, Parameter, results, substitute
 from netbuilder.graph.indexing import Rows
 from netbuilder.graph.sources import Constant, Iota
@@ -37,6 +37,14 @@ def describe(tensors: Iterable[Tensor]) -> str:
 def operands(node: Tensor) -> Sequence[Tensor]:
     """The inputs that the value of `node` needs; the others only receive gradients."""
     return node.inputs[:1] if isinstance(node.primitive, Identity) else node.inputs
+
+
+def _gradient_receivers(node: Tensor) -> Sequence[Tensor]:
+    if node.dtype.kind not in "fO":
+        return ()
+    if isinstance(node.primitive, JointGradient):
+        return node.inputs[node.primitive.count :]
+    return node.inputs[1:] if isinstance(node.primitive, CustomGradient) else node.inputs
 
 
 def is_free(node: Tensor) -> bool:
@@ -106,7 +114,7 @@ def enclose(
 class Region:
     """The nodes that a function made when it was called on fresh parameters.
 
-    With `hoist`, only those that depend on a parameter belong to it. `captured` are the floats it reads from outside.
+    With `hoist`, only those that depend on a parameter belong to it. It passes gradients on to `captured`.
     """
 
     def __init__(
@@ -121,8 +129,8 @@ class Region:
             if not node.primitive.is_variable and not (hoist and self.members.isdisjoint(node.inputs)):
                 self.members.add(node)
                 self.nodes.append(node)
-        used = dict.fromkeys([*(x for node in self.nodes for x in node.inputs), *self.outputs])
-        self.captured = [x for x in used if x not in self.members and x.dtype.kind == "f"]
+        reached = postorder(self.outputs, lambda node: _gradient_receivers(node) if node in self.members else ())
+        self.captured = [x for x in reached if x not in self.members and x.dtype.kind == "f"]
 
     def close(self) -> tuple[Body, list[Tensor]]:
         """The region as a body, and the tensors that its last parameters stand for."""
@@ -161,7 +169,10 @@ def _replaced(gradient: Gradient, by: Mapping[Tensor, Tensor]) -> Gradient:
 
 @dataclass(frozen=True)
 class JointGradient(Primitive):
-    """Collects the gradients of several values for one rule. Nothing reads its own value."""
+    """Collects the gradients of several values for one rule. Nothing reads its own value.
+
+    Inputs: those values, which keep it inside any loop that changes them, and then the receivers of gradients.
+    """
 
     backward: Callable[[list[Tensor | None]], Sequence[Gradient]]
     count: int
@@ -170,14 +181,14 @@ class JointGradient(Primitive):
         return defaultdict(int)
 
     def gradient(self, node: Tensor, dy: Mapping[int, Tensor], /) -> Sequence[Gradient]:
-        return self.backward([dy.get(position) for position in range(self.count)])
+        return [*[None] * self.count, *self.backward([dy.get(position) for position in range(self.count)])]
 
 
 def differentiable(
     values: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[[list[Tensor | None]], Sequence[Gradient]]
 ) -> list[Tensor]:
     """`custom_gradient` for several values: `backward` gets all their gradients at once, None where there is none."""
-    handles = results(JointGradient(backward, len(values)), inputs, values)
+    handles = results(JointGradient(backward, len(values)), [*values, *inputs], values)
     return [
         straight_through(x, handle) if x.dtype.kind == "f" else x for x, handle in zip(values, handles, strict=True)
     ]

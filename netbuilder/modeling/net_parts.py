@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from netbuilder import core
+from netbuilder.core.cloning import rename_blobs
 from netbuilder.errors import ModelError
 from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from netbuilder.proto.values import arguments_of
@@ -67,14 +68,18 @@ def ExtractPredictorNet(
         reads = [name for name in op.input if name not in disabled]
         parameters += [name for name in dict.fromkeys(reads) if name not in defined]
         defined.update(reads, op.output)
-        op.input[:] = [names.get(name, name) for name in reads]
-        op.output[:] = [names.get(name, name) for name in op.output]
-        if device is not None:
-            op.device_option.CopyFrom(device)
+        op.input[:] = reads
+        rename_blobs(op, names)
+        for each in _with_nested(op) if device is not None else ():
+            each.device_option.CopyFrom(device)
         proto.op.append(op)
     proto.external_input.extend(names.get(name, name) for name in [*inputs, *parameters])
     proto.external_output.extend(names.get(name, name) for name in outputs)
     return core.Net(proto, inplace=True), [names.get(name, name) for name in parameters]
+
+
+def _with_nested(op: OperatorDef) -> list[OperatorDef]:
+    return [op, *(each for arg in op.arg if arg.HasField("n") for inner in arg.n.op for each in _with_nested(inner))]
 
 
 def _between(net: NetDef, inputs: list[str], outputs: list[str], disabled: set[str]) -> list[OperatorDef]:
@@ -85,9 +90,9 @@ def _between(net: NetDef, inputs: list[str], outputs: list[str], disabled: set[s
     for place, op in reversed(list(enumerate(net.op))):
         feeds_input = place < start and not set(inputs).isdisjoint(op.output)
         if op.role == core.Role.FORWARD and not feeds_input and not needed.isdisjoint(op.output):
-            if not arguments_of(op).get("is_test", True):
+            if bad := next((x for x in _with_nested(op) if not arguments_of(x).get("is_test", True)), None):
                 raise ModelError(
-                    f"The {op.type} that writes {op.output[0]!r} has is_test=0. Extract from a net built for testing."
+                    f"The {bad.type} that writes {bad.output[0]!r} has is_test=0. Extract from a net built for testing."
                 )
             needed.difference_update(op.output)
             needed.update(set(op.input) - disabled)

@@ -159,7 +159,8 @@ def _do_gradient(
     "Do",
     differentiable=lambda count, arguments: range(count - 1),
     gradient=_do_gradient,
-    ignored=("copy_external_blobs", "reuse_workspace", "saved_fwd_blobs"),
+    ignored=("copy_external_blobs", "saved_fwd_blobs"),
+    refused={"reuse_workspace": 0},
 )
 def do(
     first: Tensor,

@@ -5,11 +5,11 @@ import pytest
 
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
-from tests.support.control_cases import CASES, build
+from tests.support.control_cases import CASES, build, random_case
 from tests.support.engines import assert_engines_agree, run
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize("case", [*CASES, *map(random_case, range(6))], ids=lambda case: case.__name__)
 def test_values_and_gradients_agree(case):
     inputs, outputs, feeds = build(case, dtype=np.float32)
     found = g.gradients(outputs, [y if y.dtype.kind == "f" else None for y in outputs], list(inputs.values()))

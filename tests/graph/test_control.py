@@ -9,7 +9,7 @@ from netbuilder.graph import control
 from netbuilder.graph.recurrence import Scan
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.tensor import toposort
-from tests.support.control_cases import CASES, PLAIN, build, stacked_layers
+from tests.support.control_cases import CASES, PLAIN, build, random_case, stacked_layers
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
@@ -35,6 +35,16 @@ def assert_gradients_match_differences(case):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_gradients_match_finite_differences(case):
     assert_gradients_match_differences(case)
+
+
+@pytest.mark.parametrize("seed", [*range(25), 30, 47, 200])
+def test_random_programs_match_plain_python(seed):
+    def values_and_gradients(control):
+        inputs, outputs, feeds = build(random_case(seed), control)
+        found = g.gradients(outputs, outputs, list(inputs.values()))
+        return g.evaluate([*outputs, *map(g.dense, found, inputs.values())], feeds)
+
+    np.testing.assert_allclose(values_and_gradients(g), values_and_gradients(PLAIN), 1e-9, 1e-11)
 
 
 @pytest.mark.parametrize("checkpoints", [1, 2, 3])

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from netbuilder import ModelHelper, Trainer, brew, core, workspace
+from netbuilder import ModelHelper, Trainer, brew, core, load, workspace
+from netbuilder.control_ops_grad import disambiguate_grad_if_op_output
 from netbuilder.errors import DataError, NetBuilderError, UsageError
 from netbuilder.net_builder import NetBuilder, ops
 from netbuilder.optimizer import SgdOptimizer
@@ -170,6 +171,36 @@ def test_a_gradient_sees_the_mask_of_its_forward_pass_and_runs_no_python_again(o
         workspace.RunNet(model.net)
         np.testing.assert_array_equal(workspace.FetchBlob("bn_b_grad"), 2 * (workspace.FetchBlob("y") != 0).sum(0))
     assert len(calls) == 3 * on_host
+
+
+def test_a_model_with_a_loop_trains_in_compiled_code_and_resumes_from_a_file(tmp_path, monkeypatch):
+    monkeypatch.delenv("NETBUILDER_ENGINE")
+    model = ModelHelper("refining")
+    body, test = ModelHelper("body", param_model=model), ModelHelper("test")
+    model.net.Copy("x", "h"), model.net.Const(0, "i")
+    body.net.Add(["h", brew.dropout(body, brew.fc(body, "h", "fc", 2, 2), "kept", ratio=0.01, is_test=False)], "h")
+    test.net.LE([test.net.Add(["i", test.net.Const(1)], "i"), test.net.Const(3)], "go")
+    brew.loop(model, "go", ["h", "i"], body, test)
+    loss = model.net.AveragedLoss(model.net.SquaredL2Distance(["h", "target"]), "loss")
+    x = np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)
+    data, trainer = {"x": x, "target": 0.5 * x}, Trainer(model, loss, optimizer=SgdOptimizer(0.01), seed=0)
+    before = trainer.evaluate(data)["loss"]
+    trainer.fit(data, batch_size=16, epochs=30)
+    assert trainer.evaluate(data)["loss"] < before / 10
+    trainer.save(tmp_path / "loop.nb")
+    assert load(tmp_path / "loop.nb").step(data) == trainer.step(data)
+
+
+def test_an_output_of_a_branch_is_renamed_where_it_is_written_and_after():
+    then = core.Net("then")
+    then.Sqr(then.Relu("y", "y"), "z")
+    op = core.CreateOperator("If", ["go", "y"], ["y", "z"], then_net=then)
+    disambiguate_grad_if_op_output(op, 0, "new")
+    assert [(*x.input, *x.output) for x in (op, *op.arg[0].n.op)] == [
+        ("go", "y", "new", "z"),
+        ("y", "new"),
+        ("new", "z"),
+    ]
 
 
 def test_brew_loop_computes_its_own_condition():

@@ -8,7 +8,9 @@ import pytest
 
 from netbuilder import ModelHelper, Trainer, brew, gru_cell, recurrent, rnn_cell, workspace
 from netbuilder.errors import NetBuilderError
+from netbuilder.model_helper import ExtractPredictorNet
 from netbuilder.optimizer import SgdOptimizer
+from netbuilder.proto.caffe2_pb2 import NetDef
 from tests.support import recurrent_cases
 from tests.support.nested_nets import assert_gradients_match_differences, doubled_in_python
 from tests.support.workspaces import feed, fresh_workspace  # noqa: F401
@@ -38,6 +40,24 @@ def test_names_values_and_gradients_match_caffe2(case):
 def test_they_match_in_compiled_code(monkeypatch, place):
     monkeypatch.delenv("NETBUILDER_ENGINE")
     assert_matches_caffe2(recurrent_cases.CASES[place])
+
+
+def test_a_net_that_caffe2_wrote_runs():
+    pytest.importorskip("google.protobuf")
+    *inputs, (_, expected) = RECORDED["file"]["arrays"].items()
+    feed(**{name: np.array(values, np.float32) for name, values in inputs})
+    workspace.RunNetOnce(NetDef.FromString(bytes.fromhex(RECORDED["file"]["net"])))
+    np.testing.assert_allclose(workspace.FetchBlob("y"), expected, 1e-4)
+
+
+def test_a_predictor_net_may_rename_what_the_steps_read():
+    model = ModelHelper("m")
+    hidden, *_ = rnn_cell.LSTM(model, "x", "lengths", None, 2, 3)
+    net, _ = ExtractPredictorNet(model.net.Proto(), ["x", "lengths"], [hidden], renames={"lengths": "n", hidden: "y"})
+    workspace.RunNetOnce(model.param_init_net)
+    feed(x=np.ones((2, 2, 2), np.float32), n=np.array([2, 0]))
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob("y").any((0, 2)).tolist() == [True, False]
 
 
 def sequence_loss(model, outputs):

@@ -1,6 +1,7 @@
 """Small graphs with branches and loops. Each takes the control functions, and then inputs of its default shapes."""
 
 import inspect
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -147,3 +148,40 @@ def all_nested(c, xs=(3, 2, 3), h=(3,), w=(3,)):
 
     (final,), outputs = c.scan(step, [h], [xs])
     return [*outputs, *_count(c, 2, lambda y: over(xs[0], y), [final])]
+
+
+def random_case(seed):
+    """A random program of nested branches, loops and scans over 4 by 4 matrices, in which anything reads anything."""
+
+    def block(c, values, count, depth, seed):
+        rng, values = random.Random(seed), list(values)
+        for _ in range(rng.randint(1, 4)):
+            values += statement(c, values, depth, rng)
+        return [rng.choice(values[-5:] if rng.random() < 0.8 else values) for _ in range(count)]
+
+    def statement(c, values, depth, rng):
+        seen, (a, b) = list(values), (rng.choice(values[-4:]), rng.choice(values))
+        count, first, second = rng.randint(1, 3), rng.random(), rng.random()
+        state = [rng.choice(seen) for _ in range(count)]
+
+        def inner(seed, extra=0):
+            return lambda *given: block(c, [*seen, *given], count + extra, depth - 1, seed)
+
+        kind = rng.randrange(9 if depth else 5)
+        if kind == 5:
+            return c.cond(a[0, 1] > 0.01, inner(first), inner(second))
+        if kind == 6:
+            return _count(c, rng.randrange(4), inner(first), state)[1:]
+        if kind > 6:
+            final, (outputs,) = c.scan(inner(first, 1), state, [g.stack([a, b.T, a * b])], reverse=second < 0.5)
+            return [*final, outputs.mean(0)]
+        left, right = g.split(a, [1, 3], 1)
+        return [
+            [g.tanh(a @ b), g.sin(a + b), a.T, g.concatenate([right * b[:, :3], g.cos(left)], 1), a * b.mean(0)][kind]
+        ]
+
+    def program(c, x=(4, 4), y=(4, 4)):
+        return block(c, [x, y, *block(c, [x, y], 2, 2, seed)], 3, 2, -seed - 0.5)
+
+    program.__name__ = f"random_{seed}"
+    return program

@@ -88,6 +88,33 @@ def run(package: str, case: str) -> dict:
     return {"params": params, "constants": constants, "arrays": {name: x.tolist() for name, x in arrays.items()}}
 
 
+def record_net_file() -> dict:
+    """A net with an LSTM, a loop and a branch in Caffe2's own bytes, with its inputs and its result `y`."""
+    from caffe2.python import model_helper, rnn_cell, workspace
+    from caffe2.python.net_builder import NetBuilder, ops
+
+    model = model_helper.ModelHelper("file")
+    _, last, _, _ = rnn_cell.LSTM(model, "x", None, None, INPUTS, 3, "s")
+    with NetBuilder(initial_scope=[last], _use_control_ops=True) as builder:
+        y, limit = ops.Copy(last, "y"), ops.Const(5.0)
+        with ops.WhileNet():
+            with ops.Condition():
+                ops.LT([ops.SumSqrElements(y), limit])
+            with ops.IfNet(ops.GT([ops.SumSqrElements(y), ops.Const(1.0)])):
+                ops.Scale(y, y, scale=-1.1)
+            with ops.Else():
+                ops.Scale(y, y, scale=2.0)
+    net = model.net.AppendNet(builder.get()[0])
+    workspace.RunNetOnce(model.param_init_net)
+    feeds = {str(name): _values(str(name), workspace.FetchBlob(name).shape) for name in model.params}
+    feeds["x"] = _values("x", (STEPS, ROWS, INPUTS))
+    for name, array in feeds.items():
+        workspace.FeedBlob(name, array)
+    workspace.RunNetOnce(net)
+    arrays = {name: workspace.FetchBlob(name).tolist() for name in [*feeds, "y"]}
+    return {"net": net.Proto().SerializeToString().hex(), "arrays": arrays}
+
+
 if __name__ == "__main__":
-    recorded = json.dumps({case: run("caffe2.python", case) for case in CASES})
+    recorded = json.dumps({**{case: run("caffe2.python", case) for case in CASES}, "file": record_net_file()})
     RECORDED.write_bytes(gzip.compress(recorded.encode(), mtime=0))
