@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from netbuilder.compiler.fusion import Group, fuse, producer, root, schedule
-from netbuilder.compiler.nests import Loop, Output, dense, emit_copy, emit_loop, epilogue_call
+from netbuilder.compiler.nests import Loop, Output, column_epilogue_call, dense, emit_copy, emit_loop, epilogue_call
 from netbuilder.compiler.program import Program
 from netbuilder.compiler.simplify import COPY, Simplifier
 from netbuilder.compiler.strided import Bound, Strided
@@ -29,6 +29,7 @@ Destination = Strided | Callable[[Shape], Strided]  # A function is told which o
 class Lowering(NamedTuple):
     lower: Lower
     has_epilogue: bool
+    totals_columns: bool
     may_fail: bool
     overwrites: Callable[[Tensor, int], int | None]
 
@@ -39,6 +40,7 @@ _LOWERINGS: dict[type[Primitive], Lowering] = {}
 def lowers(
     *kinds: type[Primitive],
     has_epilogue: bool = False,
+    totals_columns: bool = False,
     may_fail: bool = False,
     overwrites: Callable[[Tensor, int], int | None] = lambda node, position: None,
 ) -> Callable[[Lower], Lower]:
@@ -46,10 +48,11 @@ def lowers(
 
     With `has_epilogue` it hands its sums to `emitter.epilogue`; otherwise it fills `emitter.output`. State is not
     written before the last node that `may_fail`. `overwrites` says which input a result may replace in memory.
+    One that `totals_columns` uses `emitter.column_epilogue`, which also runs reductions over all axes but the last.
     """
 
     def register(lower: Lower) -> Lower:
-        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, has_epilogue, may_fail, overwrites)))
+        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, has_epilogue, totals_columns, may_fail, overwrites)))
         return lower
 
     return register
@@ -140,6 +143,18 @@ class Emitter:
             assert call is not None
         return call
 
+    def column_epilogue(self, node: Tensor, slots: int) -> tuple[Call, list[Strided]]:
+        """Like `epilogue`, for rows of the last axis whose totals go to `slots`; also the dense arrays that it uses."""
+        loop = self._loop(self._group, Strided.dense(None, node.shape, node.dtype))
+        if fused := column_epilogue_call(self.program, loop, slots):
+            call, self._unfused = fused
+            return call, [place for place in loop.places if place.is_dense]
+        sums = self.program.temporary(node.shape, node.dtype)
+        self._unfused = self._loop(self._group, sums)
+        stored = column_epilogue_call(self.program, Loop(node.shape, [sums], (), [Output(0, sums)]), slots)
+        assert stored is not None
+        return stored[0], [sums]
+
     def run(
         self, bindings: Mapping[Tensor, Strided], assignments: Sequence[tuple[Tensor, Destination]], hoist: bool
     ) -> None:
@@ -152,7 +167,10 @@ class Emitter:
         if hoist:
             self._find_steady(nodes)
         groups = fuse(
-            nodes, lambda node: type(node.primitive) in _LOWERINGS and _lowering(node).has_epilogue, self._steady
+            nodes,
+            lambda node: type(node.primitive) in _LOWERINGS and _lowering(node).has_epilogue,
+            lambda node: _lowering(node).totals_columns,
+            self._steady,
         )
         self._escaping = {root(x) for group in groups for x in group.operands} | set(self._homes)
         state = {place.buffer for place in bindings.values()}

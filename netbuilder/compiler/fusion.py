@@ -62,11 +62,16 @@ def _scalars_first(nodes: Sequence[Tensor]) -> list[Tensor]:
     return [*early, *(node for node in nodes if node not in early)]
 
 
-def fuse(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], steady: Collection[Tensor]) -> list[Group]:
+def fuse(
+    nodes: Sequence[Tensor],
+    has_epilogue: Callable[[Tensor], bool],
+    totals_columns: Callable[[Tensor], bool],
+    steady: Collection[Tensor],
+) -> list[Group]:
     """Groups for the computed nodes, in an order in which they can run. `steady` nodes stay among themselves."""
     computed = _scalars_first([node for node in nodes if node.inputs and producer(node) is node])
     groups = _sink(computed, has_epilogue, steady)
-    return _merge(groups, steady)
+    return _merge(groups, totals_columns, steady)
 
 
 def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], steady: Collection[Tensor]) -> list[Group]:
@@ -104,7 +109,9 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
     return groups[::-1]
 
 
-def _merge(groups: Sequence[Group], steady: Collection[Tensor]) -> list[Group]:
+def _merge(
+    groups: Sequence[Group], totals_columns: Callable[[Tensor], bool], steady: Collection[Tensor]
+) -> list[Group]:
     """Move a loop up into an earlier one that makes or reads the same data, to save a pass over memory."""
     made_by: dict[Tensor, Group] = {}
     last_read_by: dict[Tensor, Group] = {}
@@ -113,7 +120,10 @@ def _merge(groups: Sequence[Group], steady: Collection[Tensor]) -> list[Group]:
     def accepts(host: Group, group: Group, operands: Sequence[Tensor]) -> bool:
         if not host.is_open or host.shape != group.shape or len(host.body) + len(group.body) > _LONGEST_CHAIN:
             return False
-        if group.axes and (host.head is not None or host.axes not in (None, group.axes)):
+        if group.axes and host.axes not in (None, group.axes):
+            return False
+        is_by_column = group.axes == tuple(range(len(group.shape) - 1))
+        if group.axes and host.head is not None and not (is_by_column and totals_columns(host.head)):
             return False
         for x in operands:
             maker = made_by.get(producer(x))

@@ -12,7 +12,7 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.tensor import Shape
 from netbuilder.kernels.chain import Access, Chain, Operand, Step, Store
 from netbuilder.kernels.functions import LIBM
-from netbuilder.kernels.loops import Epilogue, Nest, Single
+from netbuilder.kernels.loops import ColumnEpilogue, Epilogue, Nest, Single
 from netbuilder.runtime.tape import Call
 
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
@@ -114,6 +114,28 @@ def epilogue_call(loop: Loop, given: int, shape: tuple[int, int, int]) -> Call |
     chain, arguments = _bind(loop, places, outer, inner, given)
     arguments["is_flat"] = all(p.strides[1] == shape[2] * p.strides[2] for p in places)
     return Call(Epilogue(chain, places[given].dtype), arguments)
+
+
+def column_epilogue_call(program: Program, loop: Loop, slots: int) -> tuple[Call, Loop | None] | None:
+    """Like `epilogue_call`, for rows of the last axis. Reductions over them go to `slots`, which a loop then joins."""
+    columns, outputs = loop.shape[-1], list(loop.outputs)
+    shape = (1, math.prod(loop.shape[:-1]), columns)
+    places = [place for place in (place.reshape(shape) for place in loop.places) if place]
+    if len(places) < len(loop.places):
+        return None
+    strides = [(0, place.strides[1], place.strides[2] * (columns > 1)) for place in places]
+    partials: list[Strided] = []
+    totals = []
+    for i, output in enumerate(outputs, len(loop.operands)):
+        if output.reduction:
+            total = output.place._replace(shape=(1, columns), strides=(0, output.place.strides[-1]))
+            totals.append(Output(len(partials), total, output.reduction))
+            partials.append(program.temporary((slots, columns), total.dtype))
+            places[i], strides[i] = partials[-1], (columns, 0, 1)
+    *outer, inner = (_Axis(*axis) for axis in zip(shape, zip(*strides, strict=True), strict=True))
+    chain, arguments = _bind(loop, places, outer, inner, given=0)
+    joining = Loop((slots, columns), partials, (), totals, (0,)) if totals else None
+    return Call(ColumnEpilogue(chain, places[0].dtype), arguments), joining
 
 
 def emit_loop(program: Program, loop: Loop) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
-from netbuilder.kernels.loops import finish
+from netbuilder.kernels.loops import finish_columns
 from netbuilder.kernels.patches import clear, table_row
 from netbuilder.kernels.values import I32, I64, Pointer, Value
 
@@ -73,7 +73,7 @@ class WindowSums(Kernel):
                         else:
                             total.set(total.get() + value)
                     (sums + (x * pitch + channel)).store(total.get())
-            finish(k, sums, pitch, k.constant(0), (line * width, width), (k.constant(0), channels))
+            finish_columns(k, sums, pitch, line, k.constant(0), (line * width, width), (k.constant(0), channels))
 
 
 @dataclass(frozen=True)

@@ -123,3 +123,46 @@ def finish(
 ) -> None:
     """Pass a block of sums to the `Epilogue` in the argument "epilogue". `rows` and `columns` are (first, count)."""
     k.call_kernel("epilogue", rows[0], rows[0] + rows[1], k.record([sums.address, stride, batch, *columns]))
+
+
+@dataclass(frozen=True)
+class ColumnEpilogue(Kernel):
+    """An `Epilogue` that runs down the rows, so that what belongs to a column stays in a register, totals included.
+
+    The batch index only picks a slot for the totals. Call it with `finish_columns`.
+    """
+
+    chain: Chain
+    dtype: np.dtype
+
+    def write(self, k: Builder) -> None:
+        lanes = k.target.lanes()
+        writer = ChainWriter(k, self.chain, lanes)
+        address, stride, slot, resumes, first_column, columns = k.fields(6)
+        reductions = [(i, s.reduction, s.target.dtype) for i, s in enumerate(self.chain.stores) if s.reduction]
+        for position, mask in k.vectors(columns, lanes):
+            column, first_row = first_column + position, [slot, k.constant(0)]
+            totals = [Accumulator(k, kind, dtype, lanes) for _, kind, dtype in reductions]
+            with k.when(resumes.ne(0)):
+                for total, (i, *_) in zip(totals, reductions, strict=True):
+                    total.add(writer.targets[i].load(first_row, column, mask), None)
+            with k.loop(k.begin, k.end) as row:
+                sums = k.at(address, self.dtype) + position + (row - k.begin) * stride
+                values = writer.run([slot, row], column, mask, given=sums.load(lanes, mask))
+                for total, (i, *_) in zip(totals, reductions, strict=True):
+                    total.add(values[i], None)
+            for total, (i, *_) in zip(totals, reductions, strict=True):
+                writer.targets[i].store(first_row, column, mask, total.by_lane())
+
+
+def finish_columns(
+    k: Builder,
+    sums: Pointer,
+    stride: Value,
+    slot: Value,
+    resumes: Value,
+    rows: tuple[Value, Value],
+    columns: tuple[Value, Value],
+) -> None:
+    """Like `finish`, for a `ColumnEpilogue`. The totals in `slot` start afresh if `resumes` is 0."""
+    k.call_kernel("epilogue", rows[0], rows[0] + rows[1], k.record([sums.address, stride, slot, resumes, *columns]))

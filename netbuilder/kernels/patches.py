@@ -13,20 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
-from netbuilder.kernels.loops import finish
+from netbuilder.kernels.lookahead import refill
+from netbuilder.kernels.loops import finish, finish_columns
 from netbuilder.kernels.values import I64, Pointer, Value
 
 
 def call_with(k: Builder, name: str, begin: Value, end: Value, fields: Sequence[Value | Pointer]) -> None:
-    """Call the kernel in the argument `name`, which reads `fields` with `received`."""
-    record = k.array(len(fields), I64)
-    for position, field in enumerate(fields):
-        (record + position).store(field.address if isinstance(field, Pointer) else field)
-    k.call_kernel(name, begin, end, record)
-
-
-def received(k: Builder, count: int) -> list[Value]:
-    return table_row(k.scratch.of(I64), 0, count)
+    """Call the kernel in the argument `name`, which reads `fields` with `Builder.fields`."""
+    k.call_kernel(name, begin, end, k.record([x.address if isinstance(x, Pointer) else x for x in fields]))
 
 
 def table_row(table: Pointer, row: Value | int, width: int) -> list[Value]:
@@ -52,7 +46,7 @@ class Line(NamedTuple):
 
 @contextlib.contextmanager
 def lines(k: Builder, chunk: Value, band: Value) -> Iterator[Line]:
-    """Walk the box of one piece. The arguments are those of `compiler.lowering.pieces.Box`."""
+    """Walk the box of one piece. The arguments are those of `compiler.lowering.convolution.pieces.Box`."""
 
     def axis(name: str) -> list[Value]:
         return [k.integer(f"{name}.{position}") for position in range(4)]
@@ -78,68 +72,83 @@ class Stage(Kernel):
     """Copies some channels of the piece (begin, end) to a patch, with zeros where it lies outside the images."""
 
     dtype: np.dtype
+    is_planar: bool  # Whether the channels of a pixel lie apart, as those of an NCHW input do.
 
     def write(self, k: Builder) -> None:
-        lanes = k.target.lanes(self.dtype.itemsize)
-        patch, first_channel, channels = received(k, 3)
-        pitch, stride, extent = k.integers("pitch.3 stride.3 extent.3")
-        is_one_run = channels.eq(pitch) & channels.eq(stride)
+        patch, first_channel, channels = k.fields(3)
+        pitch, extent = k.integers("pitch.3 extent.3")
+        images = k.pointer("images", self.dtype) + first_channel * k.integer("channel_stride")
+        copy = self._copy_planes if self.is_planar else self._copy_pixels
         with lines(k, k.begin, k.end) as line:  # Whole vectors are written, in order: each covers the last's excess.
             start = k.at(patch, self.dtype) + line.offset
             clear(k, start, line.skipped * pitch)
-            with k.loop(0, is_one_run.select(1, line.count)) as pixel:
-                source = k.pointer("images", self.dtype) + (line.source + pixel * stride + first_channel)
-                target = start + (line.skipped + pixel) * pitch
-                for position, mask in k.vectors(is_one_run.select(line.count * channels, channels), lanes):
-                    (target + position).store((source + position).load(lanes, mask))
+            copy(k, images + line.source, start + line.skipped * pitch, line.count, channels)
             filled = line.skipped + line.count
             clear(k, start + filled * pitch, (extent - filled) * pitch)
+
+    def _copy_pixels(self, k: Builder, source: Pointer, target: Pointer, count: Value, channels: Value) -> None:
+        lanes, (pitch, stride) = k.target.lanes(self.dtype.itemsize), k.integers("pitch.3 stride.3")
+        is_one_run = channels.eq(pitch) & channels.eq(stride)
+        with k.loop(0, is_one_run.select(1, count)) as pixel:
+            for position, mask in k.vectors(is_one_run.select(count * channels, channels), lanes):
+                (target + pixel * pitch + position).store((source + pixel * stride + position).load(lanes, mask))
+
+    def _copy_planes(self, k: Builder, source: Pointer, target: Pointer, count: Value, channels: Value) -> None:
+        pitch, stride, channel_stride = k.integers("pitch.3 stride.3 channel_stride")
+        with k.loop(0, channels) as channel, k.loop(0, count) as pixel:
+            (target + channel + pixel * pitch).store((source + channel * channel_stride + pixel * stride).load())
 
 
 @dataclass(frozen=True)
 class Convolve(Kernel):
-    """A convolution or its transpose. A unit of work is one piece of one block of the result's channels.
-
-    Each row of the table `blocks` holds the first source channel, the offset of the block's filters, and the first
-    and the count of its columns.
-    """
+    """A convolution or its transpose. A unit of work is one piece of one of the `blocks` of the result's channels."""
 
     dtype: np.dtype
 
     def write(self, k: Builder) -> None:
-        patch = k.scratch.of(self.dtype)
+        patch, queue = k.scratch.of(self.dtype), (k.scratch + k.integer("queue")).of(I64)
         sums = patch + k.integer("sums")
         with k.loop(k.begin, k.end) as unit:
             block, chunk, band = unravel(unit, [k.end, *k.integers("chunks bands")])
             channel, filters, column, columns = table_row(k.pointer("blocks", I64), block, 4)
             call_with(k, "stage", chunk, band, [patch, channel, k.integer("channels")])
             clear(k, sums, k.integer("cleared"))
-            call_with(k, "multiply", chunk, band, [patch, k.pointer("filters", self.dtype) + filters, sums])
+            refill(k, queue, chunk, band)
+            call_with(k, "multiply", chunk, band, [patch, k.pointer("filters", self.dtype) + filters, sums, queue])
+            piece = chunk * k.integer("bands") + band
             with lines(k, chunk, band) as line:
-                start = sums + (k.integer("first_sum") + line.offset)
-                finish(k, start, k.integer("pitch.3"), k.constant(0), (line.source, line.count), (column, columns))
+                start, rows = sums + (k.integer("first_sum") + line.offset), (line.source, line.count)
+                finish_columns(k, start, k.integer("pitch.3"), piece, line.offset, rows, (column, columns))
 
 
 @dataclass(frozen=True)
 class Correlate(Kernel):
-    """Partial sums of a filter gradient. A unit of work is one part of the pieces, for one block of columns."""
+    """Partial sums of a filter gradient. A unit of work is one part of the pieces, for one block of columns.
+
+    If it `restores`, the sums build up in scratch memory in another form, and a last call converts them.
+    """
 
     dtype: np.dtype
+    restores: bool
 
     def write(self, k: Builder) -> None:
-        patch = k.scratch.of(self.dtype)
+        patch, queue = k.scratch.of(self.dtype), (k.scratch + k.integer("queue")).of(I64)
         gradients = patch + k.integer("gradients")
         pieces, parts, size = k.integers("pieces parts part_size")
         with k.loop(k.begin, k.end) as unit:
             block, part = unravel(unit, [k.end, parts])
             channel, _, column, columns = table_row(k.pointer("blocks", I64), block, 4)
-            sums = k.pointer("partials", self.dtype) + unit * size
-            clear(k, sums, size)
+            partial = k.pointer("partials", self.dtype) + unit * size
+            sums = patch + k.integer("sums") if self.restores else partial
+            clear(k, sums, k.integer("sum_count") if self.restores else size)
             with k.loop(pieces * part / parts, pieces * (part + 1) / parts) as piece:
                 chunk, band = unravel(piece, [pieces, k.integer("bands")])
                 call_with(k, "stage", chunk, band, [patch, channel, k.integer("channels")])
                 call_with(k, "stage_gradients", chunk, band, [gradients, column, columns])
-                call_with(k, "multiply", chunk, band, [patch, gradients, sums])
+                refill(k, queue, chunk, band)
+                call_with(k, "multiply", chunk, band, [patch, gradients, sums, queue])
+            if self.restores:
+                call_with(k, "restore", unit, unit + 1, [sums, partial])
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,16 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return pivot + mean, g.maximum(mean_square - mean * mean, 0)
 
 
+def _batch_moments(image: Tensor) -> tuple[Tensor, Tensor]:
+    """The `moments` of each channel. For float32, sums in float64 need no pivot, so a convolution can take them."""
+    axes = range(image.ndim - 1)
+    if image.dtype != "float32" or not image.size:
+        return moments(image, axes)
+    wide = image.astype("float64")
+    mean, mean_square = wide.mean(axes, keepdims=True), (wide * wide).mean(axes, keepdims=True)
+    return mean.astype(image.dtype), g.maximum(mean_square - mean * mean, 0).astype(image.dtype)
+
+
 def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
     require_at_least(0, epsilon=epsilon)
     return 1 / g.sqrt(variance + epsilon)
@@ -89,7 +99,7 @@ def spatial_bn(
         return from_channels_last(y, order), running_mean, running_variance, old_mean, inverse
 
     count = math.prod(image.shape[:-1])
-    mean, variance = (moment.reshape(scale.shape) for moment in moments(image, range(x.ndim - 1)))
+    mean, variance = (moment.reshape(scale.shape) for moment in _batch_moments(image))
     inverse = _inverse_deviation(variance, epsilon) if count else variance
     y = from_channels_last(_normalized(image, mean, inverse, scale, bias), order)
     if count > 0:

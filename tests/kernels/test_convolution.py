@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
+from netbuilder.compiler.lowering.convolution import winograd
 from netbuilder.graph.tensor import toposort
 from tests.support.engines import assert_engines_agree, guarded, placeholders, run
 
@@ -76,3 +77,16 @@ def test_the_same_thread_count_gives_the_same_bits():
     with guarded():
         first, second = (run(named, feeds, threads=3) for _ in range(2))
     assert all(first[name].tobytes() == second[name].tobytes() for name in named)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_winograd_on_ragged_shapes(vector_width, dtype, monkeypatch):
+    monkeypatch.setattr(winograd, "suits", lambda layer: True)
+    rng = np.random.default_rng(5)
+    for case in range(12):
+        size, pads = (3, 5)[case % 2], rng.integers(0, 4 if case % 3 else 1, (2, 2)).tolist()
+        space = rng.integers(size, (10, 40)[case // 6], 2).tolist()
+        channels, filters = rng.choice([3, 16, 21, 50], 2).tolist()
+        batch = int(rng.integers(1, 8))
+        results, feeds = convolution(rng, batch, space, (size, size), channels, filters, (1, pads), dtype=dtype)
+        assert_engines_agree(results, feeds, threads=(THREADS[case % 4],))

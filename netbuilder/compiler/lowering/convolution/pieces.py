@@ -10,14 +10,18 @@ import numpy as np
 
 from netbuilder.compiler.emitter import Emitter
 from netbuilder.compiler.program import Program
-from netbuilder.compiler.strided import Strided, dense_strides
+from netbuilder.compiler.strided import Strided
 from netbuilder.errors import CompileError
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.graph.windows import Window
-from netbuilder.kernels.patches import Stage, SumParts
-from netbuilder.runtime.tape import Address, Call
+from netbuilder.kernels.gemm import tile_vectors
+from netbuilder.kernels.patches import SumParts
+from netbuilder.kernels.target import Target
+from netbuilder.runtime.tape import Address
 
 _ELEMENTS_PER_SUM = 1024
+_FEW_CHANNELS = 8
+_WINDOWS_PER_BAND = 16  # Neighbouring bands both compute the windows that straddle their border.
 
 
 def ceil_div(count: int, divisor: int) -> int:
@@ -56,13 +60,28 @@ def pixels_of(shape: Shape) -> Shape:
 
 
 def images_of(e: Emitter, x: Tensor) -> Strided:
-    """`x` as (image, z, y, x, channel), with the channels side by side."""
+    """`x` as (image, z, y, x, channel). Unless they are few, the channels lie side by side."""
     place = e.place(x)
-    if place.buffer is None or (place.strides[-1] != 1 and place.shape[-1] > 1):
+    if place.buffer is None or (place.strides[-1] != 1 and place.shape[-1] > _FEW_CHANNELS):
         place = e.dense(x)
     images = place.reshape((*pixels_of(x.shape), x.shape[-1]))
     assert images is not None
     return images
+
+
+def panel_widths(target: Target, vectors: int) -> list[int]:
+    """Cut a row of vectors into panels that fit a register tile. There are two widths at most, the wider first."""
+    count = ceil_div(vectors, max(3, tile_vectors(target)))
+    return [vectors // count + (position < vectors % count) for position in range(count)]
+
+
+class Block(NamedTuple):
+    """Columns of a result that one unit of work computes, with the first channel and filter element that it reads."""
+
+    channel: int
+    filters: int
+    column: int
+    columns: int
 
 
 class Box(NamedTuple):
@@ -72,18 +91,32 @@ class Box(NamedTuple):
     steps: Shape
     starts: Shape = (0, 0, 0, 0)
 
-    def pitches(self, channels: int) -> Shape:
-        """The strides of a patch that holds this box."""
-        return dense_strides((*self.extents, channels))[:-1]
-
-    def arguments(self, sizes: Shape, strides: Shape, pitches: Shape) -> dict[str, int]:
+    def arguments(self, sizes: Shape, strides: Shape, pitches: Shape) -> dict[str, Any]:
         fields = {"size": sizes, "stride": strides, "pitch": pitches}
         fields.update(extent=self.extents, step=self.steps, start=self.starts)
         return {f"{name}.{axis}": values[axis] for name, values in fields.items() for axis in range(4)}
 
-    def stage(self, images: Strided, pitch: int) -> Call:
-        arguments = self.arguments(images.shape, images.strides, self.pitches(pitch))
-        return Call(Stage(images.dtype), {**arguments, "images": images.address})
+    def joined(self, other: Box) -> Box:
+        """The smallest box that holds both, which move in step."""
+        starts = np.minimum(self.starts, other.starts)
+        ends = np.maximum(np.add(self.starts, self.extents), np.add(other.starts, other.extents))
+        return Box(tuple((ends - starts).tolist()), self.steps, tuple(starts.tolist()))
+
+    def offset_of(self, inner: Box, pitches: Shape) -> int:
+        return int(np.dot(np.subtract(inner.starts, self.starts), pitches))
+
+    def reached_by(self, window: Window, sizes: Shape) -> Box:
+        """The outputs, of `sizes` in all, whose windows touch these inputs."""
+        extents, steps, starts = [self.extents[0]], [self.steps[0]], [0]
+        for axis, stride in enumerate(window.strides):
+            pad, reach = window.pads[axis][0], (window.kernel[axis] - 1) * window.dilations[axis]
+            first, end = ceil_div(pad - reach, stride), (self.extents[axis + 1] - 1 + pad) // stride + 1
+            if not self.steps[axis + 1]:
+                first, end = 0, sizes[axis + 1]
+            extents.append(max(end - first, 1))
+            steps.append(self.steps[axis + 1] // stride)
+            starts.append(first)
+        return Box(tuple(extents), tuple(steps), tuple(starts))
 
     def seen_through(self, window: Window) -> Box:
         """The inputs that the windows of these outputs read."""
@@ -104,7 +137,7 @@ class Pieces(NamedTuple):
     bands: int
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.chunks * self.bands
 
     @classmethod
@@ -123,8 +156,16 @@ class Pieces(NamedTuple):
             space[axis] = steps[axis] = band
         return cls(Box((1, *space), (1, *steps)), batch, bands)
 
+    @classmethod
+    def overlapping(cls, sizes: Shape, pixels: int, least: int, window: Window) -> Pieces:
+        """Like `of`, for a result to which windows are added: a band is long enough to make its overlap cheap."""
+        axis = next((axis for axis, size in enumerate(sizes[1:]) if size > 1), 2)
+        reach = (window.kernel[axis] - 1) * window.dilations[axis]
+        band = min(sizes[axis + 1], _WINDOWS_PER_BAND * reach)
+        return cls.of(sizes, max(pixels, band * math.prod(sizes[axis + 2 :])), least, window.strides)
 
-def emit_sum_of_parts(e: Emitter, node: Tensor, partials: Strided, blocks: Sequence[Sequence[int]]) -> None:
+
+def emit_sum_of_parts(e: Emitter, node: Tensor, partials: Strided, blocks: Sequence[Block]) -> None:
     """Finish the filter gradient `node` from partial sums of [block, part, row, width]."""
     _, parts, rows, width = partials.shape
     unit_rows = ceil_div(_ELEMENTS_PER_SUM, width)

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter, lowers
-from netbuilder.compiler.lowering.pieces import emit_sum_of_parts, in_three_axes, pixels_of, round_up, table
+from netbuilder.compiler.lowering.convolution.pieces import (
+    Block,
+    emit_sum_of_parts,
+    in_three_axes,
+    pixels_of,
+    round_up,
+    table,
+)
 from netbuilder.compiler.simplify import Simplifier, rewrites
 from netbuilder.compiler.strided import dense_strides
 from netbuilder.graph.blocks import Result
@@ -86,13 +93,14 @@ def emit_window_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_re
     *_, width, channels = node.shape
     itemsize = node.dtype.itemsize
     pitch = round_up(channels, e.program.target.lanes(itemsize))
+    lines = math.prod(node.shape[:-2])
     outputs = source if is_reversed else node
     arguments = _walk(e, window, source, node.shape, is_reversed)
-    arguments.update({"other": e.dense(x).address for x in other}, pitch=pitch, sums=_list_bytes(window) // itemsize)
+    arguments.update(other=e.dense(other[0]).address if other else 0, pitch=pitch, sums=_list_bytes(window) // itemsize)
     e.program.emit(
         WindowSums(node.dtype, terms),
-        {**arguments, "epilogue": e.epilogue(node, (1, node.size // channels, channels))},
-        units=math.prod(node.shape[:-2]),
+        {**arguments, "epilogue": e.column_epilogue(node, lines)[0]},
+        units=lines,
         cycles=_cycles(e, window, outputs.shape),
         scratch_bytes=_list_bytes(window) + width * pitch * itemsize,
         flops=outputs.size * math.prod(window.kernel) * (2 if terms == "weighted" else 1),
@@ -117,15 +125,15 @@ def emit_depthwise_filter_gradient(e: Emitter, node: Tensor, window: Window) -> 
         flops=2 * dy.size * taps,
         traffic=node.dtype.itemsize * (x.size + dy.size),
     )
-    emit_sum_of_parts(e, node, partials, [(0, 0, 0, channels)])
+    emit_sum_of_parts(e, node, partials, [Block(0, 0, 0, channels)])
 
 
-@lowers(Pool, has_epilogue=True)
+@lowers(Pool, has_epilogue=True, totals_columns=True)
 def _sum_pool(e: Emitter, node: Tensor, pool: Pool) -> None:
     emit_window_sums(e, node, pool.window, "plain", is_reversed=False)
 
 
-@lowers(PoolGradient, has_epilogue=True)
+@lowers(PoolGradient, has_epilogue=True, totals_columns=True)
 def _pool_gradient(e: Emitter, node: Tensor, pool: PoolGradient) -> None:
     emit_window_sums(e, node, pool.window, "winners" if pool.kind == "max" else "plain", is_reversed=True)
 

@@ -1,0 +1,194 @@
+"""Direct convolution of any shape: chooses pieces, blocks and tiles, and writes their tables of offsets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netbuilder.compiler.lowering.convolution.layer import Layer, Patch, Work
+from netbuilder.compiler.lowering.convolution.pieces import (
+    Block,
+    Pieces,
+    ceil_div,
+    images_of,
+    offsets,
+    panel_widths,
+    pixels_of,
+    table,
+)
+from netbuilder.compiler.strided import Strided
+from netbuilder.graph.tensor import Shape
+from netbuilder.graph.windows import Window
+from netbuilder.kernels.gemm import Pack, tile_rows
+from netbuilder.kernels.products import PackFilters, Products
+from netbuilder.runtime.tape import Call
+
+_PIXELS = 128
+_BLOCK_COLUMNS = 128
+
+
+class Panel(NamedTuple):
+    """Columns that one tile spans, and their offsets in the two matrices that have them."""
+
+    columns: int
+    width: int
+    b: int
+    c: int
+
+
+def _panels(layer: Layer, columns: int, depth: int = 1) -> list[Panel]:
+    """In b they lie one after the other, each `depth` deep."""
+    panels, first = [], 0
+    for vectors in panel_widths(layer.program.target, ceil_div(columns, layer.lanes)):
+        width = vectors * layer.lanes
+        panels.append(Panel(min(width, columns - first), width, first * depth, first))
+        first += width
+    return panels
+
+
+def _products(
+    layer: Layer,
+    panels: Sequence[Panel],
+    rows: tuple[np.ndarray, np.ndarray],
+    runs: np.ndarray,
+    depth: int,
+    a_step: int = 1,
+    b_step: int | None = None,
+    adds: bool = False,
+) -> Work:
+    """`rows` are offsets in a and c, and `runs` in a. Without `b_step`, b is packed: its rows are a panel wide."""
+    program, call, prefetches = layer.program, None, 0
+    for width in sorted({panel.width for panel in panels}):
+        height = tile_rows(program.target, width // layer.lanes)
+        a_rows, c_rows = (np.pad(part, (0, -len(part) % height), "edge") for part in rows)
+        fields = [(p.b, p.c, p.columns - width + layer.lanes) for p in panels if p.width == width]
+        arguments: dict[str, Any] = {
+            "panels": table(program, fields),
+            "panel_count": len(fields),
+            "a_rows": table(program, a_rows),
+            "c_rows": table(program, c_rows),
+            "row_count": len(rows[0]),
+            "runs": table(program, runs),
+            "run_count": len(runs),
+            "depth": depth,
+            "a_step": a_step,
+            "b_step": b_step or width,
+            "next": call,
+        }
+        call = Call(Products(layer.dtype, height, width // layer.lanes, adds, call is not None), arguments)
+        prefetches += len(fields) * len(a_rows) // height * len(runs)
+    assert call is not None
+    return Work(call, prefetches)
+
+
+def _pack(layer: Layer, panels: Sequence[tuple[int, int, int]], depth: int, transposes: bool) -> Strided:
+    """Panels of the filters, given as (offset, count, width), one after the other."""
+    program, w = layer.program, layer.w
+    starts = np.cumsum([0, *(width * depth for *_, width in panels)]).tolist()
+    packed = program.temporary((starts.pop(),), w.dtype)
+    with layer.preparing_filters():
+        arguments = {
+            "filters": layer.e.dense(w).address,
+            "packed": packed.address,
+            "panels": table(program, [(start, *panel) for start, panel in zip(starts, panels, strict=True)]),
+            "depth": depth,
+            "stride": w.shape[-1],
+            "pack": Call(Pack(w.dtype, transposes), {}),
+        }
+        traffic = (w.size + packed.size) * w.dtype.itemsize
+        program.emit(PackFilters(w.dtype), arguments, len(panels), cycles=packed.size / 2, traffic=traffic)
+    return packed
+
+
+def _runs(places: np.ndarray) -> tuple[np.ndarray, int]:
+    """Offsets as runs of neighbours, all of one length: their starts, and that length."""
+    length = math.gcd(len(places), *(np.flatnonzero(np.diff(places) != 1) + 1).tolist())
+    return places[::length], length
+
+
+def _features(window: Window, patch: Patch) -> np.ndarray:
+    """Where the elements of a window lie in a patch, in the order of the filters' rows."""
+    steps = [step * pitch for step, pitch in zip(window.dilations, patch.pitches[1:], strict=True)]
+    return offsets((*window.kernel, patch.channels), (*steps, 1))
+
+
+def _window_steps(window: Window, patch: Patch) -> Shape:
+    return tuple(stride * pitch for stride, pitch in zip((1, *window.strides), patch.pitches, strict=True))
+
+
+def _column_blocks(layer: Layer) -> tuple[list[Block], int]:
+    """The filters of each group in blocks, and the width that holds any of them."""
+    width = layer.padded(ceil_div(layer.filters, ceil_div(layer.filters, _BLOCK_COLUMNS)))
+    firsts = [(group, first) for group in range(layer.groups) for first in range(0, layer.filters, width)]
+    size = width * layer.features
+    return [
+        Block(group * layer.channels, i * size, group * layer.filters + first, min(width, layer.filters - first))
+        for i, (group, first) in enumerate(firsts)
+    ], width
+
+
+def _pixels_that_count(layer: Layer) -> tuple[Strided, Window]:
+    """The input and the window, without the pixels that a strided kernel of size 1 skips."""
+    images, window = images_of(layer.e, layer.x), layer.window
+    axes = zip(window.kernel, window.strides, window.pads, strict=True)
+    steps = (1, *(stride if size == 1 and pads == (0, 0) else 1 for size, stride, pads in axes), 1)
+    shape = tuple(map(ceil_div, images.shape, steps))
+    strides = tuple(stride // step for stride, step in zip(window.strides, steps[1:], strict=False))
+    return images.slice((0,) * 5, shape, steps), Window(window.kernel, strides, window.pads, window.dilations)
+
+
+def emit_forward(layer: Layer) -> None:
+    """A tile is some pixels by some filters, and the depth runs through the window."""
+    (images, window), (blocks, width) = _pixels_that_count(layer), _column_blocks(layer)
+    pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, ceil_div(layer.shares, len(blocks)))
+    source, sums = (
+        Patch(pieces.box.seen_through(window), layer.channels, layer.channels),
+        Patch(pieces.box, width, width),
+    )
+    panels = _panels(layer, width, layer.features)
+    parts = [
+        (block.column + p.c, min(max(block.columns - p.c, 0), p.width), p.width) for block in blocks for p in panels
+    ]
+    packed = _pack(layer, parts, layer.features, transposes=False)
+    rows = offsets(sums.box.extents, _window_steps(window, source)), offsets(sums.box.extents, sums.pitches)
+    work = _products(layer, panels, rows, *_runs(_features(window, source)))
+    layer.emit_convolve(images, pieces, blocks, packed, (source, sums), work)
+
+
+def emit_input_gradient(layer: Layer) -> None:
+    """A tile is some output pixels by a run of their windows, to which it is added: no zero is multiplied."""
+    window, channels, depth, groups = layer.window, layer.channels, layer.filters, range(layer.groups)
+    pieces = Pieces.overlapping(pixels_of(layer.x.shape), _PIXELS, ceil_div(layer.shares, layer.groups), window)
+    source = Patch(pieces.box.reached_by(window, pixels_of(layer.y.shape)), depth, depth)
+    reached = source.box.seen_through(window)
+    sums = Patch(reached.joined(pieces.box), channels, channels)
+    runs, length = _runs(_features(window, sums) + sums.box.offset_of(reached, sums.pitches))
+    panels, run_size = _panels(layer, length, depth), depth * layer.padded(length)
+    parts = [
+        ((run * length + panel.c) * layer.w.shape[-1] + group * depth, panel.columns, panel.width)
+        for group in groups
+        for run in range(len(runs))
+        for panel in panels
+    ]
+    packed = _pack(layer, parts, depth, transposes=True)
+    panels = [p._replace(b=i * run_size + p.b, c=run + p.c) for i, run in enumerate(runs.tolist()) for p in panels]
+    rows = offsets(source.box.extents, source.pitches), offsets(source.box.extents, _window_steps(window, sums))
+    work = _products(layer, panels, rows, np.zeros(1, int), depth, adds=True)
+    blocks = [Block(group * depth, group * len(runs) * run_size, group * channels, channels) for group in groups]
+    first_sum = sums.box.offset_of(pieces.box, sums.pitches)
+    layer.emit_convolve(images_of(layer.e, layer.y), pieces, blocks, packed, (source, sums), work, first_sum)
+
+
+def emit_filter_gradient(layer: Layer) -> None:
+    """A tile is some elements of the window by some filters, and the depth runs through the pixels of a piece."""
+    (images, window), (blocks, width) = _pixels_that_count(layer), _column_blocks(layer)
+    pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, layer.parts(len(blocks)))
+    source = Patch(pieces.box.seen_through(window), layer.channels, layer.channels)
+    *steps, a_step = _window_steps(window, source)
+    *lines, depth = pieces.box.extents
+    rows = _features(window, source), np.arange(layer.features) * width
+    work = _products(layer, _panels(layer, width), rows, offsets(lines, steps), depth, a_step, width, adds=True)
+    layer.emit_correlate(images, pieces, blocks, (source, Patch(pieces.box, width, width)), work)
