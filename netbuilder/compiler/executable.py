@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -43,6 +44,7 @@ class Executable:
         self._memory, self._written = memory, list(results)
         self._places: dict[str, Strided] = {}
         self._addresses: dict[Buffer, int] = {}
+        self._attached: dict[str, weakref.ref[np.ndarray]] = {}
         choose_layouts(nodes, results, memory)
         leaves = {node: node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder)}
         for name in set(leaves.values()) & set(results):
@@ -96,6 +98,8 @@ class Executable:
         for name in self._written:
             memory.writable(name, self._places[name].shape, self._places[name].dtype)
         for name, place in self._places.items():
+            if name in self._attached and self._attached[name]() is memory[name]:
+                continue
             if not _lies_as(memory[name], place) and memory.order(name) is None:
                 memory.settle(name, place.order)
             if not _lies_as(memory[name], place):
@@ -105,6 +109,7 @@ class Executable:
             if self._addresses.get(place.buffer) != address:
                 self._addresses[place.buffer] = address
                 self._place(place.buffer, address)
+            self._attached[name] = weakref.ref(memory[name])
         return True
 
     def failure(self, row: Row) -> Exception:

@@ -44,6 +44,8 @@ class Runner:
         steady: Inputs that change only between calls of `refresh`.
         padded: The inputs that operators declare `ragged` may end in padding.
         also_keep: Hidden blobs to store, besides the named ones.
+        defers: Costly gradients that no step reads may wait until the store is asked for them. Use `run` at least
+            once for the present shapes before `plan`.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Runner:
         padded: bool = False,
         clock: Clock | None = None,
         also_keep: Collection[str] = (),
+        defers: bool = False,
     ) -> None:
         self.store, self.training, self.threads, self.steady, self.padded = store, training, threads, steady, padded
         self._prefix = f"{HIDDEN}runner {next(_serials)} "
@@ -73,6 +76,7 @@ class Runner:
         stored = {*also_keep, *(name for name in written if not is_hidden(name))} if kept is None else kept
         self.outputs = [name for name in written if name in stored]
         self._is_one_segment = bool(steps) and not any(step.host for step in steps)
+        self._defers = defers and self._is_one_segment
         self._parts = self._cut(steps if self._is_one_segment else self._made_private(steps, kept is not None))
 
     def hidden(self, name: str, purpose: str = "") -> str:
@@ -100,7 +104,10 @@ class Runner:
         wanted = set(self.outputs)
         for is_host, group in itertools.groupby(reversed(steps), key=lambda step: step.host):
             run = list(group)[::-1]
-            parts += [HostStep(step, self) for step in reversed(run)] if is_host else [Segment(run, wanted, self)]
+            if is_host:
+                parts += [HostStep(step, self) for step in reversed(run)]
+            else:
+                parts.append(Segment(run, wanted, self, self._defers))
             wanted.update(free_inputs(run))
         return parts[::-1]
 
@@ -164,6 +171,10 @@ class Runner:
 
     def close(self) -> None:
         """Free the runner's own blobs. It cannot run after this."""
+        for part in self._parts:
+            for name, deferred in part.deferred.items() if isinstance(part, Segment) else ():
+                if self.store.objects.get(name) is deferred:
+                    self.store.get(name)
         self.store.discard_all(self._prefix)
         self._parts.clear()
 

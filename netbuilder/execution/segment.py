@@ -13,6 +13,7 @@ from netbuilder import graph as g
 from netbuilder.compiler import Plan, compile_plan
 from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
+from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.steps import Step, free_inputs, visible
 from netbuilder.execution.strings import run_on_objects
@@ -39,16 +40,19 @@ class Variant:
     """It still fits after it has run: no value decided a shape, and no input changes its shape or type."""
     is_fill: bool
     """It reads no blob, as a net that fills parameters does not."""
+    deferred: dict[str, Deferred]
     plan: Plan | None = None
 
 
 class Segment:
-    def __init__(self, steps: Sequence[Step], wanted: Collection[str], runner: Runner) -> None:
+    def __init__(self, steps: Sequence[Step], wanted: Collection[str], runner: Runner, defers: bool = False) -> None:
         self.steps, self.runner, self.memory = steps, runner, runner.store.memory
         self.inputs = free_inputs(steps)
         self.outputs = [name for name in dict.fromkeys(x for step in steps for x in step.outputs) if name in wanted]
         self.variants: list[tuple[Any, Variant]] = []
         self.pieces: list[Segment] = []
+        self.deferrable = set(unread_gradients(steps)) if defers else set()
+        self.deferred: dict[str, Deferred] = {}
         self.has_run = False
         self.ready: Plan | None = None
         """The plan that fits as long as the memory's version is `version`."""
@@ -56,6 +60,8 @@ class Segment:
 
     def execute(self) -> None:
         if self.ready is not None and self.version == self.memory.version:
+            if self.deferred:
+                self.runner.store.objects.update(self.deferred)
             self.ready.run()
             return
         self.ready = None
@@ -63,6 +69,8 @@ class Segment:
             self._execute_stepwise()
             return
         variant = self.select()
+        self.deferred = variant.deferred
+        self.runner.store.objects.update(self.deferred)
         if variant.is_fill and not self.has_run:
             self._fill(variant)
         else:
@@ -86,6 +94,10 @@ class Segment:
 
     def select(self) -> Variant:
         """The variant for what the memory holds now."""
+        # A blob that was asked for once is likely to be asked for again.
+        if asked := {name for name in self.deferrable if name in self.memory}:
+            self.deferrable -= asked
+            self.variants = [pair for pair in self.variants if asked.isdisjoint(pair[1].deferred)]
         types = [(x.shape, x.dtype) for x in map(self._read, self.inputs)]
         for index, (known, variant) in enumerate(self.variants):
             if known == types and all(np.array_equal(self._evaluate(x), value) for x, value in variant.guards):
@@ -105,7 +117,11 @@ class Segment:
         return self.memory[name]
 
     def reads_objects(self) -> bool:
-        return any(name not in self.memory and self.runner.store.objects.get(name) is not None for name in self.inputs)
+        return any(name not in self.memory and self._is_object(name) for name in self.inputs)
+
+    def _is_object(self, name: str) -> bool:
+        """Reading the store computes a deferred blob, which is then in the memory."""
+        return self.runner.store.get(name) is not None and name not in self.memory
 
     def _execute_stepwise(self) -> None:
         """Strings cannot enter a plan, so each step runs alone."""
@@ -135,4 +151,6 @@ class Segment:
         nodes = toposort([*results.values(), *(tensor for tensor, _ in guards)])
         read = {node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder)}
         results.update(self.runner.ticks(read))
-        return Variant(results, guards, lasts=same_types and not guards, is_fill=read.isdisjoint(self.inputs))
+        is_fill = read.isdisjoint(self.inputs)
+        deferred = defer(results, () if is_fill else sorted(self.deferrable), self.runner.hidden)
+        return Variant(results, guards, same_types and not guards, is_fill, deferred)

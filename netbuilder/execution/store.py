@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder.compiler import Memory
+from netbuilder.execution.deferral import Deferred
 from netbuilder.execution.steps import is_hidden
 
 
@@ -26,6 +27,9 @@ class Store(MutableMapping[str, Any]):
         """The workspace, for Python operators that ask for it."""
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self.memory and isinstance(self.objects[name], Deferred):
+            self.objects[name].compute(self.memory)
+            del self.objects[name]
         return self.memory[name] if name in self.memory else self.objects[name]
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -24,6 +24,8 @@ def concat(
     x: Tensor, *others: Tensor, axis: int | None = None, add_axis: bool = False, order: Order = "NCHW"
 ) -> tuple[Tensor, Tensor]:
     """Joins the inputs along an axis, or along a new one. Also gives their sizes along it."""
+    if axis is None and add_axis and x.ndim == 4 and order.upper() == "NHWC":
+        axis = 3  # The new axis goes in front of the channels.
     axis = _axis(axis, order, x.ndim + add_axis)
     parts = [g.expand_dims(each, axis) if add_axis else each for each in (x, *others)]
     return g.concatenate(parts, axis), g.constant([part.shape[axis] for part in parts], np.int32)

@@ -37,13 +37,14 @@ class CreatedNet:
         proto: NetDef,
         store: execution.Store,
         earlier: Mapping[Signature, Sequence[str]] | None = None,
+        defers: bool = False,
     ) -> None:
         require_cpu(proto.device_option)
         self.name, self.store = proto.name, store
         self.seed = proto.device_option.random_seed if proto.device_option.HasField("random_seed") else None
         self.steps = execution.snapshot(proto.op, earlier)
         self.require_inputs()
-        self.runner = execution.Runner(self.steps, store, seed=self.seed)
+        self.runner = execution.Runner(self.steps, store, seed=self.seed, defers=defers)
         self._bags = BagPadding.of(self.steps, store)
 
     def require_inputs(self) -> None:
@@ -72,7 +73,9 @@ class CreatedNet:
 
     def _repeat(self, count: int) -> None:
         """Stay in compiled code, but come back often enough to feel Ctrl-C."""
-        plan = self.runner.plan() if count > 1 else None
+        self.runner.run()
+        count -= 1
+        plan = self.runner.plan() if count else None
         if plan is None:
             self.runner.run(count)
             return

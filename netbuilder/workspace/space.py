@@ -143,12 +143,14 @@ class Workspace:
         return blob_name(name) in self.store
 
     def create_blob(self, name: Any) -> Blob:
-        self.store.setdefault(blob_name(name))
+        if not self.has_blob(name):
+            self.store[blob_name(name)] = None
         return Blob(self, blob_name(name))
 
     def remove_blob(self, name: Any) -> bool:
         existed = self.has_blob(name)
-        self.store.pop(blob_name(name), None)
+        if existed:
+            del self.store[blob_name(name)]
         return existed
 
     def feed_blob(self, name: Any, arr: Any, device_option: DeviceOption | None = None) -> bool:
@@ -175,7 +177,7 @@ class Workspace:
         proto = as_net_def(net)
         if proto.name in self.nets and not overwrite:
             raise ArgumentError(f"The net {proto.name!r} was created before. Pass overwrite=True to replace it.")
-        created = CreatedNet(proto, self.store)
+        created = CreatedNet(proto, self.store, defers=True)
         created.declare_outputs()
         if proto.name in self.nets:
             self.nets[proto.name].close()
@@ -219,7 +221,7 @@ class Workspace:
     def _note_forward(self, signature: Signature, step: execution.Step, seed: int) -> None:
         sources = list(step.inputs)
         for place, name in enumerate(sources if step.schema.differentiable else ()):
-            if name in step.outputs and name in self.store.memory:
+            if name in step.outputs and isinstance(self.store.get(name), np.ndarray):
                 sources[place] = f"{HIDDEN}before {step.type} {hash(signature)}{HIDDEN}{name}"
                 self.store[sources[place]] = self.store[name]
         self._earlier[signature], self._seeds[signature] = sources, seed
@@ -250,9 +252,9 @@ class Workspace:
 
     def clear(self) -> None:
         """Drop all blobs and nets."""
+        self.store.discard_all("")
         for created in [*self.nets.values(), *(entry[2] for entry in self._recent.values())]:
             created.close()
-        self.store.discard_all("")
         for table in (self.nets, self._recent, self._earlier, self._seeds):
             table.clear()
 
