@@ -25,7 +25,7 @@ def test_ragged_products_in_every_orientation(vector_width, dtype):
         assert_engines_agree([y], feeds, threads=(1, 2, 3, 16)[case // 4 % 4 :][:1])
 
 
-@pytest.mark.parametrize("sizes", [(256, 40, 300), (53, 2100, 70), (300, 1030, 290), (1000, 5, 3)])
+@pytest.mark.parametrize("sizes", [(256, 40, 300), (53, 2100, 70), (300, 1030, 290), (1000, 5, 3), (141, 600, 17)])
 def test_products_of_several_blocks(vector_width, sizes):
     for case in range(4):
         y, feeds = product(np.random.default_rng(1), *sizes, np.float32, case & 1, case & 2)

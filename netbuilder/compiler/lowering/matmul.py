@@ -18,6 +18,7 @@ from netbuilder.runtime.tape import Call
 _BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
 _BLOCK_COLUMNS = 256
 _DEEPEST_BLOCK = 1024
+_SLICE_DEPTH = 256
 _ROWS_THAT_REPAY_PACKING = 24
 _FAR_STRIDE = 512  # Rows this many bytes apart crowd into a few sets of the cache, and defeat its prefetcher.
 
@@ -79,11 +80,18 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     block_columns = _even_block(
         n, min(fitting_columns, n if n <= 2 * _BLOCK_COLUMNS else _BLOCK_COLUMNS), lanes, math.gcd(shares, column_parts)
     )
+    # A weight's gradient over many rows: each thread keeps all its sums in the cache, and packs A and B only once.
+    is_deep = a.strides[2] == 1 and depth >= 2 * _SLICE_DEPTH and count == 1 and not packs_once
+    is_deep &= max(m, n) >= shares * widest
+    is_deep &= itemsize * (m * n // shares + _SLICE_DEPTH * (m + n)) <= second_level_cache_bytes() * 3 // 4
+    if is_deep:
+        block_depth, block_columns = _even_block(depth, _SLICE_DEPTH), _even_block(n, n, lanes, 1 if m > n else shares)
     panel = _even_block(block_columns, widest, lanes)
     block_columns = _up(block_columns, panel) if packs_once else block_columns
     column_blocks = -(-n // block_columns)
     row_parts = shares // math.gcd(shares, count * column_blocks)
-    most_rows = _BLOCK_ROWS if block_depth == depth else 5 * _BLOCK_ROWS  # B is packed again for each such block.
+    # With several blocks of depth, B is packed again for each block of rows.
+    most_rows = m if is_deep else _BLOCK_ROWS if block_depth == depth else 5 * _BLOCK_ROWS
     block_rows = most_rows if m >= 16 * most_rows or row_parts == 1 else _even_block(m, most_rows, 2, row_parts)
     block_rows = min(block_rows, m)
 
