@@ -1,8 +1,12 @@
 """The examples of well-known architectures run from their command line, and learn."""
 
 import numpy as np
+import pytest
 
+from benchmarks.engines.caffe2_api import NetbuilderTrainer
+from benchmarks.workloads import make_workload
 from examples import char_lstm, gan, recommender, resnet, transformer
+from netbuilder import Trainer
 
 
 def test_the_lstm_learns_to_spell(capsys):
@@ -28,3 +32,13 @@ def test_the_gan_covers_the_ring():
     assert np.abs(np.linalg.norm(points, axis=1) - gan.RADIUS).mean() < 0.3
     sectors, _ = np.histogram(np.arctan2(*points.T), 8, (-np.pi, np.pi))
     assert sectors.min() > len(points) / 40
+
+
+@pytest.mark.usefixtures("reference_engine")
+@pytest.mark.parametrize(("name", "example"), [("lstm", char_lstm), ("transformer", transformer)])
+def test_the_benchmark_times_the_model_of_the_example(name, example):
+    workload = make_workload(name, {"batch": 2, "steps": 1})
+    trainer = Trainer(*example.build_model(), seed=0)
+    assert trainer.get_params().keys() == workload.parameters().keys()
+    trainer.set_params(workload.parameters())
+    assert trainer.step(workload.data()) == pytest.approx(NetbuilderTrainer(workload, 1).step(0), rel=1e-5)

@@ -134,6 +134,8 @@ def _scan(e: Emitter, node: Tensor, scan: Scan) -> None:
     top = program.emit(BeginTrip(), {"trip": counter.address, "table": Mentions(windows)})
     program.rows += trip.rows
     program.emit(EndTrip(), {"trip": counter.address, "trips": scan.length}).on_signal = top
+    for row in trip.rows:  # The profiler adds up the time of all trips.
+        row.flops, row.traffic = row.flops * scan.length, row.traffic * scan.length
     for row, failure in trip.failures.items():
         program.failures[row] = functools.partial(_failure_on_trip, failure, windows, counter)
 
