@@ -45,6 +45,11 @@ def _by_channel(x: np.ndarray, axis: int) -> np.ndarray:
     return np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
 
 
+def _is_zero(x: np.ndarray, axis: int) -> np.ndarray:
+    """For each channel, whether it is all zeros."""
+    return np.count_nonzero(_by_channel(x, axis), axis=1) == 0
+
+
 def _image_axis(arguments: Mapping[str, Any], ndim: int) -> int:
     return 1 if arguments.get("order", "NCHW").upper() == "NCHW" else ndim - 1
 
@@ -169,7 +174,7 @@ class _Sweep:
             self.same.union(*ids)
         constant = np.logical_and.reduce([term.constant for term in terms])
         for term, x in zip(terms, inputs, strict=True) if step.type == "Mul" else ():
-            constant |= term.constant & ~_by_channel(x, term.axis).any(1)
+            constant |= term.constant & _is_zero(x, term.axis)
         return _Channels(terms[0].axis, terms[0].ids, constant)
 
     def _concatenation(self, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
@@ -192,12 +197,12 @@ class _Sweep:
         ):
             return None
         axis = y.ndim - 1 if is_dense else _image_axis(arguments, y.ndim)
-        is_zero = ~_by_channel(weight, 0).any(1)
+        constant = _is_zero(weight, 0)
         if (groups := arguments.get("group", 1)) > 1:
             if source is None or source.axis != axis or not groups == x.shape[axis] == y.shape[axis]:
                 return None
             ids = source.ids
-            is_zero |= source.constant & ~_by_channel(x, axis).any(1)
+            constant |= source.constant & _is_zero(x, axis)
             self.folds.append(lambda stays: node.set_argument("group", int(stays[ids].sum())))
         else:
             ids = self._new_ids(len(weight))
@@ -209,7 +214,7 @@ class _Sweep:
             else:
                 self._pin(step.inputs[:1])
         self.cuts += [(name, 0, ids) for name in step.inputs[1:]]
-        return _Channels(axis, ids, is_zero)
+        return _Channels(axis, ids, constant)
 
     def _transposed(self, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         """Its weight has the input channels first. Its windows overlap unevenly, so no constant but zero can go."""
@@ -217,15 +222,15 @@ class _Sweep:
             return None
         (x, weight), source, axis = inputs[:2], self.blobs.get(step.inputs[0]), _image_axis(step.arguments, y.ndim)
         if source is not None and source.axis == axis:
-            is_zero = source.constant & ~_by_channel(x, axis).any(1)
-            self.needed.update(source.ids[_by_channel(weight, 0).any(1) & ~is_zero].tolist())
+            dead = source.constant & _is_zero(x, axis)
+            self.needed.update(source.ids[~_is_zero(weight, 0) & ~dead].tolist())
             self.cuts.append((step.inputs[1], 0, source.ids))
         else:
             self._pin(step.inputs[:1])
         ids = self._new_ids(y.shape[axis])
         self.layers.append(ids)
         self.cuts += [(step.inputs[1], axis, ids), *((name, 0, ids) for name in step.inputs[2:])]
-        return _Channels(axis, ids, ~_by_channel(weight, axis).any(1))
+        return _Channels(axis, ids, _is_zero(weight, axis))
 
     def _read(self, node: Node, source: _Channels, values: np.ndarray, axis: int) -> None:
         """A layer reads `source` through axis `axis` of its weight. `values` has a row for each channel."""
@@ -235,7 +240,7 @@ class _Sweep:
         foldable = (
             source.constant & (values == level[:, None]).all(1) & ((level == 0) | (not _is_padded(node.arguments)))
         )
-        self.needed.update(source.ids[_by_channel(weight, axis).any(1) & ~foldable].tolist())
+        self.needed.update(source.ids[~_is_zero(weight, axis) & ~foldable].tolist())
         self.cuts.append((op.input[1], axis, source.ids))
 
         def fold(stays: np.ndarray) -> None:

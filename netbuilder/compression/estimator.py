@@ -132,7 +132,8 @@ def _storage(array: Stored) -> Cost:
     nonzeros = int(is_nonzero.sum())
     if array.values.ndim < 2 or nonzeros == size:
         return Cost(kept=size, nonzeros=size, stored_bits=dense_bits)
-    places = min(size, nonzeros * math.ceil(math.log2(max(size, 2))))  # a bitmap, or an index for each
+    # A bitmap, or the Elias-Fano code of the sorted indices.
+    places = min(size, nonzeros * (2 + math.ceil(math.log2(size / max(nonzeros, 1)))))
     sparse_bits = int(array.bits[is_nonzero].sum(dtype=np.float64)) + places
     return Cost(kept=size, nonzeros=nonzeros, stored_bits=min(dense_bits, sparse_bits))
 

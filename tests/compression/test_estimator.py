@@ -61,7 +61,7 @@ def test_pruned_channels_and_widths_carry_to_the_next_layer():
     }
 
 
-@pytest.mark.parametrize(("density", "index_bits"), [(0.5, 144), (1 / 18, 8 * 8)])
+@pytest.mark.parametrize(("density", "index_bits"), [(0.5, 144), (1 / 18, 8 * (2 + 5))])
 def test_sparse_weights_pay_for_their_places(density, index_bits):
     trainer = classifier(small, {"WEIGHT": c.MagnitudePruner(density)})
     trainer.set_params({"conv_w": np.tile(np.arange(1, 19), 8).reshape(8, 2, 3, 3)})
