@@ -13,6 +13,7 @@ from netbuilder.core.cloning import derive_externals
 from netbuilder.core.constants import constant_fill
 from netbuilder.proto.caffe2_pb2 import NetDef
 from netbuilder.proto.values import data_type_of
+from netbuilder.workspace import Workspace
 from netbuilder.workspace.nets import as_net_def
 
 __all__ = ["Export", "add_tensor"]
@@ -46,7 +47,7 @@ def Export(workspace: Any, net: Any, params: Iterable[Any]) -> tuple[NetDef, Net
     if hasattr(workspace, "get_params"):
         fetch = workspace.get_params().__getitem__
     else:
-        fetch = workspace.FetchBlob if hasattr(workspace, "FetchBlob") else workspace.fetch_blob
+        fetch = (workspace if isinstance(workspace, Workspace) else Workspace.current).fetch_blob
     for name in names:
         add_tensor(init_net, name, fetch(name))
     derive_externals(predict_net)

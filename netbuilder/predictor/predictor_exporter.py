@@ -126,7 +126,7 @@ def save_to_db(
 ) -> None:
     """Write the nets, and the parameters as the current workspace holds them. `use_ideep` changes nothing."""
     values = {predictor_constants.META_NET_DEF: get_meta_net_def(predictor_export_meta).SerializeToString()}
-    values |= {name: workspace.FetchBlob(name) for name in predictor_export_meta.parameters}
+    values |= {name: workspace.Workspace.current.fetch_blob(name) for name in predictor_export_meta.parameters}
     records = (record for name, value in values.items() for record in blob_files.to_records(name, value))
     databases.write(db_type, os.fspath(db_destination), records)
 

@@ -95,8 +95,15 @@ def FeedBlob(name: Any, arr: Any, device_option: DeviceOption | None = None) -> 
 
 
 def FetchBlob(name: Any) -> Any:
-    """A copy of a blob's value."""
-    return Workspace.current.fetch_blob(name)
+    """A copy of a blob's value. For a blob that has none yet it warns, and returns a description as Caffe2 does."""
+    try:
+        return Workspace.current.fetch_blob(name)
+    except MissingBlobError as error:
+        if not HasBlob(name):
+            raise
+        # Scripts print or store all of `Blobs()`, also between CreateNet and the first run.
+        warnings.warn(str(error), NetBuilderWarning, stacklevel=2)
+        return f"{blob_name(name)}, a blob without a value (uninitialized).".encode()
 
 
 def FetchBlobs(names: Iterable[Any]) -> list[Any]:
@@ -104,7 +111,7 @@ def FetchBlobs(names: Iterable[Any]) -> list[Any]:
 
 
 def GetBlobSizeBytes(name: Any) -> int:
-    value = np.asarray(FetchBlob(name))
+    value = np.asarray(Workspace.current.fetch_blob(name))
     return value.nbytes + (sum(map(len, value.flat)) if value.dtype == object else 0)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from netbuilder import NetBuilderError, brew, core, predictor, utils, workspace
+from netbuilder import NetBuilderError, Trainer, brew, core, predictor, utils, workspace
 from netbuilder.model_helper import ModelHelper
 from netbuilder.optimizer import Frozen, SgdOptimizer, build_sgd
 from netbuilder.optimizer_context import UseOptimizer
@@ -94,6 +94,17 @@ def test_export_keeps_every_element_type():
     workspace.RunNetOnce(init_net.SerializeToString())
     for name, value in before.items():
         np.testing.assert_array_equal(workspace.FetchBlob(name), value, strict=True)
+
+
+def test_a_trainers_weights_are_exported():
+    model = predictor.load_model(RECORDED / "init_net.pb", RECORDED / "predict_net.pb")
+    deployed = model.net.Clone("deployed")
+    loss = model.net.LabelCrossEntropy(["prob", "label"], "xent").AveragedLoss([], "loss")
+    trainer = Trainer(model, loss, optimizer=SgdOptimizer(0.5))
+    trainer.step({"data": DATA, "label": np.zeros(5, "i")})
+    (prob,) = workspace.Predictor(*mobile_exporter.Export(trainer, deployed, model.GetAllParams())).run([DATA])
+    np.testing.assert_allclose(prob, trainer.predict({"data": DATA}, "prob"), atol=1e-6)
+    assert not np.allclose(prob, PROB, atol=1e-3)
 
 
 def test_chunks_may_come_in_any_order_but_must_all_come(tmp_path):

@@ -137,6 +137,16 @@ def test_missing_things_are_named_with_the_nearest():
         workspace.RunNet(net)
 
 
+def test_a_blob_without_a_value_warns_when_fetched_and_fails_when_read():
+    net = core.Net("n")
+    net.Relu("x", "y")
+    workspace.CreateNet(net, input_blobs=["x"])
+    with pytest.warns(NetBuilderWarning, match="'y' has no value"):
+        assert b"uninitialized" in workspace.FetchBlob("y")
+    with pytest.raises(RuntimeError, match="'x' has no value"):
+        workspace.RunNet(net)
+
+
 def test_a_gpu_is_refused():
     net, gpu = core.Net("n"), core.DeviceOption(caffe2_pb2.CUDA, 0)
     with core.DeviceScope(gpu):
