@@ -18,16 +18,17 @@ def _dense_parameters(layers: Sequence[Dense], rng: np.random.Generator) -> Arra
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """A row for each token, with a dense gradient. With `positions`, a learned row for each place is added."""
+    """A row for each token, with a dense gradient. With `has_positions`, a learned row for each place is added."""
 
     kind = "embedding"
     tokens: int
     width: int
-    positions: int = 0
+    length: int
+    has_positions: bool = False
 
     def parameters(self, rng: np.random.Generator) -> Arrays:
         table = {f"{self.name}_w": uniform(rng, (self.tokens, self.width), 0.5)}
-        return {**table, "positions": uniform(rng, (self.positions, self.width), 0.5)} if self.positions else table
+        return {**table, "positions": uniform(rng, (self.length, self.width), 0.5)} if self.has_positions else table
 
 
 @dataclass(frozen=True)

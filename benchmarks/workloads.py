@@ -158,7 +158,7 @@ def lstm(units: int = 128, depth: int = 2) -> Workload:
     """The model of examples/char_lstm.py."""
     length, alphabet, width = 32, 128, 64
     layers = [
-        Embedding("embedding", alphabet, width),
+        Embedding("embedding", alphabet, width, length),
         Lstm("lstm", width, units, depth, length),
         TokenLogits("logits", units, alphabet, length),
     ]
@@ -169,7 +169,7 @@ def transformer(units: int = 128, depth: int = 2) -> Workload:
     """The model of examples/transformer.py."""
     length, tokens, heads = 64, 64, 4 if units % 4 == 0 else 1
     layers = [
-        Embedding("embedding", tokens, units, positions=length),
+        Embedding("embedding", tokens, units, length, has_positions=True),
         *(TransformerBlock(f"block{number}", units, heads, length) for number in range(depth)),
         LayerNorm("norm", units),
         TokenLogits("logits", units, tokens, length),

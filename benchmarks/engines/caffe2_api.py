@@ -72,10 +72,12 @@ class Recorder(Interpreter):
     def embedding(self, layer: sequence_layers.Embedding, x: Any) -> Any:
         model, zeros = self.model, import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
         table = model.create_param(f"{layer.name}_w", [layer.tokens, layer.width], zeros)
-        rows = model.net.Gather([table, x], layer.name, dense_gradient=True)  # So that Adam's formula is PyTorch's.
-        if not layer.positions:
+        # A dense gradient makes Adam's formula PyTorch's. Real Caffe2 has one only for a vector of ids.
+        flat = model.net.Gather([table, model.net.FlattenToVec(x)], dense_gradient=True)
+        rows, _ = model.net.Reshape(flat, 2, shape=[-1, layer.length, layer.width])
+        if not layer.has_positions:
             return rows
-        return model.net.Add([rows, model.create_param("positions", [layer.positions, layer.width], zeros)])
+        return model.net.Add([rows, model.create_param("positions", [layer.length, layer.width], zeros)])
 
     def lstm(self, layer: sequence_layers.Lstm, x: Any) -> Any:
         net, add_lstm = self.model.net, import_module(f"{self.package}.rnn_cell").LSTM

@@ -85,7 +85,7 @@ class Net(Interpreter):
 
     def embedding(self, layer: sequence_layers.Embedding, x: Tensor) -> Tensor:
         rows = functional.embedding(x, self.params[f"{layer.name}_w"])
-        return rows.add_(self.params["positions"]) if layer.positions else rows
+        return rows.add_(self.params["positions"]) if layer.has_positions else rows
 
     def lstm(self, layer: sequence_layers.Lstm, x: Tensor) -> Tensor:
         return self.recurrent[layer.name](x)[0]

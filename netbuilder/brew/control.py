@@ -34,7 +34,7 @@ def cond(
     They may read and write `external_blobs` and the parameters of `model`; their other blobs vanish with them.
     Make them with `param_model=model` if they create parameters.
     """
-    scope, else_net = _outer_scope(model, external_blobs), else_model and else_model.net
+    scope, else_net = _outer_scope(model, external_blobs), else_model.net if else_model else None
     control_ops_util.add_if_op(model.net, _condition(cond_blob, model), scope, then_model.net, else_net)
 
 
@@ -51,4 +51,4 @@ def loop(
     They share blobs with `model` as the branches of `cond` do.
     """
     condition, scope = _condition(cond_blob, cond_model, loop_model), _outer_scope(model, external_blobs)
-    control_ops_util.add_while_op(model.net, condition, scope, loop_model.net, cond_model and cond_model.net)
+    control_ops_util.add_while_op(model.net, condition, scope, loop_model.net, cond_model.net if cond_model else None)

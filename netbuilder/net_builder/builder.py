@@ -144,7 +144,7 @@ class NetBuilder:
     def stop_if(self, blob: Any) -> None:
         """Skip the rest of this block, and end it, if the single boolean `blob` holds."""
         stop, net = self.stop_blob(), self.current_net()
-        net.Copy(blob, stop)
+        net.Reshape(blob, stop, shape=[])  # A stop blob that changed its shape would keep a loop from compiling.
         self._stops.append(len(self._children))
         self._net = None
 

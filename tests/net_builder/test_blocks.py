@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from netbuilder import ModelHelper, Trainer, brew, core, load, workspace
+from netbuilder import ModelHelper, Trainer, brew, core, execution, load, workspace
+from netbuilder import graph as g
 from netbuilder.control_ops_grad import disambiguate_grad_if_op_output
 from netbuilder.errors import DataError, NetBuilderError, UsageError
 from netbuilder.net_builder import NetBuilder, ops
@@ -61,6 +62,16 @@ def test_a_stop_ends_the_innermost_block_at_once(one_net):
         with ops.stop_guard() as empty:
             pass
     assert results(builder, n, late, stopped.has_stopped(), empty.has_stopped()) == [62, 3, True, False]
+
+
+def test_conditions_of_one_element_in_a_vector_still_compile():
+    with NetBuilder(initial_scope=["n"], _use_control_ops=True) as builder, ops.loop():
+        ops.stop_if(ops.GT(["n", ops.Const(20)]))
+        with ops.If(ops.GT(["n", ops.Const(0)])):
+            ops.Add(["n", "n"], "n")
+    # Without a way to ask for values, only a compiled loop can be expanded.
+    blobs = execution.expand(execution.snapshot(builder.get()[0].Proto().op), {"n": g.placeholder("n", [1], int)})
+    assert g.evaluate([blobs["n"]], {"n": [3]})[0] == 24
 
 
 @pytest.mark.parametrize(("start", "trips"), [(1, 0), (6, 8), (27, 111)])
