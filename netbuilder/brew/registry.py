@@ -58,6 +58,11 @@ def has_helper(helper_or_helper_name: Callable[..., Any] | str) -> bool:
     return getattr(helper_or_helper_name, "__name__", helper_or_helper_name) in _HELPERS
 
 
+def helper_names() -> list[str]:
+    """The names of all registered helpers."""
+    return list(_HELPERS)
+
+
 def find_helper(name: str) -> Callable[..., Any]:
     """The helper of this name."""
     if name not in _HELPERS:

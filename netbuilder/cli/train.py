@@ -1,0 +1,107 @@
+"""`netbuilder train`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from netbuilder.cli import console, nets, options
+from netbuilder.cli.sources import Sources
+from netbuilder.cli.starting import Job, started
+from netbuilder.errors import DivergenceError
+from netbuilder.training import Callback, Trainer
+from netbuilder.training.callbacks import Logs
+from netbuilder.training.interrupts import uninterrupted
+
+_SECONDS_BETWEEN_SAVES = 2.0
+
+
+class _Keeper(Callback):
+    """Makes the run's folder once the data has passed its checks, and keeps it up to date."""
+
+    def __init__(self, job: Job, quiet: bool) -> None:
+        self.job, self.quiet = job, quiet
+        self.saved_at = time.monotonic()
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        with uninterrupted():
+            self.job.begin()
+        if not self.quiet:
+            doing = (
+                f"Resuming {self.job.run.folder} after epoch {trainer.epochs}"
+                if self.job.resumes
+                else f"Training {self.job.run.folder}"
+            )
+            console.note(f"{doing}: {self.job.experiment.data.describe()}.")
+
+    def on_epoch_end(self, trainer: Trainer, logs: Logs) -> None:
+        # On a small table, an epoch takes less time than writing a file does.
+        if time.monotonic() - self.saved_at >= _SECONDS_BETWEEN_SAVES:
+            self.job.run.save(trainer)
+            self.saved_at = time.monotonic()
+            if not self.quiet and not sys.stderr.isatty():
+                console.note(f"epoch {trainer.epochs}: {console.format_scores(logs)}")
+
+
+@click.command(
+    "train",
+    epilog="""\b
+Examples:
+  netbuilder train houses.csv --target price --seed 1 --out run
+  netbuilder train net.yaml faster.yaml train.batch_size=64
+  netbuilder train run                          resume it
+  netbuilder train run --epochs 50              go on, up to 50 epochs in all
+  netbuilder train run prune.yaml --out pruned  a new run, from its config and parameters""",
+)
+@options.sources
+@options.run
+@click.option("--epochs", type=int, metavar="N", help="Short for train.epochs=N.")
+@click.option("--batch-size", type=int, metavar="N", help="Short for train.batch_size=N.")
+@options.table
+@options.common
+def command(sources: Sequence[str], out: Path | None, force: bool, quiet: bool, as_json: bool, **flags: Any) -> None:
+    """Train a net, and keep it in a run's folder.
+
+    A SOURCE is a CSV file, a YAML config or a run's folder. A CSV file needs only --target. Configs merge in order,
+    and KEY=VALUE overrides them. Ctrl-C saves the run, and naming its folder resumes it.
+    """
+    with started("train", Sources.of(sources, flags), out, force) as job:
+        epochs, record = job.experiment.settings.epochs, job.run.record
+        if record.get("finished") and epochs <= max(record.get("planned_epochs", 0), job.trainer.epochs):
+            console.note(
+                f"{job.run.folder} has finished already. To go on, raise --epochs above {max(epochs, record.get('planned_epochs', 0))}."
+            )
+        else:
+            _fit(job, quiet)
+        _report(job, as_json)
+
+
+def _fit(job: Job, quiet: bool) -> None:
+    try:
+        job.experiment.fit(job.trainer, callbacks=[_Keeper(job, quiet)], progress=False if quiet else None)
+    except (KeyboardInterrupt, DivergenceError) as error:
+        if job.has_begun:
+            with uninterrupted():
+                job.run.save(job.trainer, plot=True)
+            if isinstance(error, KeyboardInterrupt):
+                raise KeyboardInterrupt(
+                    f"Interrupted after {job.trainer.steps:,} steps. To resume: {job.resume_line}"
+                ) from None
+        raise
+    with uninterrupted():
+        job.run.save(job.trainer, plot=True)
+        job.run.write_record(finished=True, planned_epochs=job.experiment.settings.epochs)
+
+
+def _report(job: Job, as_json: bool) -> None:
+    trainer = job.trainer
+    scores = {name: nets.scores(trainer, split) for name, split in job.experiment.splits.items() if name != "test"}
+    lines = [f"{job.run.folder}: {trainer.epochs} epochs, seed {trainer.seed}"]
+    lines += [f"{name:<12}{console.format_scores(values)}" for name, values in scores.items()]
+    result = {"run": str(job.run.folder), "epochs": trainer.epochs, "steps": trainer.steps, "seed": trainer.seed}
+    console.report(result | scores, "\n".join(lines), as_json)

@@ -1,0 +1,203 @@
+"""Builds the `model` section: first each layer alone, to learn its shapes, and then all of them in their contexts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netbuilder import ModelHelper, UseOverrider
+from netbuilder import execution as ex
+from netbuilder import graph as g
+from netbuilder.config.calls import Call, make_call
+from netbuilder.config.contexts import CONTEXT_KEYS, Block
+from netbuilder.config.layers import PARAMETER, Expansion, Layer, find_blob, listed
+from netbuilder.config.objects import convert
+from netbuilder.config.references import Resolver
+from netbuilder.config.sources import DATA, Data
+from netbuilder.config.tree import Node
+from netbuilder.errors import NetBuilderError
+
+MODEL_KEYS = ("name", "modules", "layers", "loss", "output", "metrics", *CONTEXT_KEYS)
+
+_ROWS = 2
+"""The batch that shapes are worked out for. With one row, a wrong shape could pass by broadcasting."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model, and the blobs that matter in it."""
+
+    model: ModelHelper
+    loss: str
+    output: str
+    metrics: list[str]
+    names_an_optimizer: bool
+    has_overriders: bool
+
+
+def build_model(section: Node, resolver: Resolver, data: Data) -> Built:
+    modules = section.get("modules")
+    modules = resolver.resolve(modules) if modules.is_template else modules
+    section = resolver.resolve(section.without("modules"))
+    expansion, outermost = Expansion(modules.mapping(), resolver), Block(section)
+    inputs = sorted(data.train, key=lambda name: (name != DATA, name == data.target))
+    names, last = expansion.expand(section.get("layers"), {name: name for name in inputs}, "", (outermost,))
+    shapes = _Shapes(data, list(expansion.modules))
+    calls = [(layer, shapes.add(layer)) for layer in expansion.layers]
+
+    def blob(key: str, default: str) -> str:
+        node = section.get(key)
+        return default if node.value is None else find_blob(node.holding(convert(node, str)), names)
+
+    output, metrics = names[last], []
+    if section.get("loss").value is None:
+        head = _head(section.get("layers").get(last), output, shapes, data)
+        calls += [(layer, shapes.add(layer)) for layer in head]
+        output, metrics = ("softmax", ["accuracy"]) if data.classes else (output, [])
+    elif section.get("output").value is None:
+        raise section.get("loss").error("A model that names its loss also needs output: the layer to predict.")
+    metrics += [find_blob(name, names) for name in listed(section.get("metrics"))]
+
+    model = ModelHelper(convert(section.get("name"), str | None))
+    _record(model, calls, inputs)
+    keys = {key for layer, _ in calls for block in layer.blocks for key in block.entries}
+    return Built(model, blob("loss", "loss"), blob("output", output), metrics, "optimizer" in keys, "overrider" in keys)
+
+
+def _head(node: Node, last: str, shapes: _Shapes, data: Data) -> list[Layer]:
+    """The loss that suits the target."""
+    if data.target is None:
+        raise node.error("The data has no target, so the model must name its loss.")
+    shape = shapes.shape_of(last)
+    wanted = (data.classes,) if data.classes else data.train[data.target].shape[1:]
+    may_be_wider = data.classes and data.encoding is None  # arrays need not hold every class
+    if shape is not None and shape[1:] != wanted and not (may_be_wider and len(shape) == 2 and shape[1:] > wanted):
+        raise node.error(
+            f"The last layer gives each row the shape {shape[1:]}, but the target needs {wanted}. "
+            "End with {type: fc, dim_out: $(auto.outputs)}, or name a loss of your own."
+        )
+    if data.classes:
+        steps = [
+            ("SoftmaxWithLoss", [last, data.target], ["softmax", "loss"]),
+            ("accuracy", ["softmax", data.target], ["accuracy"]),
+        ]
+    else:
+        steps = [("SquaredL2Distance", [last, data.target], ["distance"]), ("AveragedLoss", ["distance"], ["loss"])]
+    for name in (name for _, _, outputs in steps for name in outputs if name in shapes.tensors):
+        raise node.error(f"The loss that is added needs the name {name!r}. Rename that layer, or set model.loss.")
+    return [Layer(node.holding(kind), inputs, outputs, node.holding({})) for kind, inputs, outputs in steps]
+
+
+class _Shapes:
+    """Follows the shapes through the layers, so that `dim_in` can be left out and a misfit is found at its line."""
+
+    def __init__(self, data: Data, modules: Sequence[str]) -> None:
+        self.modules = modules
+        self.tensors: dict[str, g.Tensor | None] = {}
+        for name, array in data.train.items():
+            dtype = np.float32 if array.dtype.kind == "f" else np.int64 if array.dtype.itemsize == 8 else np.int32
+            self.tensors[name] = g.placeholder(name, (_ROWS, *array.shape[1:]), dtype)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return None if (tensor := self.tensors[name]) is None else tuple(tensor.shape)
+
+    def add(self, layer: Layer) -> Call:
+        call = make_call(layer, self.shape_of(layer.inputs[0]) if layer.inputs else None, self.modules)
+        alone = ModelHelper("layer")
+        with layer.arguments.blamed():
+            results = call(alone, layer.inputs)
+            if len(results) < len(layer.outputs):
+                raise layer.type.error(f"{layer.type.value} has {len(results)} output(s), not {len(layer.outputs)}.")
+            for op in alone.net.Proto().op:
+                op.location = ""
+            parameters = {
+                name: g.placeholder(name, x.shape or (), np.float32) for name, x in alone.parameter_infos().items()
+            }
+            for name in dict.fromkeys([*layer.outputs, *parameters]):
+                if name in self.tensors:
+                    raise layer.type.error(f"Another layer or parameter is named {name!r} already. Rename one.")
+            found = _expanded(ex.snapshot(alone.net.Proto().op), {x: self.tensors[x] for x in layer.inputs}, parameters)
+        self.tensors |= parameters
+        for name, result in zip(layer.outputs, results, strict=False):
+            tensor = found.get(str(result))
+            self.tensors[name] = None if tensor is None else g.placeholder(name, tensor.shape, tensor.dtype)
+        return call
+
+
+def _expanded(
+    steps: list[ex.Step], inputs: Mapping[str, g.Tensor | None], parameters: dict[str, g.Tensor]
+) -> dict[str, g.Tensor]:
+    """The tensors that the steps write; none if only a run can tell."""
+    known = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    if any(step.host for step in steps) or not set(ex.free_inputs(steps)) <= {*known, *parameters}:
+        return {}
+
+    def value_of(tensor: g.Tensor) -> np.ndarray:
+        raise _NeedsValues
+
+    # Trainer casts whole numbers in the data for the operators that want floats.
+    floats: dict[str, g.Tensor] = {}
+    failure = None
+    for name in [None, *(name for name, tensor in known.items() if tensor.dtype.kind != "f")]:
+        floats |= {name: known[name].astype(np.float32)} if name else {}
+        try:
+            return ex.expand(steps, known | floats | parameters, ex.Mode(value_of=value_of))
+        except _NeedsValues:
+            return {}
+        except NetBuilderError as error:
+            failure = failure or error
+    assert failure is not None
+    raise failure
+
+
+class _NeedsValues(Exception):
+    """A shape depends on the values of a blob."""
+
+
+def _record(model: ModelHelper, calls: Sequence[tuple[Layer, Call]], inputs: Sequence[str]) -> None:
+    """Make the calls, with each block open from its first layer to its last, as a `with` statement would be."""
+    blobs: dict[str, Any] = {name: name for name in inputs}
+    own_tags = [
+        x.value for layer, _ in calls if layer.type.value == PARAMETER for x in listed(layer.arguments.get("tags"))
+    ]
+    stamped: dict[int, Any] = {}
+
+    def within(run: Sequence[tuple[Layer, Call]], depth: int) -> None:
+        start = 0
+        while start < len(run):
+            layer, call = run[start]
+            end = start + 1
+            if len(layer.blocks) == depth:
+                with layer.arguments.blamed():
+                    blobs.update(zip(layer.outputs, call(model, [blobs[name] for name in layer.inputs]), strict=False))
+                _stamp(model, layer.arguments.mark.location, stamped)
+            else:
+                block = layer.blocks[depth]
+                while end < len(run) and run[end][0].blocks[depth : depth + 1] == (block,):
+                    end += 1
+                with block.opened(own_tags):
+                    within(run[start:end], depth + 1)
+            start = end
+
+    with contextlib.ExitStack() as stack:
+        # Overriders follow a layer into its batch norm only while some block of theirs is open.
+        if any("overrider" in block.entries for layer, _ in calls for block in layer.blocks):
+            stack.enter_context(UseOverrider({}))
+        within(calls, 0)
+
+
+def _stamp(model: ModelHelper, location: str, stamped: dict[int, Any]) -> None:
+    """Make later errors about the new operators and parameters name the config's line."""
+    lists: list[Any] = [model.net.Proto().op, model.param_init_net.Proto().op, model.params]
+    for items in lists:
+        for item in reversed(items):
+            if id(item) in stamped:
+                break
+            stamped[id(item)] = item
+            (
+                item if hasattr(item, "input") and items is not model.params else model.get_param_info(item)
+            ).location = location
