@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from netbuilder.compiler.fusion import Group, fuse, producer, root, schedule
 from netbuilder.compiler.nests import Loop, Output, column_epilogue_call, dense, emit_copy, emit_loop, epilogue_call
 from netbuilder.compiler.program import Program
+from netbuilder.compiler.prologues import WithPrologues, recompute
 from netbuilder.compiler.simplify import COPY, Simplifier
 from netbuilder.compiler.strided import Bound, Strided
 from netbuilder.errors import CompileError
@@ -32,6 +33,7 @@ class Lowering(NamedTuple):
     totals_columns: bool
     may_fail: bool
     overwrites: Callable[[Tensor, int], int | None]
+    takes_prologue: Callable[[Tensor, int], bool]
 
 
 _LOWERINGS: dict[type[Primitive], Lowering] = {}
@@ -43,25 +45,37 @@ def lowers(
     totals_columns: bool = False,
     may_fail: bool = False,
     overwrites: Callable[[Tensor, int], int | None] = lambda node, position: None,
+    takes_prologue: Callable[[Tensor, int], bool] = lambda node, position: False,
 ) -> Callable[[Lower], Lower]:
     """Register `lower(emitter, node, primitive)`, which emits the rows of one node.
 
     With `has_epilogue` it hands its sums to `emitter.epilogue`; otherwise it fills `emitter.output`. State is not
     written before the last node that `may_fail`. `overwrites` says which input a result may replace in memory.
     One that `totals_columns` uses `emitter.column_epilogue`, which also runs reductions over all axes but the last.
+    An input for which it `takes_prologue` may be left to compute: see `emitter.prologue`.
     """
 
     def register(lower: Lower) -> Lower:
-        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, has_epilogue, totals_columns, may_fail, overwrites)))
+        _LOWERINGS.update(
+            dict.fromkeys(kinds, Lowering(lower, has_epilogue, totals_columns, may_fail, overwrites, takes_prologue))
+        )
         return lower
 
     return register
 
 
+def _primitive(node: Tensor) -> Primitive:
+    return node.primitive.primitive if isinstance(node.primitive, WithPrologues) else node.primitive
+
+
 def _lowering(node: Tensor) -> Lowering:
-    if type(node.primitive) not in _LOWERINGS:
-        raise CompileError(f"There is no kernel for {type(node.primitive).__name__}. Use NETBUILDER_ENGINE=reference.")
-    return _LOWERINGS[type(node.primitive)]
+    if (kind := type(_primitive(node))) not in _LOWERINGS:
+        raise CompileError(f"There is no kernel for {kind.__name__}. Use NETBUILDER_ENGINE=reference.")
+    return _LOWERINGS[kind]
+
+
+def _takes_prologue(node: Tensor, position: int) -> bool:
+    return type(node.primitive) in _LOWERINGS and _lowering(node).takes_prologue(node, position)
 
 
 def emit_graph(
@@ -132,6 +146,14 @@ class Emitter:
         result = self._results.get((node, position))
         return None if result is None else self.output(result)
 
+    def prologue(self, node: Tensor, position: int) -> Loop | None:
+        """The steps whose last gives the input of `node` at `position`, unless that input is stored."""
+        for recipe in node.primitive.recipes if isinstance(node.primitive, WithPrologues) else ():
+            if recipe.position == position:
+                places = [self.place(node.inputs[operand]) for operand in recipe.operands]
+                return Loop(node.inputs[position].shape, places, recipe.steps, [])
+        return None
+
     def epilogue(self, node: Tensor, shape: tuple[int, int, int]) -> Call:
         """The kernel that takes blocks of `node`, seen as (batch, rows, columns), and does what was fused to it."""
         sums = Strided.dense(None, node.shape, node.dtype)
@@ -163,12 +185,15 @@ class Emitter:
         for value, (_, destination) in zip(values, assignments, strict=True):
             self._assign(simplifier, value, destination)
         nodes = toposort([*self._homes, *simplifier.checks])
+        if twins := recompute(nodes, self._homes, _takes_prologue):
+            self._homes = {twins[x]: home for x, home in self._homes.items()}
+            nodes = toposort([*self._homes, *(twins[check] for check in simplifier.checks)])
         self._results = {(x.inputs[0], x.primitive.position): x for x in nodes if isinstance(x.primitive, Result)}
         if hoist:
             self._find_steady(nodes)
         groups = fuse(
             nodes,
-            lambda node: type(node.primitive) in _LOWERINGS and _lowering(node).has_epilogue,
+            lambda node: type(_primitive(node)) in _LOWERINGS and _lowering(node).has_epilogue,
             lambda node: _lowering(node).totals_columns,
             self._steady,
         )
@@ -260,7 +285,7 @@ class Emitter:
         if group.head is None:
             emit_loop(self.program, self._loop(group))
             return
-        _lowering(group.head).lower(self, group.head, group.head.primitive)
+        _lowering(group.head).lower(self, group.head, _primitive(group.head))
         if self._unfused is not None:
             emit_loop(self.program, self._unfused)
             self._unfused = None

@@ -12,7 +12,7 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.tensor import Shape
 from netbuilder.kernels.chain import Access, Chain, Operand, Step, Store
 from netbuilder.kernels.functions import LIBM
-from netbuilder.kernels.loops import ColumnEpilogue, Epilogue, Nest, Single
+from netbuilder.kernels.loops import ColumnEpilogue, Epilogue, Nest, Prologue, Single
 from netbuilder.runtime.tape import Call
 
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
@@ -114,6 +114,15 @@ def epilogue_call(loop: Loop, given: int, shape: tuple[int, int, int]) -> Call |
     chain, arguments = _bind(loop, places, outer, inner, given)
     arguments["is_flat"] = all(p.strides[1] == shape[2] * p.strides[2] for p in places)
     return Call(Epilogue(chain, places[given].dtype), arguments)
+
+
+def prologue_call(loop: Loop) -> Call:
+    """`loop`, whose operands are dense or the same for all rows of the last axis, as a `Prologue`."""
+    rows = _Axis(0, tuple(loop.shape[-1] * place.is_dense for place in loop.operands))
+    columns = _Axis(loop.shape[-1], tuple(place.strides[-1] for place in loop.operands))
+    chain, arguments = _bind(loop, loop.operands, [rows], columns)
+    result = Store(len(loop.operands) + len(loop.steps) - 1, Operand(loop.steps[-1].dtype, Access.GIVEN))
+    return Call(Prologue(chain._replace(stores=(result,))), arguments)
 
 
 def column_epilogue_call(program: Program, loop: Loop, slots: int) -> tuple[Call, Loop | None] | None:

@@ -21,7 +21,7 @@ class Access(enum.Enum):
     REPEATED = enum.auto()  # One element for the whole row.
     SCALAR = enum.auto()  # One element for the whole loop.
     POSITION = enum.auto()  # Not in memory: the value is the offset itself.
-    GIVEN = enum.auto()  # Handed over by the kernel that runs the chain.
+    GIVEN = enum.auto()  # Handed over by, or to, the kernel that runs the chain.
 
 
 class Operand(NamedTuple):
@@ -119,6 +119,6 @@ class ChainWriter:
         for step in self.chain.steps:
             values.append(apply(step.function, [values[i] for i in step.inputs], step.dtype))
         for store, target in zip(self.chain.stores, self.targets, strict=True):
-            if store.reduction is None:
+            if store.reduction is None and target.access is not Access.GIVEN:
                 target.store(index, column, mask, values[store.value])
         return [values[store.value] for store in self.chain.stores]

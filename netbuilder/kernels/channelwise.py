@@ -1,7 +1,8 @@
 """Windows in which each channel keeps to itself: pooling and depthwise convolution, with their gradients.
 
-A unit of work is one line of pixels along x. For each spatial axis a table lists the links of each coordinate: where
-it reads, and with which tap. Padding has no link, and a gradient is the same walk over the reversed links.
+A unit of work is one line of pixels along x. Along z and y, tables list the links of each coordinate: where it reads,
+and with which tap. Along x, a table holds the sweep of each tap over the line. Padding is in neither, and a gradient
+is the same walk with both reversed.
 """
 
 from __future__ import annotations
@@ -9,41 +10,46 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
 from netbuilder.kernels.loops import finish_columns
 from netbuilder.kernels.patches import clear, table_row
-from netbuilder.kernels.values import I32, I64, Pointer, Value
+from netbuilder.kernels.values import I32, I64, Value
 
 
-class _Walk:
-    """The windows of one line. Offsets count elements, from the start of the source and of the filters."""
+class _Sweep(NamedTuple):
+    """One tap's way along a line: `count` pixels from `x`, which read the source from the element `source`."""
 
-    def __init__(self, k: Builder, line: Value) -> None:
-        self.k = k
-        image, z, y = unravel(line, [k.end, *k.integers("size.0 size.1")])
-        self._outer = k.scratch.of(I64)  # The links along z and y, multiplied out once for the whole line.
-        count = Variable(k.constant(0))
-        with self._links(0, z) as (z_source, z_tap), self._links(1, y) as (y_source, y_tap):
-            (self._outer + count.get() * 2).store(image * k.integer("image_stride") + z_source + y_source)
-            (self._outer + count.get() * 2 + 1).store(z_tap + y_tap)
-            count.set(count.get() + 1)
-        self._count = count.get()
+    tap: Value
+    x: Value
+    source: Value
+    count: Value
 
     @contextlib.contextmanager
-    def _links(self, axis: int, coordinate: Value) -> Iterator[list[Value]]:
-        bounds = self.k.pointer(f"bounds.{axis}", I64) + coordinate
-        with self.k.loop(bounds.load(), (bounds + 1).load()) as link:
-            yield table_row(self.k.pointer(f"links.{axis}", I64), link, 2)
+    def pixels(self, k: Builder) -> Iterator[tuple[Value, Value]]:
+        with k.loop(0, self.count) as i:
+            yield self.x + i * k.integer("x_step"), self.source + i * k.integer("source_step")
 
-    @contextlib.contextmanager
-    def window(self, x: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """For each link of pixel `x`, in the order of the taps: offsets of the source and the tap, and its number."""
-        with self.k.loop(0, self._count) as outer, self._links(2, x) as (source, tap):
-            outer_source, outer_tap = table_row(self._outer, outer, 2)
-            yield outer_source + source, (outer_tap + tap) * self.k.integer("channels"), outer_tap + tap
+
+@contextlib.contextmanager
+def _links(k: Builder, axis: int, coordinate: Value) -> Iterator[list[Value]]:
+    bounds = k.pointer(f"bounds.{axis}", I64) + coordinate
+    with k.loop(bounds.load(), (bounds + 1).load()) as link:
+        yield table_row(k.pointer(f"links.{axis}", I64), link, 2)
+
+
+@contextlib.contextmanager
+def _sweeps(k: Builder, line: Value) -> Iterator[_Sweep]:
+    """Those of a line, in the order of the taps unless the links are reversed."""
+    image, z, y = unravel(line, [k.end, *k.integers("size.0 size.1")])
+    with _links(k, 0, z) as (z_source, z_tap), _links(k, 1, y) as (y_source, y_tap):
+        start = image * k.integer("image_stride") + z_source + y_source
+        with k.loop(0, k.integer("sweep_count")) as x_tap:
+            x, source, count = table_row(k.pointer("sweeps", I64), x_tap, 3)
+            yield _Sweep(z_tap + y_tap + x_tap, x, start + source, count)
 
 
 @dataclass(frozen=True)
@@ -56,23 +62,21 @@ class WindowSums(Kernel):
     def write(self, k: Builder) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)
         width, channels, pitch = k.integers("size.2 channels pitch")
-        sums = k.scratch.of(self.dtype) + k.integer("sums")
+        sums = k.scratch.of(self.dtype)
         with k.loop(k.begin, k.end) as line:
-            walk = _Walk(k, line)
-            for channel, mask in k.vectors(channels, lanes):
-                with k.loop(0, width) as x:
-                    total = Variable(k.constant(0, self.dtype, lanes))
-                    with walk.window(x) as (source, tap, number):
+            clear(k, sums, width * pitch)
+            with _sweeps(k, line) as sweep:
+                for channel, mask in k.vectors(channels, lanes):
+                    if self.terms == "weighted":
+                        weight = (k.pointer("other", self.dtype) + (sweep.tap * channels + channel)).load(lanes, mask)
+                    with sweep.pixels(k) as (x, source):
                         value = (k.pointer("source", self.dtype) + channel + source).load(lanes, mask)
-                        if self.terms == "weighted":
-                            weight = (k.pointer("other", self.dtype) + channel + tap).load(lanes, mask)
-                            total.set(value.fma(weight, total.get()))
-                        elif self.terms == "winners":
+                        if self.terms == "winners":
                             winner = (k.pointer("other", I32) + channel + source).load(lanes, mask)
-                            total.set(total.get() + winner.eq(number.to(I32)).select(value, 0))
-                        else:
-                            total.set(total.get() + value)
-                    (sums + (x * pitch + channel)).store(total.get())
+                            value = winner.eq(sweep.tap.to(I32)).select(value, 0)
+                        place = sums + channel + x * pitch
+                        total = place.load(lanes)
+                        place.store(value.fma(weight, total) if self.terms == "weighted" else value + total)
             finish_columns(k, sums, pitch, line, k.constant(0), (line * width, width), (k.constant(0), channels))
 
 
@@ -85,24 +89,28 @@ class WindowMaxima(Kernel):
 
     def write(self, k: Builder) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)
-        width, channels = k.integers("size.2 channels")
+        width, channels, pitch = k.integers("size.2 channels pitch")
+        maxima = k.scratch.of(self.dtype)
+        winners = (maxima + width * pitch).of(I32)
         with k.loop(k.begin, k.end) as line:
-            walk = _Walk(k, line)
+            with k.loop(0, width * pitch, lanes) as position:
+                (maxima + position).fill(k.constant(-np.inf, self.dtype, lanes))
+                (winners + position).fill(k.constant(-1, I32, lanes))
+            with _sweeps(k, line) as sweep:
+                for channel, mask in k.vectors(channels, lanes):
+                    with sweep.pixels(k) as (x, source):
+                        value = (k.pointer("source", self.dtype) + channel + source).load(lanes, mask)
+                        best, winner = (start + channel + x * pitch for start in (maxima, winners))
+                        old, old_winner = best.load(lanes), winner.load(lanes)
+                        wins = (~(value <= old) & old.eq(old)) | (old_winner < 0)
+                        best.store(wins.select(value, old))
+                        winner.store(wins.select(sweep.tap.to(I32), old_winner))
+            results = {"maxima": maxima, "winners": winners} if self.keeps_winners else {"maxima": maxima}
             for channel, mask in k.vectors(channels, lanes):
                 with k.loop(0, width) as x:
-                    best, winner = (
-                        Variable(k.constant(-np.inf, self.dtype, lanes)),
-                        Variable(k.constant(-1, I32, lanes)),
-                    )
-                    with walk.window(x) as (source, _, number):
-                        value = (k.pointer("source", self.dtype) + channel + source).load(lanes, mask)
-                        wins = (~(value <= best.get()) & best.get().eq(best.get())) | (winner.get() < 0)
-                        best.set(wins.select(value, best.get()))
-                        winner.set(wins.select(number.to(I32), winner.get()))
-                    offset = (line * width + x) * channels + channel
-                    (k.pointer("maxima", self.dtype) + offset).store(best.get(), mask)
-                    if self.keeps_winners:
-                        (k.pointer("winners", I32) + offset).store(winner.get(), mask)
+                    for name, start in results.items():
+                        target = k.pointer(name, start.dtype) + ((line * width + x) * channels + channel)
+                        target.store((start + channel + x * pitch).load(lanes), mask)
 
 
 @dataclass(frozen=True)
@@ -115,13 +123,14 @@ class DepthwiseCorrelate(Kernel):
         lanes = k.target.lanes(self.dtype.itemsize)
         width, channels, pitch, line_count, parts, size = k.integers("size.2 channels pitch lines parts part_size")
         with k.loop(k.begin, k.end) as part:
-            sums: Pointer = k.pointer("partials", self.dtype) + part * size
+            sums = k.pointer("partials", self.dtype) + part * size
             clear(k, sums, size)
-            with k.loop(line_count * part / parts, line_count * (part + 1) / parts) as line:
-                walk = _Walk(k, line)
-                with k.loop(0, width) as x, walk.window(x) as (source, _, number):
-                    gradients = k.pointer("other", self.dtype) + (line * width + x) * channels
-                    for channel, mask in k.vectors(channels, lanes):
-                        value = (k.pointer("source", self.dtype) + source + channel).load(lanes, mask)
-                        total = sums + number * pitch + channel
-                        total.store(value.fma((gradients + channel).load(lanes, mask), total.load(lanes)))
+            with k.loop(line_count * part / parts, line_count * (part + 1) / parts) as line, _sweeps(k, line) as sweep:
+                gradients = k.pointer("other", self.dtype) + line * width * channels
+                for channel, mask in k.vectors(channels, lanes):
+                    total = Variable(k.constant(0, self.dtype, lanes))
+                    with sweep.pixels(k) as (x, source):
+                        value = (k.pointer("source", self.dtype) + channel + source).load(lanes, mask)
+                        total.set(value.fma((gradients + channel + x * channels).load(lanes, mask), total.get()))
+                    place = sums + (sweep.tap * pitch + channel)
+                    place.store(place.load(lanes) + total.get())

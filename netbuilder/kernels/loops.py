@@ -166,3 +166,29 @@ def finish_columns(
 ) -> None:
     """Like `finish`, for a `ColumnEpilogue`. The totals in `slot` start afresh if `resumes` is 0."""
     k.call_kernel("epilogue", rows[0], rows[0] + rows[1], k.record([sums.address, stride, slot, resumes, *columns]))
+
+
+@dataclass(frozen=True)
+class Prologue(Kernel):
+    """A chain over [row, column] that fills `end` rows of a block, from row `begin` of its operands on.
+
+    It writes whole vectors. Those that reach into the next row go first, so that their excess is covered.
+    """
+
+    chain: Chain
+
+    def write(self, k: Builder) -> None:
+        lanes = k.target.lanes(self.chain.stores[0].target.dtype.itemsize)
+        writer = ChainWriter(k, self.chain, lanes)
+        address, stride, row_step, first_column, columns = k.fields(5)
+
+        def fill(position: Value, mask: Value | None) -> None:
+            with k.loop(0, k.end) as row:
+                (value,) = writer.run([k.begin + row * row_step], first_column + position, mask)
+                (k.at(address, value.dtype) + position + row * stride).store(value.splat(lanes))
+
+        whole = columns & -lanes
+        with k.when(whole < columns):
+            fill(whole, k.mask(columns - whole, lanes))
+        with k.loop(0, whole, lanes) as position:
+            fill(position, None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def clear(k: Builder, start: Pointer, count: Value) -> None:
     """Zero `count` elements, and the rest of the last vector."""
     lanes = k.target.lanes(start.dtype.itemsize)
     with k.loop(0, count, lanes) as position:
-        k.do(f"store volatile {k.constant(0, start.dtype, lanes)}, {start + position}, align 1")  # Not a memset call.
+        (start + position).fill(k.constant(0, start.dtype, lanes))
 
 
 class Line(NamedTuple):
@@ -72,17 +72,22 @@ class Stage(Kernel):
     """Copies some channels of the piece (begin, end) to a patch, with zeros where it lies outside the images."""
 
     dtype: np.dtype
-    is_planar: bool  # Whether the channels of a pixel lie apart, as those of an NCHW input do.
+    source: Literal["pixels", "planes", "prologue"]  # In planes, as of an NCHW input, a pixel's channels lie apart.
 
     def write(self, k: Builder) -> None:
         patch, first_channel, channels = k.fields(3)
         pitch, extent = k.integers("pitch.3 extent.3")
-        images = k.pointer("images", self.dtype) + first_channel * k.integer("channel_stride")
-        copy = self._copy_planes if self.is_planar else self._copy_pixels
         with lines(k, k.begin, k.end) as line:  # Whole vectors are written, in order: each covers the last's excess.
             start = k.at(patch, self.dtype) + line.offset
             clear(k, start, line.skipped * pitch)
-            copy(k, images + line.source, start + line.skipped * pitch, line.count, channels)
+            target = start + line.skipped * pitch
+            if self.source == "prologue":
+                fields = [target, pitch, k.integer("stride.3"), first_channel, channels]
+                call_with(k, "prologue", line.source, line.count, fields)
+            else:
+                images = k.pointer("images", self.dtype) + first_channel * k.integer("channel_stride")
+                copy = self._copy_planes if self.source == "planes" else self._copy_pixels
+                copy(k, images + line.source, target, line.count, channels)
             filled = line.skipped + line.count
             clear(k, start + filled * pitch, (extent - filled) * pitch)
 
@@ -99,6 +104,13 @@ class Stage(Kernel):
             (target + channel + pixel * pitch).store((source + channel * channel_stride + pixel * stride).load())
 
 
+def _block_and_piece(k: Builder, unit: Value, pieces: Value) -> tuple[Value, Value, Value]:
+    """Units take `blocks_together` blocks through each piece in turn. Also says whether the piece has just changed."""
+    together = k.integer("blocks_together")
+    outer, piece, inner = unravel(unit, [k.end, pieces, together])
+    return outer * together + inner, piece, inner.eq(0) | unit.eq(k.begin)
+
+
 @dataclass(frozen=True)
 class Convolve(Kernel):
     """A convolution or its transpose. A unit of work is one piece of one of the `blocks` of the result's channels."""
@@ -109,13 +121,14 @@ class Convolve(Kernel):
         patch, queue = k.scratch.of(self.dtype), (k.scratch + k.integer("queue")).of(I64)
         sums = patch + k.integer("sums")
         with k.loop(k.begin, k.end) as unit:
-            block, chunk, band = unravel(unit, [k.end, *k.integers("chunks bands")])
+            block, piece, is_new = _block_and_piece(k, unit, k.integer("pieces"))
+            chunk, band = unravel(piece, [k.end, k.integer("bands")])
             channel, filters, column, columns = table_row(k.pointer("blocks", I64), block, 4)
             call_with(k, "stage", chunk, band, [patch, channel, k.integer("channels")])
             clear(k, sums, k.integer("cleared"))
-            refill(k, queue, chunk, band)
+            with k.when(is_new):
+                refill(k, queue, chunk, band)
             call_with(k, "multiply", chunk, band, [patch, k.pointer("filters", self.dtype) + filters, sums, queue])
-            piece = chunk * k.integer("bands") + band
             with lines(k, chunk, band) as line:
                 start, rows = sums + (k.integer("first_sum") + line.offset), (line.source, line.count)
                 finish_columns(k, start, k.integer("pitch.3"), piece, line.offset, rows, (column, columns))
@@ -136,9 +149,9 @@ class Correlate(Kernel):
         gradients = patch + k.integer("gradients")
         pieces, parts, size = k.integers("pieces parts part_size")
         with k.loop(k.begin, k.end) as unit:
-            block, part = unravel(unit, [k.end, parts])
+            block, part, _ = _block_and_piece(k, unit, parts)
             channel, _, column, columns = table_row(k.pointer("blocks", I64), block, 4)
-            partial = k.pointer("partials", self.dtype) + unit * size
+            partial = k.pointer("partials", self.dtype) + (block * parts + part) * size
             sums = patch + k.integer("sums") if self.restores else partial
             clear(k, sums, k.integer("sum_count") if self.restores else size)
             with k.loop(pieces * part / parts, pieces * (part + 1) / parts) as piece:

@@ -268,6 +268,10 @@ class Pointer:
         name = f"llvm.masked.{'store' if stride is None else 'scatter'}.{value.suffix}.{kind}"
         self.k.call_void(name, [value, place, f"i32 {align}", enabled])
 
+    def fill(self, value: Value) -> None:
+        """Store a constant in a loop, which LLVM would else turn into a call of memset."""
+        self.k.do(f"store volatile {value}, {self}, align {self.dtype.itemsize}")
+
     def _masked(self, lanes: int, mask: Value | None, stride: Value | None) -> tuple[str, str, Value]:
         enabled = self.k.constant(1, BOOL, lanes) if mask is None else mask
         if stride is None:

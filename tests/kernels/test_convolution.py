@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
-from netbuilder.compiler.lowering.convolution import winograd
+from netbuilder.compiler import Memory, compile_plan
+from netbuilder.compiler.lowering.convolution import layer, winograd
 from netbuilder.graph.tensor import toposort
 from tests.support.engines import assert_engines_agree, guarded, placeholders, run
 
@@ -23,6 +24,18 @@ def with_gradients(rng, y, feeds):
     inputs = [x for x in toposort([y]) if getattr(x.primitive, "name", None) in feeds]
     feeds["dy"] = rng.standard_normal(y.shape).astype(y.dtype)
     return [y, *g.gradients([y], [g.placeholder("dy", y.shape, y.dtype)], inputs)], feeds
+
+
+def planned(results, feeds, threads=1, steady=()):
+    memory = Memory()
+    for name, array in feeds.items():
+        memory.put(name, array)
+    plan = compile_plan({f"result{i}": x for i, x in enumerate(results)}, memory, threads, steady, engine="jit")
+    return plan, memory
+
+
+def kernels(rows):
+    return [type(row.call.kernel).__name__ for row in rows]
 
 
 def convolution(rng, batch, space, kernel, channels, filters, slide=(), groups=1, dtype=np.float32):
@@ -79,8 +92,7 @@ def test_the_same_thread_count_gives_the_same_bits():
     assert all(first[name].tobytes() == second[name].tobytes() for name in named)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_winograd_on_ragged_shapes(vector_width, dtype, monkeypatch):
+def test_winograd_on_ragged_shapes(vector_width, monkeypatch):
     monkeypatch.setattr(winograd, "suits", lambda layer: True)
     rng = np.random.default_rng(5)
     for case in range(12):
@@ -88,5 +100,94 @@ def test_winograd_on_ragged_shapes(vector_width, dtype, monkeypatch):
         space = rng.integers(size, (10, 40)[case // 6], 2).tolist()
         channels, filters = rng.choice([3, 16, 21, 50], 2).tolist()
         batch = int(rng.integers(1, 8))
-        results, feeds = convolution(rng, batch, space, (size, size), channels, filters, (1, pads), dtype=dtype)
+        results, feeds = convolution(rng, batch, space, (size, size), channels, filters, (1, pads))
         assert_engines_agree(results, feeds, threads=(THREADS[case % 4],))
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_winograd_is_chosen_for_large_layers_and_stays_accurate(size):
+    results, feeds = convolution(np.random.default_rng(6), 8, (16, 16), (size, size), 32, 48, (1, 1))
+    plan, memory = planned(results, feeds)
+    plan.run()
+    assert kernels(plan.prepare().program.rows).count("TransformFilters") == 2
+    wide, wide_feeds = convolution(np.random.default_rng(6), 8, (16, 16), (size, size), 32, 48, (1, 1), 1, np.float64)
+    for i, want in enumerate(g.evaluate(wide, wide_feeds)):
+        assert np.abs(memory[f"result{i}"] - want).max() < 1e-5 * np.abs(want).max()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_filters_that_overflow_the_cache_go_in_blocks(monkeypatch, groups):
+    monkeypatch.setattr(layer, "second_level_cache_bytes", lambda: 4096)
+    for kernel in ((1, 1), (2, 3)):
+        case = convolution(np.random.default_rng(7), 2, (5, 6), kernel, 128, 70, (2, 0), groups)
+        assert_engines_agree(*case, threads=(3,))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 11])
+def test_inputs_with_channels_first_or_gaps(channels):
+    rng = np.random.default_rng(8)
+    feeds = {"x": rng.standard_normal(2 * channels * 20 * 18, np.float32)}  # Flat, so that its layout is fixed.
+    feeds["w"] = rng.standard_normal((3, 3, channels, 5), np.float32)
+    x, w = placeholders(feeds)
+    for image in (x.reshape(2, channels, 20, 18).transpose(0, 2, 3, 1), x.reshape(2, 20, 18, channels)[:, ::-1, ::2]):
+        y = g.conv(image, w, pads=1)
+        assert_engines_agree([y, *g.gradients([y], [y], [w])], feeds)
+
+
+def test_totals_of_channels_run_in_the_epilogue(vector_width):
+    (y, *_), feeds = convolution(np.random.default_rng(9), 3, (15, 14), (3, 3), 3, 21, (1, 1))
+    results = [y.sum((0, 1, 2)), (y * y).max((0, 1, 2))]
+    assert_engines_agree(results, feeds)
+    assert all(row.traffic < y.size for row in planned(results, feeds)[0].prepare().program.rows[2:])
+    assert_engines_agree(
+        [y.sum((1, 2)), (y * y[:, :1, :1]).sum((0, 1, 2)), g.sum_pool(y, (2, 2)).min((0, 1, 2))], feeds
+    )
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_steady_filters_are_prepared_once(size):
+    (y, *_), feeds = convolution(np.random.default_rng(10), 8, (16, 16), (size, size), 32, 32, (1, 1))
+    plan, memory = planned([y], feeds, steady=["w"])
+    plan.run()
+    assert kernels(plan.prepare().program.rows) == ["Convolve"]
+    memory.put("w", 2 * feeds["w"])
+    plan.refresh()
+    plan.run()
+    np.testing.assert_allclose(memory["result0"], 2 * g.evaluate([y], feeds)[0], atol=2e-3)
+
+
+@pytest.mark.parametrize(("batch", "side", "stride"), [(64, 8, 1), (50, 32, 2), (1, 128, 1)])
+def test_sixteen_threads_all_get_work(batch, side, stride):
+    results, feeds = convolution(np.random.default_rng(11), batch, (side, side), (3, 3), 32, 32, (stride, 1))
+    rows = planned(results, feeds, threads=16)[0].prepare().program.rows
+    heavy = [row for row in rows if type(row.call.kernel).__name__ in ("Convolve", "Correlate")]
+    assert len(heavy) == 3
+    assert all(row.shares == 16 and row.units / (16 * -(-row.units // 16)) > 0.75 for row in heavy)
+
+
+def pooled(image, *window):
+    """The max pool of one plane, and the gradient of its sum."""
+    feeds = {"x": np.array(image, np.float32)[None, :, :, None]}
+    (x,) = placeholders(feeds)
+    y = g.max_pool(x, *window)
+    with guarded():
+        outcome = run({"y": y, "dx": g.gradients([y], [g.full(y.shape, 1, y.dtype)], [x])[0]}, feeds)
+    return outcome["y"][0, :, :, 0].tolist(), outcome["dx"][0, :, :, 0].tolist()
+
+
+def test_padding_never_wins_a_max_pool():
+    assert pooled([[-1, -2], [-3, -4]], (2, 2), 2, 1) == ([[-1, -2], [-3, -4]], [[1, 1], [1, 1]])
+
+
+def test_a_window_of_minus_infinity_has_a_winner():
+    assert pooled(np.full((2, 2), -np.inf), (3, 3), 2, 1) == ([[-np.inf]], [[1, 0], [0, 0]])
+
+
+def test_the_first_of_tied_maxima_gets_the_gradient():
+    assert pooled([[0, 5], [5, 5]], (2, 2)) == ([[5]], [[0, 1], [0, 0]])
+
+
+def test_a_nan_wins_a_max_pool():
+    y, dx = pooled([[1, np.nan], [np.nan, 9]], (2, 2))
+    assert np.isnan(y).all()
+    assert dx == [[0, 1], [0, 0]]

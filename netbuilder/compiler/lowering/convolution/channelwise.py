@@ -59,28 +59,42 @@ def _rewrite_pool_gradient(s: Simplifier, node: Tensor, inputs: list[Tensor]) ->
     return s.product(node, inputs)
 
 
+def _meetings(window: Window, axis: int, inputs: int, outputs: int) -> np.ndarray:
+    """A row of (output, tap, input) for each time that a window meets the image along one axis."""
+    output, tap = np.indices((outputs, window.kernel[axis])).reshape(2, -1)
+    position = output * window.strides[axis] + tap * window.dilations[axis] - window.pads[axis][0]
+    return np.stack([output, tap, position], axis=1)[(position >= 0) & (position < inputs)]
+
+
 def _walk(e: Emitter, window: Window, source: Tensor, shape: Shape, is_reversed: bool) -> dict[str, Any]:
     """The arguments of a walk over an image of `shape`, whose windows lie in `source`."""
-    window, sizes, source_sizes = in_three_axes(window), pixels_of(shape)[1:], pixels_of(source.shape)
-    strides, tap_strides = dense_strides((*source_sizes, shape[-1])), dense_strides(window.kernel)
-    arguments = {"source": e.dense(source).address, "image_stride": strides[0], "channels": shape[-1]}
-    for axis, size in enumerate(sizes):
-        other_size = source_sizes[axis + 1]
-        outputs, taps = np.indices((other_size if is_reversed else size, window.kernel[axis])).reshape(2, -1)
-        inputs = outputs * window.strides[axis] + taps * window.dilations[axis] - window.pads[axis][0]
-        is_inside = (inputs >= 0) & (inputs < (size if is_reversed else other_size))
-        here, there = (inputs, outputs) if is_reversed else (outputs, inputs)
-        order = np.flatnonzero(is_inside)[np.argsort(here[is_inside], kind="stable")]
-        links = np.stack([there[order] * strides[axis + 1], taps[order] * tap_strides[axis]], axis=1)
+    window, sizes, source_sizes = in_three_axes(window), pixels_of(shape)[1:], pixels_of(source.shape)[1:]
+    image_stride, *strides, _ = dense_strides((shape[0], *source_sizes, shape[-1]))
+    arguments: dict[str, Any] = {f"size.{axis}": size for axis, size in enumerate(sizes)}
+    *outer, along = (
+        _meetings(window, axis, size, other)[:, ::-1] if is_reversed else _meetings(window, axis, other, size)
+        for axis, (size, other) in enumerate(zip(sizes, source_sizes, strict=True))
+    )
+    for axis, meetings in enumerate(outer):
+        here, tap, there = meetings[np.argsort(meetings[:, 0], kind="stable")].T
+        links = np.stack([there * strides[axis], tap * dense_strides(window.kernel)[axis]], axis=1)
         arguments[f"links.{axis}"] = table(e.program, links)
-        arguments[f"bounds.{axis}"] = table(e.program, np.searchsorted(here[order], np.arange(size + 1)))
-        arguments[f"size.{axis}"] = size
-    return arguments
-
-
-def _list_bytes(window: Window) -> int:
-    """The scratch memory for the links of a line."""
-    return round_up(16 * math.prod(window.kernel[:-1]), 64)
+        arguments[f"bounds.{axis}"] = table(e.program, np.searchsorted(here, np.arange(sizes[axis] + 1)))
+    sweeps = np.zeros((window.kernel[2], 3), int)
+    taps, firsts, counts = np.unique(along[:, 1], return_index=True, return_counts=True)
+    sweeps[taps] = np.stack([along[firsts, 0], along[firsts, 2] * strides[2], counts], axis=1)
+    x_step, source_step = (window.strides[2], 1) if is_reversed else (1, window.strides[2])
+    return {
+        **arguments,
+        "sweeps": table(e.program, sweeps),
+        "sweep_count": len(sweeps),
+        "x_step": x_step,
+        "source_step": source_step * strides[2],
+        "source": e.dense(source).address,
+        "image_stride": image_stride,
+        "channels": shape[-1],
+        "pitch": round_up(shape[-1], e.program.target.lanes(source.dtype.itemsize)),
+    }
 
 
 def _cycles(e: Emitter, window: Window, outputs: Shape) -> float:
@@ -90,19 +104,17 @@ def _cycles(e: Emitter, window: Window, outputs: Shape) -> float:
 
 def emit_window_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_reversed: bool) -> None:
     source, *other = node.inputs
-    *_, width, channels = node.shape
-    itemsize = node.dtype.itemsize
-    pitch = round_up(channels, e.program.target.lanes(itemsize))
+    width, itemsize = node.shape[-2], node.dtype.itemsize
     lines = math.prod(node.shape[:-2])
     outputs = source if is_reversed else node
     arguments = _walk(e, window, source, node.shape, is_reversed)
-    arguments.update(other=e.dense(other[0]).address if other else 0, pitch=pitch, sums=_list_bytes(window) // itemsize)
+    arguments.update(other=e.dense(other[0]).address if other else 0)
     e.program.emit(
         WindowSums(node.dtype, terms),
         {**arguments, "epilogue": e.column_epilogue(node, lines)[0]},
         units=lines,
         cycles=_cycles(e, window, outputs.shape),
-        scratch_bytes=_list_bytes(window) + width * pitch * itemsize,
+        scratch_bytes=width * arguments["pitch"] * itemsize,
         flops=outputs.size * math.prod(window.kernel) * (2 if terms == "weighted" else 1),
         traffic=itemsize * sum(x.size for x in (node, *node.inputs)),
     )
@@ -118,10 +130,9 @@ def emit_depthwise_filter_gradient(e: Emitter, node: Tensor, window: Window) -> 
     arguments.update(other=e.dense(dy).address, partials=partials.address)
     e.program.emit(
         DepthwiseCorrelate(node.dtype),
-        {**arguments, "pitch": pitch, "lines": lines, "parts": parts, "part_size": taps * pitch},
+        {**arguments, "lines": lines, "parts": parts, "part_size": taps * pitch},
         units=parts,
         cycles=cycles,
-        scratch_bytes=_list_bytes(window),
         flops=2 * dy.size * taps,
         traffic=node.dtype.itemsize * (x.size + dy.size),
     )
@@ -149,7 +160,7 @@ def _lower_max_pool(e: Emitter, node: Tensor, pool: MaxPool) -> None:
         {**arguments, "maxima": maxima.address, "winners": winners.address if winners else 0},
         units=math.prod(shape[:-2]),
         cycles=_cycles(e, pool.window, shape),
-        scratch_bytes=_list_bytes(pool.window),
+        scratch_bytes=shape[-2] * arguments["pitch"] * (x.dtype.itemsize + I32.itemsize),
         flops=maxima.size * math.prod(pool.window.kernel),
         traffic=x.dtype.itemsize * (x.size + maxima.size) + (4 * maxima.size if winners else 0),
     )

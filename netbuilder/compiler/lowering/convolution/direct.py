@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netbuilder.compiler.lowering.convolution.layer import Layer, Patch, Work
+from netbuilder.compiler.lowering.convolution.images import Images, Patch
+from netbuilder.compiler.lowering.convolution.layer import Layer, Work, cache_share
 from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
     Pieces,
     ceil_div,
-    images_of,
     offsets,
     panel_widths,
     pixels_of,
@@ -28,6 +28,8 @@ from netbuilder.runtime.tape import Call
 
 _PIXELS = 128
 _BLOCK_COLUMNS = 128
+_LEAST_COLUMNS = 32
+_CONFLICTING_BYTES = 512  # Pixels a multiple of this apart crowd into a few sets of the first-level cache.
 
 
 class Panel(NamedTuple):
@@ -103,10 +105,9 @@ def _pack(layer: Layer, panels: Sequence[tuple[int, int, int]], depth: int, tran
     return packed
 
 
-def _runs(places: np.ndarray) -> tuple[np.ndarray, int]:
-    """Offsets as runs of neighbours, all of one length: their starts, and that length."""
-    length = math.gcd(len(places), *(np.flatnonzero(np.diff(places) != 1) + 1).tolist())
-    return places[::length], length
+def _run_length(places: np.ndarray) -> int:
+    """The greatest length that cuts the offsets into runs of neighbours."""
+    return math.gcd(len(places), *(np.flatnonzero(np.diff(places) != 1) + 1).tolist())
 
 
 def _features(window: Window, patch: Patch) -> np.ndarray:
@@ -119,9 +120,15 @@ def _window_steps(window: Window, patch: Patch) -> Shape:
     return tuple(stride * pitch for stride, pitch in zip((1, *window.strides), patch.pitches, strict=True))
 
 
+def _columns_in_cache(layer: Layer, depth: int) -> int:
+    """How many columns of filters, `depth` elements each, a block should have at most."""
+    return max(1, cache_share() // (depth * layer.dtype.itemsize * _LEAST_COLUMNS)) * _LEAST_COLUMNS
+
+
 def _column_blocks(layer: Layer) -> tuple[list[Block], int]:
     """The filters of each group in blocks, and the width that holds any of them."""
-    width = layer.padded(ceil_div(layer.filters, ceil_div(layer.filters, _BLOCK_COLUMNS)))
+    most = min(_BLOCK_COLUMNS, _columns_in_cache(layer, layer.features))
+    width = layer.padded(ceil_div(layer.filters, ceil_div(layer.filters, most)))
     firsts = [(group, first) for group in range(layer.groups) for first in range(0, layer.filters, width)]
     size = width * layer.features
     return [
@@ -130,14 +137,13 @@ def _column_blocks(layer: Layer) -> tuple[list[Block], int]:
     ], width
 
 
-def _pixels_that_count(layer: Layer) -> tuple[Strided, Window]:
+def _pixels_that_count(layer: Layer) -> tuple[Images, Window]:
     """The input and the window, without the pixels that a strided kernel of size 1 skips."""
-    images, window = images_of(layer.e, layer.x), layer.window
+    window = layer.window
     axes = zip(window.kernel, window.strides, window.pads, strict=True)
-    steps = (1, *(stride if size == 1 and pads == (0, 0) else 1 for size, stride, pads in axes), 1)
-    shape = tuple(map(ceil_div, images.shape, steps))
-    strides = tuple(stride // step for stride, step in zip(window.strides, steps[1:], strict=False))
-    return images.slice((0,) * 5, shape, steps), Window(window.kernel, strides, window.pads, window.dilations)
+    steps = tuple(stride if size == 1 and pads == (0, 0) else 1 for size, stride, pads in axes)
+    strides = tuple(stride // step for stride, step in zip(window.strides, steps, strict=True))
+    return layer.images().every(steps), Window(window.kernel, strides, window.pads, window.dilations)
 
 
 def emit_forward(layer: Layer) -> None:
@@ -154,39 +160,55 @@ def emit_forward(layer: Layer) -> None:
     ]
     packed = _pack(layer, parts, layer.features, transposes=False)
     rows = offsets(sums.box.extents, _window_steps(window, source)), offsets(sums.box.extents, sums.pitches)
-    work = _products(layer, panels, rows, *_runs(_features(window, source)))
+    features = _features(window, source)
+    length = _run_length(features)
+    work = _products(layer, panels, rows, features[::length], length)
     layer.emit_convolve(images, pieces, blocks, packed, (source, sums), work)
+
+
+def _block_channels(layer: Layer) -> int:
+    """How many channels of the input's gradient a block has. All blocks have as many."""
+    most = min(layer.channels, _columns_in_cache(layer, layer.features // layer.channels * layer.filters))
+    return next((count for count in range(most, _LEAST_COLUMNS - 1, -1) if not layer.channels % count), layer.channels)
 
 
 def emit_input_gradient(layer: Layer) -> None:
     """A tile is some output pixels by a run of their windows, to which it is added: no zero is multiplied."""
-    window, channels, depth, groups = layer.window, layer.channels, layer.filters, range(layer.groups)
-    pieces = Pieces.overlapping(pixels_of(layer.x.shape), _PIXELS, ceil_div(layer.shares, layer.groups), window)
+    window, channels, depth = layer.window, _block_channels(layer), layer.filters
+    firsts = [(group, first) for group in range(layer.groups) for first in range(0, layer.channels, channels)]
+    pieces = Pieces.overlapping(pixels_of(layer.x.shape), _PIXELS, ceil_div(layer.shares, len(firsts)), window)
     source = Patch(pieces.box.reached_by(window, pixels_of(layer.y.shape)), depth, depth)
     reached = source.box.seen_through(window)
     sums = Patch(reached.joined(pieces.box), channels, channels)
-    runs, length = _runs(_features(window, sums) + sums.box.offset_of(reached, sums.pitches))
+    features = _features(window, sums) + sums.box.offset_of(reached, sums.pitches)
+    filter_rows = offsets((math.prod(window.kernel), channels), (layer.channels, 1))
+    length = math.gcd(_run_length(features), _run_length(filter_rows))
     panels, run_size = _panels(layer, length, depth), depth * layer.padded(length)
     parts = [
-        ((run * length + panel.c) * layer.w.shape[-1] + group * depth, panel.columns, panel.width)
-        for group in groups
-        for run in range(len(runs))
+        ((first + row + panel.c) * layer.w.shape[-1] + group * depth, panel.columns, panel.width)
+        for group, first in firsts
+        for row in filter_rows[::length].tolist()
         for panel in panels
     ]
     packed = _pack(layer, parts, depth, transposes=True)
-    panels = [p._replace(b=i * run_size + p.b, c=run + p.c) for i, run in enumerate(runs.tolist()) for p in panels]
+    runs = features[::length].tolist()
+    panels = [p._replace(b=i * run_size + p.b, c=run + p.c) for i, run in enumerate(runs) for p in panels]
     rows = offsets(source.box.extents, source.pitches), offsets(source.box.extents, _window_steps(window, sums))
     work = _products(layer, panels, rows, np.zeros(1, int), depth, adds=True)
-    blocks = [Block(group * depth, group * len(runs) * run_size, group * channels, channels) for group in groups]
+    blocks = [
+        Block(group * depth, i * len(runs) * run_size, group * layer.channels + first, channels)
+        for i, (group, first) in enumerate(firsts)
+    ]
     first_sum = sums.box.offset_of(pieces.box, sums.pitches)
-    layer.emit_convolve(images_of(layer.e, layer.y), pieces, blocks, packed, (source, sums), work, first_sum)
+    layer.emit_convolve(layer.images(), pieces, blocks, packed, (source, sums), work, first_sum)
 
 
 def emit_filter_gradient(layer: Layer) -> None:
     """A tile is some elements of the window by some filters, and the depth runs through the pixels of a piece."""
     (images, window), (blocks, width) = _pixels_that_count(layer), _column_blocks(layer)
     pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, layer.parts(len(blocks)))
-    source = Patch(pieces.box.seen_through(window), layer.channels, layer.channels)
+    is_crowded = layer.channels * layer.dtype.itemsize % _CONFLICTING_BYTES == 0
+    source = Patch(pieces.box.seen_through(window), layer.channels, layer.channels + is_crowded * layer.lanes)
     *steps, a_step = _window_steps(window, source)
     *lines, depth = pieces.box.extents
     rows = _features(window, source), np.arange(layer.features) * width

@@ -7,51 +7,32 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from netbuilder.compiler.emitter import Emitter
+from netbuilder.compiler.lowering.convolution.images import Images, Patch
 from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
-    Box,
     Pieces,
     ceil_div,
     emit_sum_of_parts,
-    images_of,
     in_three_axes,
     pixels_of,
     round_up,
     table,
 )
 from netbuilder.compiler.strided import Strided, dense_strides
-from netbuilder.graph.tensor import Shape, Tensor
+from netbuilder.graph.tensor import Tensor
 from netbuilder.graph.windows import Window
 from netbuilder.kernels.lookahead import LINE_BYTES, QUEUE_HEADER, ListLines
-from netbuilder.kernels.patches import Convolve, Correlate, Stage
+from netbuilder.kernels.patches import Convolve, Correlate
+from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Call
 
 _MOST_LINES_AHEAD = 4096  # More would push each other out of the second-level cache.
 
 
-class Patch(NamedTuple):
-    """A box of pixels in scratch memory: `channels` of each, `pitch` elements apart."""
-
-    box: Box
-    channels: int
-    pitch: int
-
-    @property
-    def pitches(self) -> Shape:
-        return dense_strides((*self.box.extents, self.pitch))[:-1]
-
-    @property
-    def size(self) -> int:
-        """With room for the excess of a last vector, and such that what follows is aligned."""
-        return round_up(math.prod(self.box.extents) * self.pitch, 16) + 16
-
-    def stage(self, images: Strided) -> Call:
-        arguments = self.box.arguments(images.shape, images.strides, self.pitches)
-        arguments.update(images=images.address, channel_stride=images.strides[-1])
-        return Call(Stage(images.dtype, images.shape[-1] > 1 and images.strides[-1] != 1), arguments)
+def cache_share() -> int:
+    """The bytes that may count on staying in the second-level cache while other data streams through it."""
+    return second_level_cache_bytes() // 2
 
 
 class Work(NamedTuple):
@@ -71,9 +52,13 @@ class Layer:
         self.lanes = e.program.target.lanes(node.dtype.itemsize)
         self.channels, self.filters = w.shape[-2], w.shape[-1] // groups  # Of one group.
         self.features = w.size // w.shape[-1]
-        self.is_depthwise = groups > 1 and self.channels == self.filters == 1
+        self.filter_bytes = self.features * groups * self.padded(self.filters) * self.dtype.itemsize
         self.cycles = y.size * (self.features + 8) / self.lanes / 2
         self.shares = e.program.shares(self.cycles)
+
+    def images(self, position: int = 0) -> Images:
+        """One of the node's inputs."""
+        return Images.input(self.e, self.node, position)
 
     def padded(self, count: int) -> int:
         return round_up(count, self.lanes)
@@ -84,7 +69,7 @@ class Layer:
 
     def emit_convolve(
         self,
-        images: Strided,
+        images: Images,
         pieces: Pieces,
         blocks: Sequence[Block],
         filters: Strided,
@@ -95,31 +80,32 @@ class Layer:
         """`patches` are those of the source and the sums. Work that adds to the sums says where the piece starts."""
         (source, sums), sizes = patches, pixels_of(self.node.shape)
         epilogue, streams = self.e.column_epilogue(self.node, pieces.total)
-        ahead = [
-            _span(place, pieces.box)
-            for place in (place.reshape((*sizes, place.shape[-1])) for place in streams)
-            if place
-        ]
         arguments = {
             **pieces.box.arguments(sizes, dense_strides(sizes), sums.pitches),
-            "stage": source.stage(images),
+            "stage": images.stage(source, self.dtype),
             "filters": filters.address,
             "sums": source.size,
             "first_sum": first_sum or 0,
             "cleared": 0 if first_sum is None else sums.size,
-            "chunks": pieces.chunks,
             "epilogue": epilogue,
         }
-        spans = [*ahead, _span(images, source.box, is_next=True)]
+        spans = Images.of(streams).spans(pieces.box, is_next=False) + images.spans(source.box, is_next=True)
         self._emit(Convolve(self.dtype), arguments, pieces, blocks, pieces.total, patches, work, spans)
 
     def parts(self, blocks: int) -> int:
-        """Into how many partial sums to split a filter gradient, so that each thread gets as many units."""
-        return self.shares // math.gcd(self.shares, blocks)
+        """Into how many partial sums to split a filter gradient, so that each thread gets as many units.
+
+        Small blocks all visit a part in turn, so it should fit the cache, as long as the sums stay far smaller.
+        """
+        least = self.shares // math.gcd(self.shares, blocks)
+        if blocks == 1 or self.filter_bytes > cache_share():
+            return least
+        image_bytes = (self.x.size + self.y.size) * self.dtype.itemsize
+        return round_up(ceil_div(image_bytes, max(cache_share(), 8 * self.filter_bytes)), least)
 
     def emit_correlate(
         self,
-        images: Strided,
+        images: Images,
         pieces: Pieces,
         blocks: Sequence[Block],
         patches: tuple[Patch, Patch],
@@ -127,21 +113,20 @@ class Layer:
         restore: tuple[Call, int] | None = None,
     ) -> None:
         """`patches` are those of x and y. Sums in another form come first in `space`, with a call to `restore`."""
-        (source, gradients), dy = patches, images_of(self.e, self.y)
+        (source, gradients), dy = patches, self.images(1)
         parts = min(self.parts(len(blocks)), pieces.total)
         partials = self.program.temporary((len(blocks), parts, self.features, gradients.pitch), self.dtype)
         arguments = {
-            "stage": source.stage(images),
-            "stage_gradients": gradients.stage(dy),
+            "stage": images.stage(source, self.dtype),
+            "stage_gradients": dy.stage(gradients, self.dtype),
             "gradients": source.size,
             "partials": partials.address,
             "parts": parts,
             "part_size": self.features * gradients.pitch,
-            "pieces": pieces.total,
         }
         if restore:
             arguments.update(restore=restore[0], sum_count=restore[1], sums=source.size + gradients.size)
-        spans = [_span(images, source.box, is_next=True), _span(dy, gradients.box, is_next=True)]
+        spans = images.spans(source.box, is_next=True) + dy.spans(gradients.box, is_next=True)
         self._emit(Correlate(self.dtype, restore is not None), arguments, pieces, blocks, parts, patches, work, spans)
         emit_sum_of_parts(self.e, self.node, partials, blocks)
 
@@ -157,18 +142,24 @@ class Layer:
         spans: list[dict[str, Any]],
     ) -> None:
         lines = sum(span["lines"] for span in spans)
-        if len(blocks) > 1 or lines > _MOST_LINES_AHEAD:
+        together = len(blocks) if self.filter_bytes <= cache_share() else 1  # Keep in the cache what is reused most.
+        is_one_pass = len(blocks) == 1 or (together > 1 and isinstance(kernel, Convolve))
+        if not is_one_pass or lines > _MOST_LINES_AHEAD:
             spans, lines = [{**spans[0], "lines": 0}], 0
         lookahead = None
         for span in reversed(spans):
             lookahead = Call(ListLines(lookahead is not None), {**span, "next": lookahead})
         queue = round_up((sum(patch.size for patch in patches) + work.space) * self.dtype.itemsize, LINE_BYTES)
-        arguments.update(lookahead=lookahead, queue=queue, pace=ceil_div(lines, work.prefetches), multiply=work.call)
+        arguments.update(
+            lookahead=lookahead, queue=queue, pace=ceil_div(lines, work.prefetches * together), multiply=work.call
+        )
         self.program.emit(
             kernel,
             {
                 **arguments,
                 "bands": pieces.bands,
+                "pieces": pieces.total,
+                "blocks_together": together,
                 "blocks": table(self.program, blocks),
                 "channels": patches[0].channels,
             },
@@ -178,19 +169,3 @@ class Layer:
             flops=2 * self.y.size * self.features,
             traffic=(self.x.size + self.w.size + self.y.size) * self.dtype.itemsize,
         )
-
-
-def _span(images: Strided, box: Box, is_next: bool = False) -> dict[str, Any]:
-    """The arguments of `ListLines` for the pixels that a piece, or the one after it, is the first to touch."""
-    strides = np.array(images.strides[:4]) * images.dtype.itemsize
-    chunk_step, band_step = int(box.steps[0] * strides[0]), int(np.dot(box.steps[1:], strides[1:]))
-    length, start = band_step or chunk_step, 0
-    if is_next:
-        axis = max(axis for axis, step in enumerate(box.steps) if step)
-        start = int((box.starts[axis] + box.extents[axis]) * strides[axis])
-    is_planar = images.strides[-1] > 1 and images.shape[-1] > 1
-    if is_planar:  # A band's share of the next image.
-        band_step *= images.shape[-1]
-        length, start = band_step or chunk_step, chunk_step
-    address = images.address._replace(offset=images.address.offset + start)
-    return {"start": address, "chunk_step": chunk_step, "band_step": band_step, "lines": max(0, length // LINE_BYTES)}

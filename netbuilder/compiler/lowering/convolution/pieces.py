@@ -20,7 +20,6 @@ from netbuilder.kernels.target import Target
 from netbuilder.runtime.tape import Address
 
 _ELEMENTS_PER_SUM = 1024
-_FEW_CHANNELS = 8
 _WINDOWS_PER_BAND = 16  # Neighbouring bands both compute the windows that straddle their border.
 
 
@@ -57,16 +56,6 @@ def in_three_axes(window: Window) -> Window:
 def pixels_of(shape: Shape) -> Shape:
     """The sizes along (image, z, y, x)."""
     return (shape[0], *(1,) * (5 - len(shape)), *shape[1:-1])
-
-
-def images_of(e: Emitter, x: Tensor) -> Strided:
-    """`x` as (image, z, y, x, channel). Unless they are few, the channels lie side by side."""
-    place = e.place(x)
-    if place.buffer is None or (place.strides[-1] != 1 and place.shape[-1] > _FEW_CHANNELS):
-        place = e.dense(x)
-    images = place.reshape((*pixels_of(x.shape), x.shape[-1]))
-    assert images is not None
-    return images
 
 
 def panel_widths(target: Target, vectors: int) -> list[int]:

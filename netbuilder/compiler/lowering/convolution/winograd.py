@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from netbuilder.compiler.lowering.convolution.layer import Layer, Patch, Work
+from netbuilder.compiler.lowering.convolution.images import Patch
+from netbuilder.compiler.lowering.convolution.layer import Layer, Work
 from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
     Box,
     Pieces,
     ceil_div,
-    images_of,
     offsets,
     panel_widths,
     pixels_of,
@@ -23,12 +23,14 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.tensor import Tensor
 from netbuilder.graph.windows import Window
 from netbuilder.kernels import winograd as kernels
+from netbuilder.kernels.values import F32
 from netbuilder.kernels.winograd import POINTS, SIDE, SLOTS, Matrix
 from netbuilder.runtime.tape import Call
 
 _TILES = 16
 _LEAST_TILES_IN_PIECE = 32
 _MOST_FILTER_ELEMENTS = 256 * 256  # For one tap. Each thread keeps sums for 36 times as many.
+_LEAST_PRODUCTS = 8_000_000  # Below this the time saved is not worth the extra rounding.
 _TRANSFORM_COST = 400  # Of a vector of a tile, in multiply-adds.
 
 
@@ -41,7 +43,8 @@ def suits(layer: Layer) -> bool:
     """Whether the method applies, and saves enough multiplications to pay for its transforms."""
     window = layer.window
     applies = window.kernel in ((1, 3, 3), (1, 5, 5)) and max(*window.strides, *window.dilations, layer.groups) == 1
-    if not applies or layer.channels * layer.filters > _MOST_FILTER_ELEMENTS:
+    is_large = layer.y.size * layer.features >= _LEAST_PRODUCTS
+    if not (applies and is_large and layer.dtype == F32 and layer.channels * layer.filters <= _MOST_FILTER_ELEMENTS):
         return False
     *planes, height, width = pixels_of(layer.y.shape)
     tiles = math.prod(planes) * ceil_div(height, _outputs(layer)) * ceil_div(width, _outputs(layer))
@@ -103,7 +106,7 @@ class _Spectra:
                 )
             else:
                 self.prefetches += POINTS * ceil_div(self.count, height) * ceil_div(channels, layer.lanes)
-        arguments = {"rows": rows, "point_pitch": rows * layer.padded(columns), "vector_pitch": self.vector_pitch}
+        arguments = {**_filter_layout(layer, rows, columns), "vector_pitch": self.vector_pitch}
         kernel = kernels.MultiplySpectra(layer.dtype, tuple(dict.fromkeys(widths)), for_filters)
         return Call(kernel, {**arguments, **ends, "channels": channels})
 
@@ -112,10 +115,17 @@ class _Spectra:
         return Work(Call(kernels.ThroughSpectra(self.layer.dtype, for_filters), arguments), self.prefetches, space)
 
 
+def _filter_layout(layer: Layer, rows: int, columns: int) -> dict[str, int]:
+    """Both pitches are odd numbers of vectors: powers of two would crowd into a few sets of the cache."""
+    rows |= 1
+    return {"rows": rows, "point_pitch": (rows * ceil_div(columns, layer.lanes) | 1) * layer.lanes}
+
+
 def _filter_spectra(layer: Layer, transposes: bool, flips: bool = False) -> Strided:
     size, channels, filters = layer.window.kernel[-1], layer.channels, layer.filters
     rows, columns = (filters, channels) if transposes else (channels, filters)
-    spectra = layer.program.temporary((POINTS, rows * layer.padded(columns)), layer.dtype)
+    layout = _filter_layout(layer, rows, columns)
+    spectra = layer.program.temporary((POINTS, layout["point_pitch"]), layer.dtype)
     with layer.preparing_filters():
         taps = layer.e.dense(layer.w).reshape((size * size, channels, filters))
         assert taps is not None
@@ -128,8 +138,7 @@ def _filter_spectra(layer: Layer, transposes: bool, flips: bool = False) -> Stri
                 **arguments,
                 "filters": taps.address,
                 "spectra": spectra.address,
-                "point_pitch": spectra.shape[1],
-                "rows": rows,
+                **layout,
                 "columns": columns,
             },
             units=rows,
@@ -163,7 +172,7 @@ def _emit(
         spectra=start + layer.lanes,
         other_spectra=start,
     )
-    images = images_of(layer.e, layer.node.inputs[0])
+    images = layer.images()
     layer.emit_convolve(images, pieces, [Block(0, 0, 0, sums.channels)], filters, patches, work, first_sum)
 
 
@@ -212,9 +221,9 @@ def emit_filter_gradient(layer: Layer) -> None:
         _patch(layer, pieces.box.seen_through(layer.window), layer.x),
         _patch(layer, pieces.box, layer.y),
     )
-    sum_count = POINTS * source.pitch * gradients.pitch
-    start = source.size + gradients.size + sum_count
     multiply = spectra.multiply(layer.channels, layer.filters, for_filters=True)
+    sum_count = POINTS * multiply.arguments["point_pitch"]
+    start = source.size + gradients.size + sum_count
     work = spectra.work(
         for_filters=True,
         space=sum_count + spectra.size(source) + spectra.size(gradients),
@@ -228,4 +237,4 @@ def emit_filter_gradient(layer: Layer) -> None:
         kernels.RestoreFilters(layer.dtype, layer.window.kernel[-1]), {**multiply.arguments, "width": gradients.pitch}
     )
     blocks = [Block(0, 0, 0, layer.filters)]
-    layer.emit_correlate(images_of(layer.e, layer.x), pieces, blocks, (source, gradients), work, (restore, sum_count))
+    layer.emit_correlate(layer.images(), pieces, blocks, (source, gradients), work, (restore, sum_count))
