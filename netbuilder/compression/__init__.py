@@ -22,8 +22,9 @@ from netbuilder.compression.quantizers import (
     ShiftQuantizer,
     TernaryQuantizer,
 )
-from netbuilder.compression.searching import SearchResult, Target, Trial, search
+from netbuilder.compression.searching import SearchResult, Trial, search
 from netbuilder.compression.site import Site, Slot
+from netbuilder.compression.targets import Target
 from netbuilder.compression.updating import UpdateOverriders, configure, get_state, update
 from netbuilder.compression.wrappers import IncrementalQuantizer, MixedQuantizer, RecentralizedQuantizer
 

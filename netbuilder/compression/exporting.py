@@ -23,6 +23,7 @@ from netbuilder.compression.folding import split_low_rank
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.compression.subject import Data, Model, Outputs, Subject
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, NetBuilderWarning
+from netbuilder.ops import UnknownOperatorError
 from netbuilder.proto import from_plain, to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.runtime.limits import reserve
@@ -137,7 +138,11 @@ def _read(archive: Archive, path: str, threads: int | None) -> TrainedNet:
         outputs, metadata = manifest["outputs"], dict(manifest["metadata"])
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError, zlib.error) as error:
         raise CheckpointError(f"{path!r} is not a whole exported net: {error!r:.200}") from error
-    net = TrainedNet(operators, arrays, outputs=outputs, threads=threads, metadata=metadata)
+    operators = loading.without_file_access(operators, path)
+    try:
+        net = TrainedNet(operators, arrays, outputs=outputs, threads=threads, metadata=metadata)
+    except (ArgumentError, UnknownOperatorError) as error:
+        raise CheckpointError(f"The net in {path!r} cannot run here: {error}") from error
     net.input_types.update(inputs)
     return net
 

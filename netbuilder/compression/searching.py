@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from netbuilder.compression.estimator import Cost, estimate, table
-from netbuilder.compression.links import Link, Selection, select
-from netbuilder.compression.overrider import Range
+from netbuilder.compression.links import Link
 from netbuilder.compression.subject import Data, Subject
-from netbuilder.compression.updating import check_settings, configure, get_state, require_setting, setting_paths, update
+from netbuilder.compression.targets import Knob, Target, make_knobs
+from netbuilder.compression.updating import configure, update
 from netbuilder.errors import ArgumentError, CheckpointError, DivergenceError, did_you_mean
 from netbuilder.training.archive import Archive, PathLike, read_archive, write_archive
 from netbuilder.training.callbacks import Callback
@@ -26,36 +27,6 @@ from netbuilder.training.trainer import Trainer
 _KIND, _VERSION = "search", 1
 _STATE_FILE = "search.safetensors"
 _SAMPLE_ROWS = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """A setting that the search moves from `from_` towards `to`, in each of the chosen overriders by itself.
-
-    Args:
-        from_: Where it starts; by default, at its present value.
-        step: What a trial adds. It is halved when a trial fails, and while it would pass `to`.
-        min_step: The setting is final once the step is smaller than this; by default, than an eighth of `step`.
-        only: Which overriders, as for `update`; by default all that have the setting.
-    """
-
-    setting: str
-    to: float
-    step: float
-    from_: float | None = None
-    min_step: float | None = None
-    only: Selection = None
-
-    def __post_init__(self) -> None:
-        for name in ("to", "step", "from_", "min_step"):
-            if getattr(self, name) is not None or name in ("to", "step"):
-                Range().checked(f"{name.rstrip('_')} of the target {self.setting!r}", getattr(self, name))
-        if self.step == 0 or self.min_step == 0:
-            raise ArgumentError(f"step and min_step of the target {self.setting!r} must not be 0.")
-        if self.min_step is not None and abs(self.min_step) > abs(self.step):
-            raise ArgumentError(
-                f"min_step of the target {self.setting!r} is larger than its step, so it would never move."
-            )
 
 
 @dataclass(frozen=True)
@@ -96,61 +67,7 @@ class SearchResult:
         return f"{head}, after {count}\n" + table([[name, f"{value:g}"] for name, value in self.settings.items()])
 
 
-@dataclass
-class _Knob:
-    """One setting of one link."""
-
-    link: str
-    setting: str
-    value: float
-    to: float
-    step: float
-    min_step: float
-    whole: bool
-    tries: int = 0
-
-    @property
-    def name(self) -> str:
-        return f"{self.link}.{self.setting}"
-
-    @property
-    def is_open(self) -> bool:
-        return self.step != 0 and abs(self.step) >= self.min_step
-
-    @property
-    def next_value(self) -> float:
-        return round(self.value + self.step, 9)
-
-    def halve(self) -> None:
-        half = math.ceil(abs(self.step) / 2) * (abs(self.step) > 1) if self.whole else abs(self.step) / 2
-        self.step = math.copysign(half, self.step)
-
-    def fit_step(self) -> None:
-        while self.is_open and (self.next_value - self.to) * self.step > 0:
-            self.halve()
-
-
-def _knobs(trainer: Trainer, subject: Subject, targets: Sequence[Target]) -> list[_Knob]:
-    if not isinstance(targets, list | tuple) or not targets or not all(isinstance(each, Target) for each in targets):
-        raise ArgumentError(f"targets must be a list of one Target or more, not {targets!r:.80}.")
-    knobs: dict[str, _Knob] = {}
-    for target in targets:
-        for link in require_setting(select(subject.links, target.only), target.setting):
-            present = get_state(trainer, only=link.name)[link.name][setting_paths(link, target.setting)[0]]
-            start = present if target.from_ is None else target.from_
-            least = abs(target.min_step or target.step / 8)
-            knob = _Knob(link.name, target.setting, start, target.to, target.step, least, isinstance(present, int))
-            if knob.name in knobs:
-                raise ArgumentError(f"Two targets move {knob.name}. Set them apart with only=.")
-            if (knob.to - start) * knob.step < 0 or (knob.whole and knob.step % 1):
-                raise ArgumentError(f"Steps of {knob.step} do not lead {knob.name} from {start} to {knob.to}.")
-            for value in (start, knob.to):
-                check_settings(subject, [link], {knob.setting: value})
-            knobs[knob.name] = knob
-    return list(knobs.values())
-
-
-def _layer_of(link: Link, subject: Subject, layers: dict[str, Cost]) -> str | None:
+def _layer_of(link: Link, subject: Subject, layers: Mapping[str, Cost]) -> str | None:
     """The layer whose cost a link lowers: the activation's own, or the first that its parameter flows into."""
     if link.tensor in layers:
         return link.tensor
@@ -182,8 +99,12 @@ class _Progress:
 
     plan: dict[str, Any]
     baseline: float
-    knobs: list[_Knob]
+    knobs: list[Knob]
     trials: list[Trial]
+
+    @property
+    def floor(self) -> float:
+        return self.baseline - abs(self.baseline) * self.plan["tolerance"]
 
     @property
     def best(self) -> Trial | None:
@@ -204,7 +125,7 @@ class _Progress:
         saved = archive.description
         if changed := [key for key in plan if saved["plan"].get(key) != plan[key]]:
             raise ArgumentError(f"The search in {str(folder)!r} began with other {changed[0]}. Give a new folder.")
-        knobs, trials = [_Knob(**each) for each in saved["knobs"]], [Trial(**each) for each in saved["trials"]]
+        knobs, trials = [Knob(**each) for each in saved["knobs"]], [Trial(**each) for each in saved["trials"]]
         return cls(plan, saved["baseline"], knobs, trials)
 
 
@@ -235,10 +156,10 @@ def search(
     Args:
         data: What to fine-tune on, for `epochs` epochs in each trial, with `batch_size` and `callbacks` as in `fit`.
         validation: What to judge by. Keep the test set out of both.
-        metric: A blob that is better when higher.
+        metric: A blob that is better when higher; or "loss", whose negative is then the score.
         cost_key: The field of `Cost` that ranks the layers.
         mode: With "global", all targets step together, and the search ends when one of them is final.
-        baseline: By default, the score of the trainer as it is given.
+        baseline: By default, the metric of the trainer as it is given.
         max_steps: The most trials after trial 0, those of earlier calls included.
         folder: Keeps the state after each trial. A search that finds state there goes on from it.
         on_trial: Is called with each `Trial` when it has been decided and saved.
@@ -254,87 +175,107 @@ def search(
     baseline = None if baseline is None else real_number("baseline", baseline)
     if not isinstance(trainer, Trainer):
         raise ArgumentError(f"search fine-tunes, so it needs a Trainer, not {trainer!r:.60}.")
-    subject = Subject(trainer)
-    sample = subject.batch(data, _SAMPLE_ROWS)
-    links = {link.name: link for link in subject.links}
+    fit = functools.partial(
+        trainer.fit, data, batch_size=batch_size, epochs=epochs, callbacks=callbacks, progress=False
+    )
+    lab = _Laboratory(trainer, Subject(trainer).batch(data, _SAMPLE_ROWS), fit, validation, metric, cost_key)
     plan: dict[str, Any] = {"metric": metric, "tolerance": tolerance, "mode": mode, "cost_key": cost_key}
     plan["baseline"], plan["targets"] = baseline, repr(list(targets) if isinstance(targets, tuple) else targets)
-
-    def score() -> float:
-        return float(trainer.evaluate(validation, metrics=[metric])[metric])
-
-    def attempt(number: int, values: dict[str, tuple[_Knob, float]], floor: float) -> Trial:
-        for knob, value in values.values():
-            configure(trainer, only=knob.link, **{knob.setting: value})
-        tensors = {links[knob.link].tensor for knob, _ in values.values()}
-        touched = [name for name, link in links.items() if link.tensor in tensors or number == 0]
-        update(trainer, only=touched, data=sample)
-        changes = {name: value for name, (_, value) in values.items()}
-        try:
-            if epochs:
-                trainer.fit(data, batch_size=batch_size, epochs=epochs, callbacks=callbacks, progress=False)
-        except DivergenceError:
-            return Trial(number, changes, None, None, False)
-        reached = score()
-        return Trial(number, changes, reached, getattr(estimate(trainer, sample).total, cost_key), reached >= floor)
-
-    def next_knobs(knobs: list[_Knob]) -> list[_Knob]:
-        for knob in knobs:
-            knob.fit_step()
-        movable = [knob for knob in knobs if knob.is_open]
-        if mode == "global" or not movable:
-            return movable if len(movable) == len(knobs) else []
-        layers = dict(estimate(trainer, sample).layers)
-
-        def rank(knob: _Knob) -> tuple[float, int]:
-            layer = _layer_of(links[knob.link], subject, layers)
-            return -(getattr(layers[layer], cost_key) if layer else 0), knob.tries
-
-        return [min(movable, key=rank)]
 
     with _opened(folder) as place:
         if (place / _STATE_FILE).exists():
             progress = _Progress.read(place, plan)
             trainer.load(progress.checkpoint(place))
         else:
-            knobs, present = _knobs(trainer, subject, targets), score()
-            progress = _Progress(plan, present if baseline is None else baseline, knobs, [])
+            knobs, present = make_knobs(lab.subject, targets), lab.score()
+            progress = _Progress(plan, present if baseline is None else lab.sign * baseline, knobs, [])
             trainer.save(progress.checkpoint(place))
-        floor = progress.baseline - abs(progress.baseline) * tolerance
-        while (knobs := next_knobs(progress.knobs) if progress.trials else progress.knobs) and len(
-            progress.trials
-        ) <= limit:
-            number, earlier = len(progress.trials), progress.checkpoint(place)
-            values = {knob.name: (knob, knob.next_value if number else knob.value) for knob in knobs}
-            try:
-                trial = attempt(number, values, floor)
-            except BaseException:
-                trainer.load(earlier)
-                raise
-            if not trial.accepted:
-                trainer.load(earlier)
-            if not trial.accepted and number == 0:
-                raise ArgumentError(
-                    f"The starting values already miss the floor of {floor:.4f} ({trial}). "
-                    "Start nearer to the dense net, fine-tune for more epochs, or raise the tolerance."
-                )
-            for knob, value in values.values():
-                knob.tries += 1
-                if trial.accepted:
-                    knob.value = value
-                else:
-                    knob.halve()
-            progress.trials.append(trial)
-            # The new checkpoint is whole before the state names it, and the old one goes only after that.
-            if trial.accepted:
-                trainer.save(progress.checkpoint(place))
-            progress.write(place)
-            if trial.accepted:
-                earlier.unlink()
+        while (knobs := _next_knobs(progress, lab)) and len(progress.trials) <= limit:
+            trial = _advance(progress, knobs, lab, place)
             if on_trial:
                 on_trial(trial)
 
     best = progress.best
     assert best is not None and best.score is not None and best.cost is not None
     settings = {knob.name: knob.value for knob in progress.knobs}
-    return SearchResult(progress.baseline, floor, best.score, best.cost, settings, progress.trials, not knobs)
+    return SearchResult(progress.baseline, progress.floor, best.score, best.cost, settings, progress.trials, not knobs)
+
+
+class _Laboratory:
+    """Tries settings on a trainer, and measures it."""
+
+    def __init__(
+        self, trainer: Trainer, sample: Data, fit: Callable[[], object], validation: Data, metric: str, cost_key: str
+    ) -> None:
+        self.trainer, self.sample, self.fit = trainer, sample, fit
+        self.validation, self.metric, self.cost_key = validation, metric, cost_key
+        self.subject = Subject(trainer)
+        self.links = {link.name: link for link in self.subject.links}
+        self.sign = -1 if metric in ("loss", self.subject.recipe.loss) else 1
+
+    def score(self) -> float:
+        if self.sign < 0:
+            return -self.trainer.evaluate(self.validation, metrics=[])["loss"]
+        return self.trainer.evaluate(self.validation, metrics=[self.metric])[self.metric]
+
+    def costs(self, knobs: Sequence[Knob]) -> list[int]:
+        """The cost of each one's layer."""
+        layers = estimate(self.trainer, self.sample).layers
+        found = (_layer_of(self.links[knob.link], self.subject, layers) for knob in knobs)
+        return [getattr(layers[layer], self.cost_key) if layer else 0 for layer in found]
+
+    def attempt(self, number: int, knobs: Sequence[Knob], floor: float) -> Trial:
+        """Trial 0 updates all overriders; a later one, only the chains that it changes."""
+        changes = {knob.name: knob.next_value if number else knob.value for knob in knobs}
+        for knob in knobs:
+            configure(self.trainer, only=knob.link, **{knob.setting: changes[knob.name]})
+        update(
+            self.trainer, only=[self.links[knob.link].tensor for knob in knobs] if number else None, data=self.sample
+        )
+        try:
+            self.fit()
+        except DivergenceError:
+            return Trial(number, changes, None, None, False)
+        score, cost = self.score(), getattr(estimate(self.trainer, self.sample).total, self.cost_key)
+        return Trial(number, changes, score, cost, score >= floor)
+
+
+def _next_knobs(progress: _Progress, lab: _Laboratory) -> list[Knob]:
+    """Those that the next trial sets; none at the end."""
+    if not progress.trials:
+        return progress.knobs
+    for knob in progress.knobs:
+        knob.fit_step()
+    movable = [knob for knob in progress.knobs if knob.is_open]
+    if progress.plan["mode"] == "global" or not movable:
+        return movable if len(movable) == len(progress.knobs) else []
+    return [min(zip(movable, lab.costs(movable), strict=True), key=lambda pair: (-pair[1], pair[0].tries))[0]]
+
+
+def _advance(progress: _Progress, knobs: Sequence[Knob], lab: _Laboratory, folder: Path) -> Trial:
+    """Make one trial, keep it or take it back, and save the progress."""
+    earlier, trial = progress.checkpoint(folder), None
+    try:
+        trial = lab.attempt(len(progress.trials), knobs, progress.floor)
+    finally:
+        if trial is None or not trial.accepted:
+            lab.trainer.load(earlier)
+    if not (trial.accepted or progress.trials):
+        raise ArgumentError(
+            f"The starting values already miss the floor of {progress.floor:.4f} ({trial}). "
+            "Start nearer to the dense net, fine-tune for more epochs, or raise the tolerance."
+        )
+    for knob in knobs:
+        knob.tries += 1
+        if trial.accepted:
+            knob.value = trial.changes[knob.name]
+        else:
+            knob.halve()
+    progress.trials.append(trial)
+    # The new checkpoint is whole before the state names it, and the old one goes only after that.
+    if trial.accepted:
+        lab.trainer.save(progress.checkpoint(folder))
+    progress.write(folder)
+    if trial.accepted:
+        earlier.unlink()
+    return trial

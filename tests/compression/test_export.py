@@ -213,6 +213,17 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
             netbuilder.load(path)
 
 
+def test_a_loaded_net_writes_no_files(tmp_path, monkeypatch):
+    def build(model):
+        model.net.Summarize(logits := mlp(model), "summary", to_file=1)
+        return logits
+
+    monkeypatch.chdir(tmp_path)
+    c.export(classifier(build, {}), "net", "summary", blobs())
+    with pytest.warns(netbuilder.NetBuilderWarning, match="Summarize operator that reads or writes files"):
+        assert "Summarize" not in [op.type for op in netbuilder.load("net").forward_net()[0]]
+
+
 def test_version_1_opens():
     net = netbuilder.load(Path(__file__).with_name("export_v1.safetensors"))
     assert_allclose(net.predict({"data": np.float32(net.metadata["data"])}), net.metadata["softmax"], atol=1e-6)

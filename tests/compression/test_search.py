@@ -58,6 +58,15 @@ def test_whole_steps_halve_upwards_and_never_pass_the_end(least, tried, monkeypa
     assert list(result.settings.values()) == [max(least, 2)]
 
 
+def test_a_loss_may_rise_by_the_tolerance():
+    trainer = dense()
+    before = trainer.evaluate(VALIDATION)["loss"]
+    result = run(trainer, [DENSITY], metric="loss", tolerance=0.5)
+    assert result.floor == pytest.approx(-1.5 * before)
+    assert trainer.evaluate(VALIDATION)["loss"] <= 1.5 * before
+    assert not all(trial.accepted for trial in result.trials)
+
+
 def test_global_mode_moves_all_layers_together():
     result = run(dense(), [DENSITY], mode="global", max_steps=1)
     assert (list(result.trials[1].changes.values()), result.finished) == ([0.6, 0.6], False)
