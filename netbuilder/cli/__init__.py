@@ -10,6 +10,8 @@ import click
 
 import netbuilder
 from netbuilder.cli import console
+from netbuilder.core.operators import recording_at
+from netbuilder.errors import did_you_mean
 
 __all__ = ["main"]
 
@@ -20,6 +22,7 @@ _COMMANDS = {
     "info": "Show the layers and costs of a config, a run or a net's file.",
     "search": "Prune and quantize a trained net within an accuracy budget.",
     "export": "Write a run's net to one small file for prediction.",
+    "convert": "Convert a net between Caffe2's files, ONNX and ours.",
     "profile": "Time each kernel of a training step.",
 }
 
@@ -30,7 +33,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in _COMMANDS:
-            ctx.fail(f"There is no command {cmd_name!r}.{netbuilder.errors.did_you_mean(cmd_name, _COMMANDS)}")
+            ctx.fail(f"There is no command {cmd_name!r}.{did_you_mean(cmd_name, _COMMANDS)}")
         return importlib.import_module(f"{__name__}.{cmd_name}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -63,7 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else map(str, arguments)) or ["--help"]
 
     def run() -> None:
-        with _group.make_context("netbuilder", words.copy()) as context:
+        # Without this, operators would name a line of click as the user's, and files would keep its path.
+        with recording_at("the command line"), _group.make_context("netbuilder", words.copy()) as context:
             _group.invoke(context)
 
     return console.guarded(run, as_json="--json" in words)

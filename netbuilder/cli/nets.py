@@ -10,15 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from netbuilder import interop
 from netbuilder.cli.runs import Run
 from netbuilder.config import transfer
 from netbuilder.config.sources import Split, rows_in
 from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.training import TrainedNet, Trainer
 
+ONNX = ".onnx"
+
 
 def open_net(path: Path, threads: int | None) -> TrainedNet:
-    """The net of a run's folder, a checkpoint or an exported file."""
+    """The net of a run's folder, a checkpoint, an exported file or an ONNX file."""
+    if path.suffix.lower() == ONNX:
+        return interop.load_onnx(path, threads=threads)
     if path.is_dir() and not Run.open(path).record["finished"]:
         warnings.warn(
             f"The run {path} has not finished. Its latest checkpoint is used.", NetBuilderWarning, stacklevel=2

@@ -21,6 +21,7 @@ from netbuilder.ops import (  # noqa: F401
     metrics,
     named_gradients,
     normalization,
+    onnx,
     pooling,
     python,
     quantized,

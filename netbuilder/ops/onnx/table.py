@@ -1,0 +1,74 @@
+"""The table of ONNX operators. A body takes the inputs, and the attributes as keywords; `op` and `opset` if it asks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from netbuilder.errors import ArgumentError
+from netbuilder.graph import Tensor
+from netbuilder.graph.tensor import toposort
+from netbuilder.ops.registry import OpContext
+from netbuilder.runtime.limits import reserve
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+# By the numbers of TensorProto.DataType.
+_NAMES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
+ELEMENT_TYPES = {number: np.dtype(name) for number, name in _NAMES.items()}
+
+
+@dataclass(frozen=True)
+class Definition:
+    body: Callable[..., Any]
+    data: Collection[int] | None  # The inputs that get a gradient; None for all.
+
+    @property
+    def keywords(self) -> set[str]:
+        return {p.name for p in inspect.signature(self.body).parameters.values() if p.kind is not p.POSITIONAL_ONLY}
+
+    def apply(self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], op: OpContext, opset: int) -> Any:
+        context = {name: value for name, value in (("op", op), ("opset", opset)) if name in self.keywords}
+        try:
+            call = inspect.signature(self.body).bind(*inputs, **attributes, **context)
+        except TypeError as error:
+            raise ArgumentError(f"its inputs and attributes do not fit: {error}") from None
+        return self.body(*call.args, **call.kwargs)
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+
+def defines(name: str, data: Collection[int] | None = None) -> Callable[[Body], Body]:
+    def register(body: Body) -> Body:
+        DEFINITIONS[name] = Definition(body, data)
+        return body
+
+    return register
+
+
+def known(op: OpContext, x: Tensor | Any) -> np.ndarray:
+    """The value of what newer opsets give as an input, and older ones as an attribute."""
+    if not isinstance(x, Tensor):
+        return np.asarray(x)
+    reserve(max(8 * node.size for node in toposort([x])), "A shape that this model computes")
+    return op.value(x)
+
+
+def integers(op: OpContext, x: Tensor | Any) -> list[int]:
+    return [] if x is None else [int(number) for number in known(op, x).reshape(-1)]
+
+
+def element_type(number: int) -> np.dtype:
+    if number not in ELEMENT_TYPES:
+        raise ArgumentError(f"the element type number {number} is not supported")
+    return ELEMENT_TYPES[number]
+
+
+def widened(x: Tensor) -> Tensor:
+    """Sums and products of float16 are taken in float32."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
