@@ -138,7 +138,7 @@ def column_epilogue_call(program: Program, loop: Loop, slots: int) -> tuple[Call
     for i, output in enumerate(outputs, len(loop.operands)):
         if output.reduction:
             total = output.place._replace(shape=(1, columns), strides=(0, output.place.strides[-1]))
-            totals.append(Output(len(partials), total, output.reduction))
+            totals.append(Output(len(partials), total, output.reduction if slots > 1 else None))
             partials.append(program.temporary((slots, columns), total.dtype))
             places[i], strides[i] = partials[-1], (columns, 0, 1)
     *outer, inner = (_Axis(*axis) for axis in zip(shape, zip(*strides, strict=True), strict=True))

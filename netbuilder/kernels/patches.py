@@ -15,6 +15,7 @@ import numpy as np
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
 from netbuilder.kernels.lookahead import refill
 from netbuilder.kernels.loops import finish, finish_columns
+from netbuilder.kernels.stealing import claimed_units
 from netbuilder.kernels.values import I64, Pointer, Value
 
 
@@ -104,11 +105,11 @@ class Stage(Kernel):
             (target + channel + pixel * pitch).store((source + channel * channel_stride + pixel * stride).load())
 
 
-def _block_and_piece(k: Builder, unit: Value, pieces: Value) -> tuple[Value, Value, Value]:
-    """Units take `blocks_together` blocks through each piece in turn. Also says whether the piece has just changed."""
+def _block_and_piece(k: Builder, unit: Value, pieces: Value) -> tuple[Value, Value]:
+    """Units take `blocks_together` blocks through each piece in turn."""
     together = k.integer("blocks_together")
     outer, piece, inner = unravel(unit, [k.end, pieces, together])
-    return outer * together + inner, piece, inner.eq(0) | unit.eq(k.begin)
+    return outer * together + inner, piece
 
 
 @dataclass(frozen=True)
@@ -120,14 +121,16 @@ class Convolve(Kernel):
     def write(self, k: Builder) -> None:
         patch, queue = k.scratch.of(self.dtype), (k.scratch + k.integer("queue")).of(I64)
         sums = patch + k.integer("sums")
-        with k.loop(k.begin, k.end) as unit:
-            block, piece, is_new = _block_and_piece(k, unit, k.integer("pieces"))
+        last_piece = Variable(k.constant(-1))
+        with claimed_units(k) as unit:
+            block, piece = _block_and_piece(k, unit, k.integer("pieces"))
             chunk, band = unravel(piece, [k.end, k.integer("bands")])
             channel, filters, column, columns = table_row(k.pointer("blocks", I64), block, 4)
             call_with(k, "stage", chunk, band, [patch, channel, k.integer("channels")])
             clear(k, sums, k.integer("cleared"))
-            with k.when(is_new):
+            with k.when(piece.ne(last_piece.get())):
                 refill(k, queue, chunk, band)
+                last_piece.set(piece)
             call_with(k, "multiply", chunk, band, [patch, k.pointer("filters", self.dtype) + filters, sums, queue])
             with lines(k, chunk, band) as line:
                 start, rows = sums + (k.integer("first_sum") + line.offset), (line.source, line.count)
@@ -148,8 +151,8 @@ class Correlate(Kernel):
         patch, queue = k.scratch.of(self.dtype), (k.scratch + k.integer("queue")).of(I64)
         gradients = patch + k.integer("gradients")
         pieces, parts, size = k.integers("pieces parts part_size")
-        with k.loop(k.begin, k.end) as unit:
-            block, part, _ = _block_and_piece(k, unit, parts)
+        with claimed_units(k) as unit:
+            block, part = _block_and_piece(k, unit, parts)
             channel, _, column, columns = table_row(k.pointer("blocks", I64), block, 4)
             partial = k.pointer("partials", self.dtype) + (block * parts + part) * size
             sums = patch + k.integer("sums") if self.restores else partial

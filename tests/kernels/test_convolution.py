@@ -144,6 +144,12 @@ def test_totals_of_channels_run_in_the_epilogue(vector_width):
     )
 
 
+@pytest.mark.parametrize(("batch", "filters"), [(1, 1), (1, 4), (40, 1)])
+def test_totals_of_one_piece_or_one_channel(batch, filters):
+    (y, *_), feeds = convolution(np.random.default_rng(12), batch, (5, 4), (2, 2), 3, filters)
+    assert_engines_agree([(y * y).sum((0, 1, 2)), y.min((0, 1, 2))], feeds)
+
+
 @pytest.mark.parametrize("size", [3, 4])
 def test_steady_filters_are_prepared_once(size):
     (y, *_), feeds = convolution(np.random.default_rng(10), 8, (16, 16), (size, size), 32, 32, (1, 1))
@@ -162,7 +168,7 @@ def test_sixteen_threads_all_get_work(batch, side, stride):
     rows = planned(results, feeds, threads=16)[0].prepare().program.rows
     heavy = [row for row in rows if type(row.call.kernel).__name__ in ("Convolve", "Correlate")]
     assert len(heavy) == 3
-    assert all(row.shares == 16 and row.units / (16 * -(-row.units // 16)) > 0.75 for row in heavy)
+    assert all(row.shares == 16 and row.call.arguments["units"] >= 16 for row in heavy)
 
 
 def pooled(image, *window):

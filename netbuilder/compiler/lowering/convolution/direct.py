@@ -29,6 +29,7 @@ from netbuilder.runtime.tape import Call
 _PIXELS = 128
 _BLOCK_COLUMNS = 128
 _LEAST_COLUMNS = 32
+_STRETCH = 8  # Of depth between two prefetches, where a tile has no runs of its own.
 _CONFLICTING_BYTES = 512  # Pixels a multiple of this apart crowd into a few sets of the first-level cache.
 
 
@@ -194,7 +195,8 @@ def emit_input_gradient(layer: Layer) -> None:
     runs = features[::length].tolist()
     panels = [p._replace(b=i * run_size + p.b, c=run + p.c) for i, run in enumerate(runs) for p in panels]
     rows = offsets(source.box.extents, source.pitches), offsets(source.box.extents, _window_steps(window, sums))
-    work = _products(layer, panels, rows, np.zeros(1, int), depth, adds=True)
+    stretch = depth if depth % _STRETCH else _STRETCH
+    work = _products(layer, panels, rows, np.arange(0, depth, stretch), stretch, adds=True)
     blocks = [
         Block(group * depth, i * len(runs) * run_size, group * layer.channels + first, channels)
         for i, (group, first) in enumerate(firsts)

@@ -13,7 +13,6 @@ from netbuilder.compiler.lowering.convolution.pieces import Box, ceil_div, pixel
 from netbuilder.compiler.nests import prologue_call
 from netbuilder.compiler.strided import Strided, dense_strides
 from netbuilder.graph.tensor import Shape, Tensor
-from netbuilder.kernels.lookahead import LINE_BYTES
 from netbuilder.kernels.patches import Stage
 from netbuilder.runtime.tape import Call
 
@@ -78,7 +77,7 @@ class Images(NamedTuple):
         return Call(Stage(dtype, "planes" if _is_planar(array) else "pixels"), arguments)
 
     def spans(self, box: Box, is_next: bool) -> list[dict[str, Any]]:
-        """The arguments of `ListLines` for the pixels that a piece, or the one after it, is the first to touch."""
+        """The arguments of `QueueSpan` for the pixels that a piece, or the one after it, is the first to touch."""
         return [_span(array, box, is_next) for array in self.arrays]
 
 
@@ -97,5 +96,5 @@ def _span(array: Strided, box: Box, is_next: bool) -> dict[str, Any]:
         "start": array.address._replace(offset=array.address.offset + start),
         "chunk_step": chunk_step,
         "band_step": band_step,
-        "lines": max(0, (band_step or chunk_step) // LINE_BYTES),
+        "bytes": max(0, band_step or chunk_step),
     }

@@ -11,6 +11,7 @@ from netbuilder.compiler.emitter import Emitter
 from netbuilder.compiler.lowering.convolution.images import Images, Patch
 from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
+    Box,
     Pieces,
     ceil_div,
     emit_sum_of_parts,
@@ -20,14 +21,13 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     table,
 )
 from netbuilder.compiler.strided import Strided, dense_strides
-from netbuilder.graph.tensor import Tensor
+from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.graph.windows import Window
-from netbuilder.kernels.lookahead import LINE_BYTES, QUEUE_HEADER, ListLines
+from netbuilder.kernels.lookahead import LINE_BYTES, QueueSpan, queue_bytes
 from netbuilder.kernels.patches import Convolve, Correlate
+from netbuilder.kernels.stealing import CLAIM_BYTES
 from netbuilder.kernels.target import second_level_cache_bytes
-from netbuilder.runtime.tape import Call
-
-_MOST_LINES_AHEAD = 4096  # More would push each other out of the second-level cache.
+from netbuilder.runtime.tape import Address, Buffer, Call
 
 
 def cache_share() -> int:
@@ -41,6 +41,14 @@ class Work(NamedTuple):
     call: Call
     prefetches: int  # How often it advances the queue.
     space: int = 0
+
+
+def _in_long_lines(box: Box, sizes: Shape, pitches: Shape) -> dict[str, Any]:
+    """The arguments of a box of results. Lines that follow each other with no gap become one."""
+    if box.extents[3] == sizes[3] and pitches[2] == sizes[3] * pitches[3]:
+        extents, steps = ((*values[:2], 0, values[2] * sizes[3]) for values in (box.extents, box.steps))
+        box, sizes = Box((*extents[:2], 1, extents[3]), steps), (*sizes[:2], 1, sizes[2] * sizes[3])
+    return box.arguments(sizes, dense_strides(sizes), pitches)
 
 
 class Layer:
@@ -81,7 +89,7 @@ class Layer:
         (source, sums), sizes = patches, pixels_of(self.node.shape)
         epilogue, streams = self.e.column_epilogue(self.node, pieces.total)
         arguments = {
-            **pieces.box.arguments(sizes, dense_strides(sizes), sums.pitches),
+            **_in_long_lines(pieces.box, sizes, sums.pitches),
             "stage": images.stage(source, self.dtype),
             "filters": filters.address,
             "sums": source.size,
@@ -141,18 +149,20 @@ class Layer:
         work: Work,
         spans: list[dict[str, Any]],
     ) -> None:
-        lines = sum(span["lines"] for span in spans)
         together = len(blocks) if self.filter_bytes <= cache_share() else 1  # Keep in the cache what is reused most.
         is_one_pass = len(blocks) == 1 or (together > 1 and isinstance(kernel, Convolve))
-        if not is_one_pass or lines > _MOST_LINES_AHEAD:
-            spans, lines = [{**spans[0], "lines": 0}], 0
+        ahead = sum(span["bytes"] for span in spans)
+        ahead *= is_one_pass and ahead <= cache_share()
         lookahead = None
-        for span in reversed(spans):
-            lookahead = Call(ListLines(lookahead is not None), {**span, "next": lookahead})
+        for span in spans:
+            lookahead = Call(QueueSpan(lookahead is not None), {**span, "next": lookahead})
+        pace = round_up(ceil_div(ahead, max(1, work.prefetches * together - len(spans))), LINE_BYTES)
         queue = round_up((sum(patch.size for patch in patches) + work.space) * self.dtype.itemsize, LINE_BYTES)
-        arguments.update(
-            lookahead=lookahead, queue=queue, pace=ceil_div(lines, work.prefetches * together), multiply=work.call
-        )
+        units = len(blocks) * units_per_block
+        shares = min(units, self.shares)
+        claims = Buffer(shares * CLAIM_BYTES, data=bytes(shares * CLAIM_BYTES))
+        arguments.update(lookahead=lookahead, queue=queue, pace=pace, multiply=work.call)
+        arguments.update(units=units, shares=shares, claims=Address(claims))
         self.program.emit(
             kernel,
             {
@@ -163,9 +173,9 @@ class Layer:
                 "blocks": table(self.program, blocks),
                 "channels": patches[0].channels,
             },
-            units=len(blocks) * units_per_block,
+            units=shares,
             cycles=self.cycles,
-            scratch_bytes=queue + 8 * (QUEUE_HEADER + lines) + LINE_BYTES,
+            scratch_bytes=queue + queue_bytes(len(spans)),
             flops=2 * self.y.size * self.features,
             traffic=(self.x.size + self.w.size + self.y.size) * self.dtype.itemsize,
         )
