@@ -41,7 +41,7 @@ def command(sources: Sequence[str], shows_config: bool, as_json: bool, **flags: 
     if len(sources) == 1 and not (shows_config or has_flags) and _holds_net(path):
         result, lines = _of_net(path, flags["threads"])
     else:
-        experiment = Experiment(Sources.of(sources, flags).tree())
+        experiment = Experiment(Sources.of(sources, flags).tree(resumes=shows_config))
         if shows_config:
             text = experiment.to_yaml()
             console.report(yaml_text.parse(text, Mark("the resolved config")).plain(), text.rstrip(), as_json)

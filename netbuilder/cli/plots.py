@@ -49,5 +49,6 @@ def _drawing(history: History) -> str:
             f'<polyline points="{path}" fill="none" stroke="{_COLOURS[name]}" stroke-width="2" stroke-linecap="round"/>'
         )
         parts.append(f'<text x="{_LEFT + 60 * place}" y="{_TOP - 8}" fill="{_COLOURS[name]}">{name}</text>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {right + 20} {bottom + 30}" font-family="sans-serif" font-size="12">'
+    size = f'viewBox="0 0 {right + 20} {bottom + 30}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([head, *parts, "</svg>\n"])

@@ -29,8 +29,7 @@ def command(sources: Sequence[str], steps: int, as_json: bool, **flags: Any) -> 
 
     The sources are those of train. Nothing is written.
     """
-    given = Sources.of(sources, flags)
-    experiment = Experiment(given.tree(), resumes=given.run is not None)
+    experiment = Experiment(Sources.of(sources, flags).tree())
     trainer = experiment.new_trainer()
     batch_size = min(experiment.settings.batch_size, experiment.data.rows)
     profile = trainer.profile(nets.fed(trainer, experiment.splits["train"]), batch_size=batch_size, steps=steps)

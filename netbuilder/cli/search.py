@@ -36,7 +36,10 @@ def command(sources: Sequence[str], out: Path | None, force: bool, quiet: bool, 
     with started("search", Sources.of(sources, flags), out, force) as job:
         job.experiment.check_search()
 
+        trials = []
+
         def after(trial: Trial) -> None:
+            trials.append(trial)
             if trial.accepted:
                 job.run.save(job.trainer)
             if not quiet:
@@ -49,7 +52,7 @@ def command(sources: Sequence[str], out: Path | None, force: bool, quiet: bool, 
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Interrupted. To resume: {job.resume_line}") from None
         except NetBuilderError:
-            if not job.resumes and not job.trainer.epochs:  # no trial was kept, so a corrected command may start anew
+            if not (job.resumes or trials):  # nothing is lost, and a corrected command may start anew
                 job.run.remove()
             raise
         with uninterrupted():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from netbuilder.cli.runs import Run
-from netbuilder.config.merging import assign, override, read_files
+from netbuilder.config.merging import assign, merge, override, read_files
 from netbuilder.config.tree import Mark, Node
 from netbuilder.data import read_csv
 from netbuilder.errors import ArgumentError, DataError
@@ -63,8 +63,13 @@ class Sources:
         path = self.configs[-1] if self.configs else self.table or (self.run and self.run.folder.resolve())
         return (path and path.name.split(".")[0]) or "run"
 
-    def tree(self) -> Node:
-        tree = read_files([*([self.run.config] if self.run else []), *self.configs])
+    def tree(self, resumes: bool = False) -> Node:
+        """Unless it is resumed, a run also gives the parameters to start from."""
+        tree = read_files([self.run.config] if self.run else self.configs)
+        if self.run is not None:
+            start = {} if resumes else {"init": self.run.folder}
+            tree = assign(tree, ["train"], Node.of(start, Mark(str(self.run.folder))))
+            tree = merge(tree, read_files(self.configs))
         if self.table is not None:
             kind = "arrays" if self.table.suffix.lower() == ".npz" else "csv"
             tree = assign(tree, ["data"], Node.of({"type": kind, "path": self.table}, Mark(str(self.table)), "data"))
@@ -75,7 +80,7 @@ class Sources:
             tree = override(tree, setting)
         data = tree.get("data")
         if self.table is not None and data.get("type").value == "csv" and data.get("target").value is None:
-            options = {key: self.flags.get(key) for key in ("delimiter", "decimal", "encoding", "header")}
+            options = {key: self.flags[key] for key in ("delimiter", "encoding", "header") if key in self.flags}
             columns = read_csv(self.table, **options).columns
             shown = ", ".join(columns if len(columns) <= 20 else (*columns[:10], "...", *columns[-9:]))
             raise ArgumentError(f"Say which column to predict, with --target COLUMN. {self.table} has: {shown}.")

@@ -14,11 +14,14 @@ from netbuilder.cli.runs import RECORD, Run
 from netbuilder.cli.sources import Sources
 from netbuilder.config import Experiment, transfer, yaml_text
 from netbuilder.config.merging import assign, read_files
-from netbuilder.config.tree import Mark, Node
+from netbuilder.config.tree import Node
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.training import Trainer
 
-_MAY_CHANGE = ("train.epochs", "train.threads", "search.max_steps", "data.path", "data.folder", "data.test")
+_MAY_CHANGE = (
+    *("train.epochs", "train.threads", "search.max_steps"),
+    *("data.path", "data.folder", "data.validation", "data.test"),
+)
 """What a resumed run may do differently. Data may move, since its checksum is compared."""
 
 
@@ -74,13 +77,16 @@ def started(command: str, sources: Sources, out: Path | None, force: bool) -> It
 
     A run by itself is resumed. With configs, a table or another `out`, it lends its config and parameters to a new one.
     """
-    tree, base = sources.tree(), sources.run
+    base = sources.run
+    if (
+        base is not None
+        and out is None
+        and base.record["command"] == command
+        and not (sources.configs or sources.table)
+    ):
+        out = base.folder
     is_in_place = base is not None and out is not None and out.resolve() == base.folder.resolve()
-    if base is not None and not is_in_place:
-        if out is None and base.record["command"] == command and not (sources.configs or sources.table):
-            out, is_in_place = base.folder, True
-        elif "init" not in sources.flags:
-            tree = assign(tree, ["train", "init"], Node.of(base.folder, Mark(str(base.folder)), "init"))
+    tree = sources.tree(resumes=is_in_place)
     if is_in_place and force:
         raise ArgumentError(f"--force would replace {out}, which is this command's source. Choose another --out.")
     with contextlib.ExitStack() as cleanup:
@@ -117,7 +123,7 @@ def _resumed(command: str, tree: Node, run: Run, cleanup: contextlib.ExitStack) 
     if tree.get("train").get("seed").value is None:
         tree = assign(tree, ["train", "seed"], stored.get("train").get("seed"))
     saved = transfer.load_net(run.checkpoint) if run.checkpoint.exists() else None
-    experiment = Experiment(tree, saved and transfer.encoding_of(saved), resumes=saved is not None)
+    experiment = Experiment(tree, transfer.encoding_of(saved), resumes=saved is not None)
     wanted = yaml_text.parse(experiment.to_yaml(), stored.mark)
     for path, before, after in _differences(stored.plain(), wanted.without("version").plain(), ""):
         if not path.startswith(_MAY_CHANGE):

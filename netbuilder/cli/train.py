@@ -71,11 +71,9 @@ def command(sources: Sequence[str], out: Path | None, force: bool, quiet: bool, 
     and KEY=VALUE overrides them. Ctrl-C saves the run, and naming its folder resumes it.
     """
     with started("train", Sources.of(sources, flags), out, force) as job:
-        epochs, record = job.experiment.settings.epochs, job.run.record
-        if record.get("finished") and epochs <= max(record.get("planned_epochs", 0), job.trainer.epochs):
-            console.note(
-                f"{job.run.folder} has finished already. To go on, raise --epochs above {max(epochs, record.get('planned_epochs', 0))}."
-            )
+        reached = max(job.run.record.get("planned_epochs", 0), job.trainer.epochs)
+        if job.run.record.get("finished") and job.experiment.settings.epochs <= reached:
+            console.note(f"{job.run.folder} has finished already. To go on, raise --epochs above {reached}.")
         else:
             _fit(job, quiet)
         _report(job, as_json)

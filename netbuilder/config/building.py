@@ -19,6 +19,7 @@ from netbuilder.config.objects import convert
 from netbuilder.config.references import Resolver
 from netbuilder.config.sources import DATA, Data
 from netbuilder.config.tree import Node
+from netbuilder.core.operators import recording_at
 from netbuilder.errors import NetBuilderError
 
 MODEL_KEYS = ("name", "modules", "layers", "loss", "output", "metrics", *CONTEXT_KEYS)
@@ -53,7 +54,8 @@ def build_model(section: Node, resolver: Resolver, data: Data) -> Built:
         node = section.get(key)
         return default if node.value is None else find_blob(node.holding(convert(node, str)), names)
 
-    output, metrics = names[last], []
+    output = names[last]
+    metrics: list[str] = []
     if section.get("loss").value is None:
         head = _head(section.get("layers").get(last), output, shapes, data)
         calls += [(layer, shapes.add(layer)) for layer in head]
@@ -164,7 +166,6 @@ def _record(model: ModelHelper, calls: Sequence[tuple[Layer, Call]], inputs: Seq
     own_tags = [
         x.value for layer, _ in calls if layer.type.value == PARAMETER for x in listed(layer.arguments.get("tags"))
     ]
-    stamped: dict[int, Any] = {}
 
     def within(run: Sequence[tuple[Layer, Call]], depth: int) -> None:
         start = 0
@@ -172,9 +173,8 @@ def _record(model: ModelHelper, calls: Sequence[tuple[Layer, Call]], inputs: Seq
             layer, call = run[start]
             end = start + 1
             if len(layer.blocks) == depth:
-                with layer.arguments.blamed():
+                with layer.arguments.blamed(), recording_at(layer.arguments.mark.location):
                     blobs.update(zip(layer.outputs, call(model, [blobs[name] for name in layer.inputs]), strict=False))
-                _stamp(model, layer.arguments.mark.location, stamped)
             else:
                 block = layer.blocks[depth]
                 while end < len(run) and run[end][0].blocks[depth : depth + 1] == (block,):
@@ -188,16 +188,3 @@ def _record(model: ModelHelper, calls: Sequence[tuple[Layer, Call]], inputs: Seq
         if any("overrider" in block.entries for layer, _ in calls for block in layer.blocks):
             stack.enter_context(UseOverrider({}))
         within(calls, 0)
-
-
-def _stamp(model: ModelHelper, location: str, stamped: dict[int, Any]) -> None:
-    """Make later errors about the new operators and parameters name the config's line."""
-    lists: list[Any] = [model.net.Proto().op, model.param_init_net.Proto().op, model.params]
-    for items in lists:
-        for item in reversed(items):
-            if id(item) in stamped:
-                break
-            stamped[id(item)] = item
-            (
-                item if hasattr(item, "input") and items is not model.params else model.get_param_info(item)
-            ).location = location

@@ -48,7 +48,7 @@ _HELPERS = {
 }
 """The helpers that are layers, each with the operator that gets its further arguments."""
 
-_FILLED_TAGS = {"weight_init": ("WEIGHT",), "bias_init": ("BIAS",), "slope_init": None}
+_FILLED_TAGS = {"weight_init": ["WEIGHT"], "bias_init": ["BIAS"], "slope_init": []}
 _SIZES = ("dim_in", "dim_out", "dim", "num_embeddings", "num_channels", "rank_approx")
 
 
@@ -98,8 +98,8 @@ def _helper(layer: Layer, shape: Sequence[int] | None) -> Call:
     own = inspect.signature(function).parameters
     for key, tags in _FILLED_TAGS.items():
         if key in own:
-            tags = tags and (("EMBEDDING", *tags) if name == "embedding" else tags)
-            if fill := given.pop(key, None) or (tags and initializer_for(layer.blocks, tags)):
+            narrow = ["EMBEDDING"] if name == "embedding" else []
+            if fill := given.pop(key, None) or (initializer_for(layer.blocks, narrow + tags) if tags else None):
                 given[key] = make_fill(fill)
     if (width := "dim" if name == "elementwise_linear" else "dim_in") in own and width not in given:
         if shape is None or len(shape) < 2:

@@ -12,11 +12,12 @@ from netbuilder import compression
 from netbuilder.config import tabular, transfer, yaml_text
 from netbuilder.config.building import MODEL_KEYS, build_model
 from netbuilder.config.merging import assign, merge, override, read_files
-from netbuilder.config.objects import arguments_of, construct, convert, make_object
+from netbuilder.config.objects import arguments_of, construct, convert, has_type, make_object
 from netbuilder.config.references import Resolver, variables_used
 from netbuilder.config.settings import SearchSettings, TrainSettings, items_of, make_callbacks, updates_overriders
 from netbuilder.config.sources import Data, describe_source, make_source
-from netbuilder.config.tree import VERSION, Mark, Node, nearest
+from netbuilder.config.tree import VERSION, Mark, Node
+from netbuilder.core.operators import recording_at
 from netbuilder.data import TableEncoding
 from netbuilder.data.files import FilePath
 from netbuilder.errors import NetBuilderWarning, did_you_mean
@@ -50,7 +51,7 @@ class Experiment:
         source = make_source(resolver.resolve(tree.get("data")))
         init = convert(resolver.resolve(tree.get("train").get("init")), arguments_of(TrainSettings)["init"].annotation)
         self._earlier = None if init is None or resumes else transfer.load_net(init)
-        self.data = source.load(encoding or (self._earlier and transfer.encoding_of(self._earlier)))
+        self.data = source.load(encoding, transfer.encoding_of(self._earlier))
         self.splits = self.data.splits
 
         stated = Node.of(describe_source(source), tree.get("data").mark, "data")
@@ -116,7 +117,7 @@ class Experiment:
     def new_trainer(self) -> Trainer:
         """A trainer at its start: with fresh parameters, or with those of `train.init`."""
         settings, data = self.settings, self.data
-        with self._section.blamed():
+        with self._section.blamed(), recording_at(self._section.mark.location):
             trainer = Trainer(
                 self.model,
                 self.loss,
@@ -212,20 +213,14 @@ def _check_before_reading_data(tree: Node) -> None:
 
 
 def _with_defaults(tree: Node, data: Data) -> Node:
+    """A config that only changes layers, as `model.layers.fc1.dim_out=32` does, changes those of the default net."""
     layers = tree.get("model").get("layers")
-    states_layers = not layers.is_mapping or any(
-        (not x.is_mapping and x.value is not None) or (x.is_mapping and "type" in x.value) for x in layers.children
-    )
-    if (layers.value is not None and states_layers) or data.target is None:
-        defaults = {"train": {"epochs": TrainSettings.epochs, "batch_size": TrainSettings.batch_size}}
-    else:
+    defaults: dict[str, Any] = {"train": {"epochs": TrainSettings.epochs, "batch_size": TrainSettings.batch_size}}
+    if data.target and (layers.value is None or (layers.is_mapping and not any(map(has_type, layers.children)))):
         defaults = tabular.default_config(data)
-        for name, node in layers.mapping().items():
-            if name not in (known := defaults["model"]["layers"]):  # type: ignore[index]
-                raise node.error(f"The layer {name!r} is new, so it needs the key 'type'.{nearest(name, known)}")
+        layers.require_keys(defaults["model"]["layers"], "The default net", "layer")
     merged = merge(Node.of(defaults, _DEFAULTS), tree)
-    marked = {name: x.placed(tree.get(name).mark, name) for name, x in merged.mapping().items()}
-    return tree.holding(marked)
+    return tree.holding({name: each.placed(tree.get(name).mark, name) for name, each in merged.mapping().items()})
 
 
 def _auto_values(tree: Node, data: Data) -> dict[str, int]:

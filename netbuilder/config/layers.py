@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from netbuilder.config.contexts import CONTEXT_KEYS, Block
-from netbuilder.config.objects import Count, arguments_in, convert, type_of
+from netbuilder.config.objects import Count, arguments_in, convert, has_type, type_of
 from netbuilder.config.references import Resolver, Scope
 from netbuilder.config.tree import MAX_DEPTH, Node, nearest
+from netbuilder.errors import did_you_mean
 
 PARAMETER = "parameter"
 LAYER_KEYS = ("type", "from", "outputs", "repeat", *CONTEXT_KEYS)
@@ -164,13 +165,10 @@ def _entries(layers: Node, inputs: Sequence[str]) -> list[_Entry]:
         raise layers.error("layers needs at least one layer, as in fc1: {type: fc, dim_out: 10}.")
     entries, previous = [], inputs[0]
     for name, node in stated.items():
-        if node.is_mapping and "type" not in node.value:
+        if not has_type(node) and not did_you_mean("type", node.value):
             # Most likely a change to a layer of an earlier file, under a misspelt name.
-            typed = [other for other, each in stated.items() if not each.is_mapping or "type" in each.value]
-            if (hint := nearest(name, typed)).startswith(" Did") and all(
-                nearest(k, ["type"]).startswith(" Ch") for k in node.value
-            ):
-                raise node.error(f"The layer {name!r} is new, so it needs the key 'type'.{hint}")
+            hint = did_you_mean(name, [other for other, each in stated.items() if has_type(each)])
+            raise node.error(f"The layer {name[:60]!r} is new, so it needs the key 'type'.{hint}")
         is_parameter = type_of(node).value == PARAMETER
         source = _get(node, "from")
         sources = listed(source) if source.value is not None or is_parameter else [source.holding(previous)]

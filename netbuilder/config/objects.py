@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from netbuilder.config.registry import KINDS, find_class
-from netbuilder.config.tree import Node, nearest
+from netbuilder.config.tree import Node
+from netbuilder.errors import did_you_mean
 from netbuilder.ops.updates.policies import policy_arguments
 from netbuilder.optimizer import Optimizer, RuleOptimizer
 
@@ -93,7 +94,7 @@ def construct(cls: Callable[..., Any], node: Node, owner: str, **fixed: Any) -> 
 def _optimizer_arguments(cls: type, node: Node, own: dict[str, Argument]) -> dict[str, Argument]:
     """An optimizer also takes the settings of its rule and of its schedule."""
     if issubclass(cls, RuleOptimizer) and cls.__init__ is RuleOptimizer.__init__:
-        own = {name: each for name, each in list(arguments_of(cls.rule).items())[2:]} | own
+        own = dict(list(arguments_of(cls.rule).items())[2:]) | own
     own = {name: Argument(name, str) for name in ("policy", "sparse_dedup_aggregator")} | own
     policy = node.get("policy")
     with policy.blamed():
@@ -115,10 +116,15 @@ def type_of(node: Node) -> Node:
     name = node.get("type")
     if name.value is None:
         for key, entry in node.value.items():
-            if key != "type" and nearest(key, ["type"]).startswith(" Did"):
+            if key != "type" and did_you_mean(key, ["type"]):
                 raise entry.error(f"{node.key} has no key {key!r}. Did you mean 'type'?")
         raise node.error(f"{node.key} needs the key 'type'.")
     return name.holding(convert(name, str))
+
+
+def has_type(node: Node) -> bool:
+    """Whether `node` states an object, and is not just a change to one."""
+    return "type" in node.value if node.is_mapping else node.value is not None
 
 
 def arguments_in(node: Node, *reserved: str) -> Node:
@@ -205,5 +211,4 @@ def _advice(node: Node, options: Sequence[Any]) -> str:
     if "${" in node.value:
         return " A reference is written $(name)."
     choices = [str(each) for option in options if typing.get_origin(option) is Literal for each in option.__args__]
-    hint = nearest(node.value, choices)
-    return hint if hint.startswith(" Did") else ""
+    return did_you_mean(node.value[:100], choices)

@@ -58,7 +58,7 @@ def items_of(node: Node | None) -> list[Node]:
     """The objects in a list, or in a mapping whose keys only serve to change or remove one later."""
     if node is None or node.value is None:
         return []
-    if not isinstance(node.value, dict | list) or (node.is_mapping and {"type", "setting"} & node.value.keys()):
+    if not isinstance(node.value, dict | list) or (node.is_mapping and {"type", "setting"} & set(node.value)):
         return [node]
     return [each for each in node.children if each.value is not None]
 

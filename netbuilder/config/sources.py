@@ -17,6 +17,8 @@ from netbuilder.config.objects import Share, Whole, arguments_in, construct, typ
 from netbuilder.config.registry import type_hint
 from netbuilder.config.tree import Node
 from netbuilder.data import Table, TableEncoding, load_fashion_mnist, read_array, read_csv, read_npz
+from netbuilder.data.columns import warn
+from netbuilder.data.table import name_key
 from netbuilder.errors import DataError
 
 DATA, LABEL = "data", "label"
@@ -57,13 +59,13 @@ class Data:
     @property
     def outputs(self) -> int | None:
         """The width of a net's last layer."""
-        return self.target and (self.classes or math.prod(self.train[self.target].shape[1:]))  # type: ignore[return-value]
+        return None if self.target is None else self.classes or math.prod(self.train[self.target].shape[1:])
 
     def describe(self) -> str:
         sizes = ", ".join(f"{rows_in(split):,} {name}" for name, split in self.splits.items())
         name = self.encoding.target_column if self.encoding else self.target
-        task = f"{self.classes:,} classes" if self.classes else "a regression"
-        return f"{sizes} rows" + (f"; the target {name!r} is {task}" if name else "")
+        task = f"has {self.classes:,} classes" if self.classes else "is a number"
+        return f"{sizes} rows" + (f"; the target {name!r} {task}" if name else "")
 
     def sample(self, rows: int = 256) -> Split:
         """Training rows from all over the data, which may be sorted."""
@@ -92,8 +94,8 @@ class Source:
 
     seed: Whole = 0
 
-    def load(self, encoding: TableEncoding | None = None) -> Data:
-        """Read the data. A table is encoded by `encoding`, if an earlier run has left one."""
+    def load(self, encoding: TableEncoding | None = None, preferred: TableEncoding | None = None) -> Data:
+        """Read the data. A table is encoded by `encoding`; or else by the `preferred` one, if that has its columns."""
         raise NotImplementedError
 
     def _divide(self, rows: int, labels: Any, validation: Any, test: Any = None) -> dict[str, np.ndarray]:
@@ -131,7 +133,7 @@ class Csv(Source):
     encoding: str | None = None
     header: bool | None = None
 
-    def load(self, encoding: TableEncoding | None = None) -> Data:
+    def load(self, encoding: TableEncoding | None = None, preferred: TableEncoding | None = None) -> Data:
         options: dict[str, Any] = {key: getattr(self, key) for key in ("delimiter", "decimal", "encoding", "header")}
         table = read_csv(self.path, columns=[self.target], **options)
         cells = table.text(self.target)
@@ -143,12 +145,25 @@ class Csv(Source):
         if encoding is None:
             choices: dict[str, Any] = {"task": self.task, "categorical": self.categorical, "ignore": self.ignore}
             encoding = TableEncoding.fit(table, self.target, rows=parts["train"], **choices)
+            if preferred is not None and _can_stand_in(preferred, encoding):
+                encoding = preferred
+            elif preferred is not None:
+                warn(f"{self.path} has other columns or classes than the table that train.init has learnt from.")
         whole = encoded(table, encoding)
         splits = {name: _take(whole, rows) for name, rows in parts.items()}
         for name, path in (("validation", self.validation), ("test", self.test)):
             if isinstance(path, Path):
                 splits[name] = encoded(encoding.read(path, **options), encoding)
         return Data(splits, LABEL, encoding)
+
+
+def _can_stand_in(earlier: TableEncoding, fresh: TableEncoding) -> bool:
+    def kinds(encoding: TableEncoding) -> set[tuple[str, str]]:
+        described = encoding.to_dict()
+        return {(name_key(each["name"]), each["type"]) for each in (*described["inputs"], described["target"])}
+
+    same_target = name_key(earlier.target_column) == name_key(fresh.target_column)
+    return same_target and kinds(earlier) == kinds(fresh) and set(fresh.classes or ()) <= set(earlier.classes or ())
 
 
 def encoded(table: Table, encoding: TableEncoding) -> Split:
@@ -166,7 +181,7 @@ class Arrays(Source):
     validation: Amount | Files | None = None
     test: Amount | Files | None = None
 
-    def load(self, encoding: TableEncoding | None = None) -> Data:
+    def load(self, encoding: TableEncoding | None = None, preferred: TableEncoding | None = None) -> Data:
         whole = read_split(self.path, self.target)
         labels = whole[self.target] if self.target and Data({"train": whole}, self.target).classes else None
         parts = self._divide(rows_in(whole), labels, self.validation, self.test)
@@ -198,7 +213,7 @@ class FashionMnist(Source):
     validation: Amount = 5000
     download: bool = True
 
-    def load(self, encoding: TableEncoding | None = None) -> Data:
+    def load(self, encoding: TableEncoding | None = None, preferred: TableEncoding | None = None) -> Data:
         train, test = load_fashion_mnist(self.folder, download=self.download)
         parts = self._divide(rows_in(train), train[LABEL], self.validation)
         return Data({**{name: _take(train, rows) for name, rows in parts.items()}, "test": test})

@@ -22,12 +22,12 @@ def load_net(path: Path, threads: int | None = None) -> TrainedNet:
     return load(path / CHECKPOINT if path.is_dir() else path, threads=threads)
 
 
-def encoding_of(net: TrainedNet) -> TableEncoding | None:
-    return TableEncoding.from_dict(net.metadata[ENCODING]) if ENCODING in net.metadata else None
+def encoding_of(net: TrainedNet | None) -> TableEncoding | None:
+    return TableEncoding.from_dict(net.metadata[ENCODING]) if net and ENCODING in net.metadata else None
 
 
 def take_parameters(trainer: Trainer, source: TrainedNet, shown: str) -> None:
-    """Copy the parameters that both nets have. An overrider keeps its state only if it was made with the same settings."""
+    """Copy the parameters that both nets have. An overrider keeps its state only if it was stated the same way."""
     ours, theirs = trainer.get_params(), source.get_params(evaluation=True)
     earlier = {link.name: link.overrider for link in Subject(source).links}
     fresh = {blob for link in Subject(trainer).links if earlier.get(link.name) != link.overrider for blob in link.blobs}

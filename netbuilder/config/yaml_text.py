@@ -57,6 +57,10 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def choose_scalar_style(self) -> str:
+        # In single quotes, PyYAML folds the line breaks of Unicode into spaces.
+        return super().choose_scalar_style() if getattr(self.event, "value", "").isprintable() else '"'
+
 
 for _name, (_pattern, _) in _SCALARS.items():
     _Dumper.add_implicit_resolver(_TAG + _name, _pattern, None)

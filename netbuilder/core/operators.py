@@ -20,6 +20,7 @@ from netbuilder.proto.values import make_argument, value_of
 
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _role: ContextVar[Role] = ContextVar("role", default=Role.FORWARD)
+_location: ContextVar[str | None] = ContextVar("location", default=None)
 
 observers: list[Callable[[OperatorDef], Any]] = []
 """Each is called with every operator that is made; the workspace's immediate mode is one."""
@@ -28,6 +29,11 @@ observers: list[Callable[[OperatorDef], Any]] = []
 def role(role: Role) -> contextlib.AbstractContextManager[None]:
     """Give the operators that are recorded inside a role other than FORWARD."""
     return scope.holding(_role, Role(role))
+
+
+def recording_at(location: str) -> contextlib.AbstractContextManager[None]:
+    """Say where the operators and parameters that are made inside come from, if that is no line of Python."""
+    return scope.holding(_location, location)
 
 
 def user_frame() -> tuple[FrameType, int]:
@@ -41,7 +47,7 @@ def user_frame() -> tuple[FrameType, int]:
 def user_location() -> str:
     """The "file:line" of the innermost caller outside netbuilder."""
     frame, _ = user_frame()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return _location.get() or f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def CreateOperator(
@@ -73,7 +79,8 @@ def CreateOperator(
     op.arg.extend(make_argument(key, value) for key, value in kwargs.items() if value is not None)
 
     frame, level = user_frame()
-    op.role, op.location, op.caller = _role.get(), f"{frame.f_code.co_filename}:{frame.f_lineno}", frame.f_code.co_name
+    op.role, op.caller = _role.get(), frame.f_code.co_name
+    op.location = _location.get() or f"{frame.f_code.co_filename}:{frame.f_lineno}"
     if (schema := registry.find(operator_type)) is not None:
         for argument in op.arg:
             if argument.name in schema.refused:

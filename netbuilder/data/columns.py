@@ -6,7 +6,7 @@ import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from netbuilder.data.table import Table
 from netbuilder.errors import DataError, NetBuilderWarning
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FEWEST_VALUES_OF_A_TAIL = 30
 
 
 def warn(message: str) -> None:
@@ -24,13 +25,45 @@ def warn(message: str) -> None:
 
 
 @dataclass(frozen=True)
+class LogScale:
+    """`(asinh((value - origin) / knee) - mean) / scale`: a logarithm that also takes zero and negative values."""
+
+    origin: float
+    knee: float
+    mean: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def fit(cls, values: np.ndarray, deviation: float) -> LogScale | None:
+        """One for a column whose long tail squeezes the usual values together, and else None."""
+        distinct = np.unique(values)
+        if len(distinct) < _FEWEST_VALUES_OF_A_TAIL or np.abs(distinct).max() > _FLOAT32_MAX:
+            return None
+        low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
+        if deviation <= high - low:  # for a normal distribution, it is three quarters of that
+            return None
+        origin = 0.0 if distinct[0] >= 0 else float(median)
+        distances = np.abs(values - origin)
+        bent = cls(origin, max(float(np.quantile(distances[distances > 0], 0.1)), 1 / _FLOAT32_MAX))
+        logs = bent(values)
+        return cls(origin, bent.knee, float(logs.mean()), float(logs.std()) or 1.0)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return (np.arcsinh((values - self.origin) / self.knee) - self.mean) / self.scale
+
+
+@dataclass(frozen=True)
 class NumericColumn:
-    """`(value - mean) / scale`. A missing value becomes the mean; `flags_missing` adds an input that marks it."""
+    """`(value - mean) / scale`. A missing value becomes the mean.
+
+    `flags_missing` adds an input that marks it, and `log_scale` one with the same value on that scale.
+    """
 
     name: str
     mean: float
     scale: float
     flags_missing: bool = False
+    log_scale: LogScale | None = None
 
     @classmethod
     def fit(cls, name: str, values: np.ndarray) -> NumericColumn:
@@ -42,9 +75,15 @@ class NumericColumn:
         unit = known / largest
         return cls(name, float(unit.mean()) * largest, float(unit.std()) * largest or 1.0, len(known) < len(values))
 
+    @classmethod
+    def fit_input(cls, name: str, values: np.ndarray) -> NumericColumn:
+        """As `fit`, and with a `log_scale` if the column has a long tail."""
+        column = cls.fit(name, values)
+        return replace(column, log_scale=LogScale.fit(values[~np.isnan(values)], column.scale))
+
     @property
     def width(self) -> int:
-        return 1 + self.flags_missing
+        return 1 + self.flags_missing + (self.log_scale is not None)
 
     def standardise(self, table: Table) -> np.ndarray:
         """The scaled column, with NaN where a value is missing."""
@@ -64,6 +103,8 @@ class NumericColumn:
         out[:, 0] = np.where(missing, 0, scaled)
         if self.flags_missing:
             out[:, 1] = missing
+        if self.log_scale is not None:
+            out[:, -1] = np.where(missing, 0, self.log_scale(table.numbers(self.name)))
 
 
 @dataclass(frozen=True)
@@ -117,7 +158,7 @@ Column = NumericColumn | CategoricalColumn
 def column_to_dict(column: Column) -> dict[str, Any]:
     """A column's description, in JSON's types."""
     if isinstance(column, NumericColumn):
-        return {"type": "numeric", **asdict(column)}
+        return {"type": "numeric", **{key: value for key, value in asdict(column).items() if value is not None}}
     return {"type": "categorical", "name": column.name, "categories": list(column.categories)}
 
 
@@ -128,8 +169,10 @@ def column_from_dict(description: Mapping[str, Any]) -> Column:
         raise ValueError(f"the name {name!r} is not text")
     if kind == "numeric":
         mean, scale = float(description["mean"]), float(description["scale"])
-        if math.isfinite(mean) and 0 < scale < math.inf:
-            return NumericColumn(name, mean, scale, bool(description["flags_missing"]))
+        log = LogScale(**description["log_scale"]) if "log_scale" in description else None
+        is_sound = log is None or (all(map(math.isfinite, astuple(log))) and min(log.knee, log.scale) > 0)
+        if math.isfinite(mean) and 0 < scale < math.inf and is_sound:
+            return NumericColumn(name, mean, scale, bool(description["flags_missing"]), log)
     elif kind == "categorical":
         categories = description["categories"]
         if isinstance(categories, list) and categories and all(isinstance(cell, str) for cell in categories):

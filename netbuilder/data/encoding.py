@@ -24,6 +24,7 @@ _MAX_CATEGORIES = 1000
 _MAX_GUESSED_CLASSES = 20
 _ROWS_TO_JUDGE = 20  # among fewer rows, values that never repeat say little
 _ROW_NAME = re.compile(r"id|index|rowid|rownumber|#|unnamed:\d+")
+_KEY_NAME = re.compile(r".*(?:[\s_.\-](?i:id)|[a-z]I[dD])")
 
 
 @dataclass(frozen=True)
@@ -209,16 +210,21 @@ def _are_classes(name: str, values: np.ndarray) -> bool:
     return count <= max(2, min(_MAX_GUESSED_CLASSES, len(values) // 2)) or name_key(name) in ("label", "class")
 
 
+def _is_key(name: str, cells: Collection[str]) -> bool:
+    """As `customer_id` and `PassengerId` are, but not `lipid`, nor a measured `pipe ID`."""
+    return len(cells) >= _ROWS_TO_JUDGE and bool(_KEY_NAME.fullmatch(name)) and all(map(str.isdigit, cells))
+
+
 def _fit_input(table: Table, name: str, is_categorical: bool, rows: np.ndarray) -> Column | None:
     cells = table.text(name)
     if is_categorical:
         return CategoricalColumn.fit(name, (cells[row] for row in rows))
     distinct = len(set(cells))
-    if distinct == len(cells) and _ROW_NAME.fullmatch(name_key(name)):
+    if distinct == len(cells) and (_ROW_NAME.fullmatch(name_key(name)) or _is_key(name, cells)):
         reason = "it only names the rows"
     elif (values := _numbers_or_none(table, name)) is not None:
         if not np.isnan(values[rows]).all():
-            return NumericColumn.fit(name, values[rows])
+            return NumericColumn.fit_input(name, values[rows])
         reason = "it has no values"
     elif len(cells) >= _ROWS_TO_JUDGE and 2 * distinct > len(cells):
         reason = f"its text hardly repeats ({distinct} values in {len(cells)} rows). To keep it, declare it categorical"

@@ -119,3 +119,16 @@ def test_tables_that_cannot_be_learnt_are_refused(table, text, message):
 def test_bad_options_are_refused(table, options):
     with pytest.raises(ArgumentError):
         TableEncoding.fit(table(PETS), "kind", **options)
+
+
+def test_a_long_tail_gets_a_second_input_on_a_log_scale(tmp_path):
+    logs = np.random.default_rng(0).normal(size=200) * 2
+    rows = "".join(f"{np.exp(x):.6g},{x:.4f},{n + 7},{n % 2}\n" for n, x in enumerate(logs))
+    (tmp_path / "tail.csv").write_text("income,even,CustomerId,y\n" + rows)
+    table = read_csv(tmp_path / "tail.csv")
+    with pytest.warns(NetBuilderWarning, match="'CustomerId' is left out"):
+        encoding = TableEncoding.fit(table, "y")
+    features = TableEncoding.from_dict(json.loads(json.dumps(encoding.to_dict()))).features(table)
+    assert features.shape == (200, 3)
+    assert np.corrcoef(features[:, 1], logs)[0, 1] > 0.97
+    np.testing.assert_allclose([features.mean(0), features.std(0)], [[0] * 3, [1] * 3], atol=1e-5)
