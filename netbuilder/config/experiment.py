@@ -6,6 +6,7 @@ import math
 import secrets
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from netbuilder import compression
@@ -15,7 +16,7 @@ from netbuilder.config.merging import assign, merge, override, read_files
 from netbuilder.config.objects import arguments_of, construct, convert, has_type, make_object
 from netbuilder.config.references import Resolver, variables_used
 from netbuilder.config.settings import SearchSettings, TrainSettings, items_of, make_callbacks, updates_overriders
-from netbuilder.config.sources import Data, describe_source, make_source
+from netbuilder.config.sources import Data, describe_source, located, make_source
 from netbuilder.config.tree import VERSION, Mark, Node
 from netbuilder.core.operators import recording_at
 from netbuilder.data import TableEncoding
@@ -42,16 +43,19 @@ class Experiment:
         model: The `ModelHelper`, as the same calls in Python would have made it.
         loss: The name of the blob to lower; `output` is the one to predict, and `metrics` are those to report.
         splits: The arrays for "train" and, where there are any, for "validation" and "test".
+        settings: The `train` section, with its defaults filled in.
     """
 
     def __init__(self, tree: Node, encoding: TableEncoding | None = None, resumes: bool = False) -> None:
         """A run that `resumes` has its `encoding` already, and no need of the run that it once started from."""
         _check_before_reading_data(tree)
         resolver = Resolver(tree)
-        source = make_source(resolver.resolve(tree.get("data")))
-        init = convert(resolver.resolve(tree.get("train").get("init")), arguments_of(TrainSettings)["init"].annotation)
-        self._earlier = None if init is None or resumes else transfer.load_net(init)
-        self.data = source.load(encoding, transfer.encoding_of(self._earlier))
+        data_section, init_entry = resolver.resolve(tree.get("data")), resolver.resolve(tree.get("train").get("init"))
+        source, init = make_source(data_section), convert(init_entry, Path | None)
+        with init_entry.blamed():
+            self._earlier = None if init is None or resumes else transfer.load_net(init)
+        with located(data_section):
+            self.data = source.load(encoding, transfer.encoding_of(self._earlier))
         self.splits = self.data.splits
 
         stated = Node.of(describe_source(source), tree.get("data").mark, "data")

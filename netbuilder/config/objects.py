@@ -6,6 +6,7 @@ import inspect
 import keyword
 import math
 import os
+import re
 import sys
 import types
 import typing
@@ -210,5 +211,7 @@ def _advice(node: Node, options: Sequence[Any]) -> str:
         return ""
     if "${" in node.value:
         return " A reference is written $(name)."
+    if re.fullmatch(r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?|true|false", node.value):
+        return " In quotes, it is text: leave them out."
     choices = [str(each) for option in options if typing.get_origin(option) is Literal for each in option.__args__]
     return did_you_mean(node.value[:100], choices)

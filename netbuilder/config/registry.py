@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from typing import TypeVar
 
 from netbuilder import compression, optimizer, regularizer, training
@@ -53,7 +55,7 @@ def find_class(base: type, name: Node) -> type:
     return known[name.value]
 
 
-def type_hint(name: str, known: dict[str, type] | list[str]) -> str:
-    if "." in name or ":" in name:
+def type_hint(name: str, known: Collection[str]) -> str:
+    if re.search(r"\w[.:]\w", name):
         return " A config imports nothing: pass --import MODULE, and name a class of it without the module."
     return nearest(name, known)

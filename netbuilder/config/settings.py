@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from netbuilder.compression import Target, UpdateOverriders
 from netbuilder.config.objects import Count, Share, Whole, construct, make_object, type_of
 from netbuilder.config.sources import Data
 from netbuilder.config.tree import Node
-from netbuilder.training import Callback
+from netbuilder.errors import NetBuilderWarning
+from netbuilder.training import Callback, EarlyStopping
 
 DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS = 64, 10
 
@@ -71,4 +73,10 @@ def make_callbacks(node: Node | None, data: Data) -> list[Callback]:
     def fixed(callback: Node) -> dict[str, Any]:
         return {"data": data.sample()} if updates_overriders(callback) else {}
 
-    return [make_object(Callback, each, **fixed(each)) for each in items_of(node)]
+    callbacks = {each: make_object(Callback, each, **fixed(each)) for each in items_of(node)}
+    if any(isinstance(each, UpdateOverriders) and each.values for each in callbacks.values()):
+        for entry, callback in callbacks.items():
+            if isinstance(callback, EarlyStopping):
+                message = f"{entry.mark}: EarlyStopping may end with an epoch before the overriders' last values."
+                warnings.warn(f"{message} To avoid that, set it to null.", NetBuilderWarning, stacklevel=2)
+    return list(callbacks.values())

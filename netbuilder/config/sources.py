@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from netbuilder.config.tree import Node
 from netbuilder.data import Table, TableEncoding, load_fashion_mnist, read_array, read_csv, read_npz
 from netbuilder.data.columns import warn
 from netbuilder.data.table import name_key
-from netbuilder.errors import DataError
+from netbuilder.errors import DataError, NetBuilderError
 
 DATA, LABEL = "data", "label"
 
@@ -229,6 +230,22 @@ def make_source(node: Node) -> Source:
     if name.value not in _SOURCES:
         raise name.error(f"There is no data of the type {name.describe()}.{type_hint(name.value, _SOURCES)}")
     return construct(_SOURCES[name.value], arguments_in(node), f"Data of the type {name.value}")
+
+
+@contextlib.contextmanager
+def located(section: Node) -> Iterator[None]:
+    """Give its place in the config to an error about one of its values: a file, a column or an option."""
+    try:
+        yield
+    except NetBuilderError as error:
+        message = str(error)
+        for key, entry in arguments_in(section).mapping().items():
+            for node in entry.children or [entry]:
+                text = node.text or str(node.value)
+                signs = (f"no column {text!r}", f"{Path(text).name}: there is no such file", f"data.{key} ")
+                if message.startswith(f"{key}=") or any(sign in message for sign in signs):
+                    raise node.error(message) from error
+        raise
 
 
 def describe_source(source: Source) -> dict[str, Any]:

@@ -44,7 +44,11 @@ class _Composer(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.nesting, self.composed = self.nesting + 1, self.composed + 1
         if self.nesting > MAX_DEPTH or self.composed > MAX_VALUES:
-            fault = f"nested more than {MAX_DEPTH} deep" if self.nesting > MAX_DEPTH else f"more than {MAX_VALUES:,}"
+            fault = (
+                f"nested more than {MAX_DEPTH} deep"
+                if self.nesting > MAX_DEPTH
+                else f"more than {MAX_VALUES:,} in number"
+            )
             raise ConfigError(f"{_at(self.origin, self.peek_event().start_mark)}: The values are {fault}.")
         node = super().compose_node(parent, index)
         self.nesting -= 1
@@ -85,6 +89,8 @@ def parse(text: str, origin: Mark, key: str = "the config") -> Node:
     """The tree of one YAML document. If `origin` has a line, each node gets its own."""
     try:
         root = _Composer(text, origin).get_single_node()
+    except ConfigError:
+        raise
     except yaml.reader.ReaderError as error:
         mark = dataclasses.replace(origin, line=origin.line and text.count("\n", 0, error.position) + 1)
         raise ConfigError(f"{mark}: YAML does not allow the character U+{error.character:04X}.") from None
@@ -100,7 +106,11 @@ def _explained(error: yaml.MarkedYAMLError, origin: Mark) -> str:
     message = f"This is not valid YAML: {error.problem}" + (
         f" ({error.context}{began or ''})." if error.context else "."
     )
-    line = (error.problem_mark and error.problem_mark.get_snippet()) or ""
+    lines = error.problem_mark.buffer.split("\n") if error.problem_mark and error.problem_mark.buffer else []
+    place = error.problem_mark.line if error.problem_mark else 0
+    line = "".join(lines[max(0, place - 1) : place + 1])
+    if "\xa0" in line:
+        return f"{message} This line or the one above has a no-break space. Type a plain one."
     if "'\\t'" in message:
         return f"{message} Use spaces, not tabs."
     return f"{message} A reference is written $(name)." if "${" in line else message

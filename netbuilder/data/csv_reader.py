@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
 
 from netbuilder.data import layout
+from netbuilder.data.columns import warn
 from netbuilder.data.csv_writer import unescape
 from netbuilder.data.files import FilePath
 from netbuilder.data.layout import Row
@@ -103,9 +104,15 @@ def _records(text: str, delimiter: str, line: int, path: FilePath) -> Iterator[R
     lines = islice(io.StringIO(text), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     is_escaped = "'" in text or '="' in text
+    empty, has_warned = None, False
     try:
         for record in reader:
-            if any(cells := list(map(str.strip, record))):
+            if not any(cells := list(map(str.strip, record))):
+                empty = empty or (line if cells and line > skipped + 1 else None)
+            else:
+                if empty and not has_warned:  # among the rows, it may be a sample whose values are all missing
+                    has_warned = True
+                    warn(f"{path}, line {empty} has only empty cells, so it is skipped, as all such rows are.")
                 yield Row(line, [unescape(cell) for cell in cells] if is_escaped else cells)
             line = skipped + reader.line_num + 1
     except csv.Error as error:

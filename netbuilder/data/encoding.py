@@ -194,6 +194,11 @@ def _fit_target(table: Table, name: str, task: str | None, rows: np.ndarray) -> 
             _refuse_missing(table, name, np.isnan(values))
             if task == "regression" or not _are_classes(name, values):
                 return NumericColumn.fit(name, values[rows])
+    if task is None and len(cells) >= _ROWS_TO_JUDGE and len(set(cells)) == len(cells):
+        raise DataError(
+            f"{table.source}: the target {name!r} never repeats (it starts with {cells[0][:60]!r}), so it cannot be "
+            "learnt as classes. Choose another column; or, if it holds amounts, set the option task to regression."
+        )
     column = CategoricalColumn.fit(name, cells)
     if column.width < 2:
         raise DataError(f"{table.source}: the target {name!r} is {cells[0]!r} in every row, so nothing can be learnt.")

@@ -52,24 +52,3 @@ def read_bytes(path: FilePath, growth: int) -> bytearray:
             reserve((len(content) + len(chunk)) * growth, f"reading {path}")
             content += chunk
     return content
-
-
-@contextmanager
-def replacing(path: FilePath) -> Iterator[IO[bytes]]:
-    """A stream whose content takes the place of `path` only if the block ends well."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be renamed over
-        with open(path, "wb") as stream:
-            yield stream
-        return
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with open(draft, "xb") as stream:
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -129,7 +129,7 @@ def test_own_classes_need_the_flag(monkeypatch):
         ("trian", 2, "'train'"),
         ("train pets.csv --targt Kind", 2, "--target"),
         ("train pets.csv", 2, "Weight, Coat"),
-        ("train pets.csv --target knid", 1, "'Kind'"),
+        ("train pets.csv --target knid", 2, "'Kind'"),
         ("train absent.csv --target Kind", 1, "absent.csv"),
         ("train pets.csv --target Kind --seed -1", 2, "--seed"),
         ("train net.yaml train.epochs=x", 2, "whole number"),

@@ -196,6 +196,16 @@ def test_overriders_are_updated_without_being_asked():
     assert c.get_state(trainer)["fc1_w/MagnitudePruner"]["mask"].mean() == 0.25
 
 
+def test_early_stopping_that_could_undo_a_pruning_schedule_gets_a_warning():
+    with pytest.warns(NetBuilderWarning, match="more.yaml, line 4: EarlyStopping"):
+        load("""model: {overrider: {WEIGHT: {type: MagnitudePruner, density: 1}}}
+train:
+  callbacks:
+    stop: EarlyStopping
+    prune: {type: UpdateOverriders, every_epochs: 1, values: {density: [0.5, 0.1]}}
+""")
+
+
 def test_init_keeps_an_overriders_state_only_under_the_same_statement():
     pruned = "model: {overrider: {WEIGHT: {type: MagnitudePruner, density: 0.25}}}"
     first = trained(load(pruned))

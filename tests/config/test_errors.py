@@ -26,6 +26,12 @@ FAULTS = [
     ("train:\n  epochs: 1\n  batchsize: 3", 3, "'batch_size'"),
     ("model:\n  layer: {}", 2, "'layers'"),
     ("data:\n  taget: x", 2, "'target'"),
+    ("data:\n  target: Knid", 2, "'Kind'"),
+    ("data:\n  ignore:\n  - id\n  - Cost", 4, "'Coat'"),
+    ("data:\n  path: pest.csv", 2, "no such file"),
+    ("data:\n  delimiter: semicolon", 2, "one character"),
+    ("data:\n  validation: 500", 2, "Leave some"),
+    ("train:\n  init: absent", 2, "absent"),
     ("data:\n  type: cvs", 2, "'csv'"),
     ("data:\n  task: regresion", 2, "Did you mean 'regression'"),
     ("train:\n  epochs: many", 2, "whole number"),
@@ -40,6 +46,8 @@ FAULTS = [
     ("train:\n  class_weights: {dgo: 2}", 2, "'dog'"),
     ("train:\n  epochs: 1\n  epochs: 2", 3, "first on line 2"),
     ("train:\n\tepochs: 1", 2, "tabs"),
+    ("version:\xa01\ntrain: {}", 2, "no-break space"),
+    ("train:\n  epochs: '2'", 2, "quotes"),
     ("train: [1", 1, "not valid YAML"),
     ("train: 3", 1, "mapping"),
     ("- train", 1, "mapping"),
@@ -107,7 +115,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("text", "line", "words"), FAULTS)
 def test_a_fault_names_its_place_and_the_way_out(text, line, words):
-    Path("bad.yaml").write_text(text)
+    Path("bad.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(config.ConfigError) as caught:
         config.load("net.yaml", "bad.yaml").new_trainer()
     assert str(caught.value).startswith(f"bad.yaml, line {line}")
@@ -162,7 +170,9 @@ BOMBS = {
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_bomb_is_refused(name):
     Path("bad.yaml").write_text(BOMBS[name])
-    with pytest.raises(config.ConfigError, match=r"bad\.yaml.*(more than|over|at most|too large)"):
+    with pytest.raises(
+        config.ConfigError, match=r"^(bad\.yaml, line|With bad\.yaml).*(more than|over|at most|too large)"
+    ):
         config.load("net.yaml", "bad.yaml")
 
 
@@ -232,9 +242,7 @@ def test_any_value_anywhere_builds_or_is_refused_by_us(path, value):
     try:
         assert config.load("net.yaml", overrides=[f"{path}={value}"]).model.params
     except NetBuilderError as error:
-        assert any(
-            word in str(error) for word in ("net.yaml", "override", "pets.csv", value or "null", path.split(".")[-1])
-        )
+        assert any(place in str(error) for place in ("net.yaml", "the override", "pets.csv"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])

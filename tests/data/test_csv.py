@@ -55,6 +55,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("columns", [(), ["city"]])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.filterwarnings("ignore:.*only empty cells")
 def test_variants_read_like_the_clean_file(read, variant, columns):
     table = read(VARIANTS[variant], columns=columns)
     assert [name.lower() for name in table.columns] == ["length", "weight", "city"]

@@ -132,3 +132,15 @@ def test_a_long_tail_gets_a_second_input_on_a_log_scale(tmp_path):
     assert features.shape == (200, 3)
     assert np.corrcoef(features[:, 1], logs)[0, 1] > 0.97
     np.testing.assert_allclose([features.mean(0), features.std(0)], [[0] * 3, [1] * 3], atol=1e-5)
+
+
+def test_a_target_that_never_repeats_is_not_taken_for_classes(tmp_path):
+    (tmp_path / "units.csv").write_text("x,y\n" + "".join(f"{n},{n} kg\n" for n in range(30)))
+    with pytest.raises(DataError, match=r"never repeats.*'0 kg'"):
+        TableEncoding.fit(read_csv(tmp_path / "units.csv"), "y")
+
+
+def test_a_row_of_empty_cells_among_the_rows_is_not_skipped_in_silence(tmp_path):
+    (tmp_path / "gap.csv").write_text("x,y\n1,2\n,\n3,4\n,\n")
+    with pytest.warns(NetBuilderWarning, match="line 3 has only empty cells"):
+        assert read_csv(tmp_path / "gap.csv").lines == [2, 4]
