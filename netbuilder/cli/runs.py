@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from netbuilder import __version__
+from netbuilder.atomic import replacing
 from netbuilder.cli import plots
 from netbuilder.config.transfer import CHECKPOINT
 from netbuilder.data import write_csv
-from netbuilder.data.files import replacing
 from netbuilder.errors import CheckpointError
 from netbuilder.training import Trainer
 

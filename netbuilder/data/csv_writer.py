@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import IO
 
-from netbuilder.data.files import FilePath
 from netbuilder.atomic import replacing
+from netbuilder.data.files import FilePath
 from netbuilder.errors import DataError
 
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")

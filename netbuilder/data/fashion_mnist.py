@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from netbuilder.atomic import replacing
 from netbuilder.data.arrays import read_idx
 from netbuilder.data.files import FilePath, MissingFileError
-from netbuilder.atomic import replacing
 from netbuilder.errors import DataError
 
 FASHION_MNIST_CLASSES = (

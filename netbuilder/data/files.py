@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import gzip
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, cast
 
 from netbuilder.errors import DataError

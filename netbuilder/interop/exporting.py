@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,10 @@ import numpy as np
 
 import netbuilder
 from netbuilder import execution as ex
-from netbuilder.data.files import replacing
+from netbuilder.atomic import replacing
 from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError, require
 from netbuilder.interop.input_shapes import InputShape, Size, input_shapes
-from netbuilder.interop.onnx_file import OnnxError
+from netbuilder.interop.onnx_file import METADATA_KEY, OnnxError
 from netbuilder.interop.onnx_graph import type_number, with_free_sizes
 from netbuilder.interop.translation import Expansion, Translation
 from netbuilder.training import TrainedNet
@@ -49,8 +50,17 @@ def export_onnx(
         raise OnnxError(f"These operators run in Python, so they cannot be exported: {'; '.join(on_host)}.")
     inputs = input_shapes(trainer, steps, arrays, {str(name): sizes for name, sizes in (shapes or {}).items()})
     model = _model(steps, arrays, inputs, names)
+    if trainer.metadata:
+        text = json.dumps(trainer.metadata, default=_plain)
+        model.metadata_props.add(key=METADATA_KEY, value=text)
     with replacing(path) as file:
         file.write(model.SerializeToString())
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise ArgumentError(f"trainer.metadata must be something that JSON can hold, not a {type(value).__name__}.")
+    return value.tolist()
 
 
 def _trials(free: Sequence[str]) -> list[dict[str, int]]:

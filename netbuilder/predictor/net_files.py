@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from netbuilder.atomic import replacing
 from netbuilder.proto import DecodeError, parse_text
 from netbuilder.proto.caffe2_pb2 import NetDef
-from netbuilder.proto.databases import DatabaseError, replacing
+from netbuilder.proto.databases import DatabaseError
 from netbuilder.workspace.nets import as_net_def
 
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import itertools
 import os
 import struct
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
+from netbuilder.atomic import replacing
 from netbuilder.errors import ArgumentError, NetBuilderError, require
 from netbuilder.proto.wire import DecodeError
 
@@ -89,21 +89,6 @@ def write(db_type: str, path: str, items: Iterable[tuple[str | bytes, bytes]], a
         (_write_minidb if _kind(db_type) == "minidb" else _write_lmdb)(path, encoded, append)
     except OSError as error:
         raise DatabaseError(f"The database {path!r} cannot be written: {error.strerror or error}.") from error
-
-
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    partial = f"{path}.{os.urandom(4).hex()}.partial"
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
 
 
 def _write_minidb(path: str, items: Iterable[Record], append: bool) -> None:
