@@ -10,7 +10,7 @@ from netbuilder.core.blob import GradientSlice
 from netbuilder.graph import NoGradientError
 from netbuilder.ops import derived, registry
 from netbuilder.proto.caffe2_pb2 import OperatorDef, Role
-from netbuilder.proto.values import arguments_of, make_argument
+from netbuilder.proto.values import arguments_of, make_argument, nested_operators
 
 Gradient = str | GradientSlice | None
 
@@ -75,6 +75,8 @@ def gradient_of(
             each.role = Role.BACKWARD
         return operators, [plain(gradient) for gradient in gradients]
 
+    if CUSTOM_RULES:
+        _refuse_nested_rules(op)
     places = range(len(op.input))
     if op.type == "ZeroGradient":
         return [backward_operator(op, "ZerosLike", op.input, [op.input[0] + "_grad"])], [op.input[0] + "_grad"]
@@ -104,6 +106,17 @@ def gradient_of(
         GradientSlice(op.input[sparse[place]], names[place]) if place in sparse else names.get(place)
         for place in places
     ]
+
+
+def _refuse_nested_rules(op: OperatorDef) -> None:
+    """A nested net is differentiated as a whole, so a registered rule would be passed over there."""
+    for inner in nested_operators(op):
+        if inner.type in CUSTOM_RULES:
+            where = f" (recorded at {inner.location})" if inner.location else ""
+            raise NoGradientError(
+                f"{inner.type}{where} has a rule from RegisterGradient, which cannot apply inside {op.type}. "
+                "Move it out of the nested net, or register an operator whose body uses graph.custom_gradient."
+            )
 
 
 def _sparse_inputs(op: OperatorDef, situation: Situation) -> dict[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -143,3 +143,12 @@ def to_array(tensor: TensorProto) -> np.ndarray:
     if min(shape, default=0) < 0 or math.prod(shape) != flat.size:
         raise DecodeError(f"The tensor {tensor.name!r} has the shape {shape}, but holds {flat.size} elements.")
     return flat.reshape(shape)
+
+
+def nested_operators(op: OperatorDef) -> Iterator[OperatorDef]:
+    """The operators of all the nets among `op`'s arguments, at any depth."""
+    for arg in op.arg:
+        for net in (*arg.nets, *([arg.n] if arg.HasField("n") else [])):
+            for inner in net.op:
+                yield inner
+                yield from nested_operators(inner)

@@ -171,3 +171,12 @@ def test_ten_thousand_operators_need_no_recursion():
     feed(x=np.ones(1, "f"), shared=np.ones(1, "f"))
     workspace.RunNetOnce(net)
     assert workspace.blobs[gradients["x"]] == 1
+
+
+def test_a_registered_rule_inside_a_nested_net_is_refused(monkeypatch):
+    branch, net = core.Net("branch"), core.Net("outer")
+    branch.Tanh("x", "y")
+    net.If(["condition", "x", "y"], "y", then_net=branch.Proto())
+    monkeypatch.setitem(core.GradientRegistry.gradient_registry_, "Tanh", lambda op, seeds: ([], seeds))
+    with pytest.raises(RuntimeError, match=r"Tanh .* RegisterGradient, which cannot apply inside If"):
+        net.AddGradientOperators(["y"])
