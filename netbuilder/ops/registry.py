@@ -10,6 +10,7 @@ An operator is one function over tensors. Its signature is its schema, and its g
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -215,6 +216,8 @@ class OperatorSchema:
 
 _SCHEMAS: dict[str, OperatorSchema] = {}
 NAMES = _SCHEMAS.keys()
+DEFERRED: dict[str, str] = {}
+"""Operators of the layers above, each with the module that registers it. That is imported when it is first needed."""
 """A live view of the registered names."""
 
 
@@ -289,16 +292,18 @@ def _home(body: Callable[..., Any]) -> str:
 
 def find(name: str) -> OperatorSchema | None:
     """The schema of an operator, or None."""
+    if name not in _SCHEMAS and name in DEFERRED:
+        importlib.import_module(DEFERRED[name])
     return _SCHEMAS.get(name)
 
 
 def lookup(name: str) -> OperatorSchema:
     """The schema of an operator. An unknown name raises an error that suggests the nearest known one."""
-    if name not in _SCHEMAS:
-        raise UnknownOperatorError(f"{name} is not a registered operator.{did_you_mean(name, _SCHEMAS)}")
-    return _SCHEMAS[name]
+    if (schema := find(name)) is None:
+        raise UnknownOperatorError(f"{name} is not a registered operator.{did_you_mean(name, operator_names())}")
+    return schema
 
 
 def operator_names() -> list[str]:
     """The names of all registered operators, sorted."""
-    return sorted(_SCHEMAS)
+    return sorted({*_SCHEMAS, *DEFERRED})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderWarning
 from netbuilder.ops.registry import UnknownOperatorError
 from netbuilder.proto import arguments_of
 from netbuilder.proto.caffe2_pb2 import OperatorDef
+from netbuilder.proto.values import nested_operators
 from netbuilder.training import checkpoint
 from netbuilder.training.archive import Archive, PathLike, read_archive
 from netbuilder.training.trainer import Trainer
@@ -48,16 +50,18 @@ def without_file_access(operators: Iterable[OperatorDef], path: str) -> list[Ope
 
 
 def _reaches_files(op: OperatorDef) -> bool:
-    nets = [net for arg in op.arg for net in (*arg.nets, *([arg.n] if arg.HasField("n") else []))]
-    return (
-        op.type.removesuffix("Gradient") in _FILE_OPERATORS
-        or (any(arg.name == "to_file" for arg in op.arg) and bool(arguments_of(op)["to_file"]))
-        or any(_reaches_files(inner) for net in nets for inner in net.op)
+    return any(
+        each.type.removesuffix("Gradient") in _FILE_OPERATORS
+        or (any(arg.name == "to_file" for arg in each.arg) and bool(arguments_of(each)["to_file"]))
+        for each in (op, *nested_operators(op))
     )
 
 
 READERS: dict[str, Callable[[Archive, str, int | None], Any]] = {checkpoint.KIND: _read_checkpoint}
 """By the kind of file. The layers above add theirs."""
+
+DEFERRED: dict[str, str] = {}
+"""For a kind of file, the module to import so that it is among the `READERS`."""
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Any:
@@ -66,6 +70,8 @@ def load(path: PathLike, *, threads: int | None = None) -> Any:
     A checkpoint gives a `Trainer`, which can also go on training. An exported net gives a `TrainedNet`.
     """
     archive, shown = read_archive(path), os.fspath(path)
+    if archive.kind in DEFERRED:
+        importlib.import_module(DEFERRED[archive.kind])
     if archive.kind not in READERS:
         raise CheckpointError(
             f"{shown!r} is of the kind {archive.kind!r}, from a newer netbuilder. Upgrade to read it."
