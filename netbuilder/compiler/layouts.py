@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from netbuilder.compiler.memory import Memory
-from netbuilder.compiler.simplify import is_narrow
+from netbuilder.compiler.simplify import has_few_columns
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
@@ -22,13 +22,17 @@ _STREAMED_INPUT = {MatMul: 1, Conv: 1, ConvInputGradient: 1, Gather: 0, Scatter:
 
 
 def _wishes(node: Tensor) -> Iterator[tuple[Tensor, Shape]]:
-    """The tensors that `node` would like to find stored in some order, each with that order."""
+    """The tensors that `node` would like to find stored in some order, each with that order.
+
+    No wish depends on the batch size. A layout sets the order of sums, so the first batch would leave its mark on the
+    bits of all later steps, and a resumed run would differ.
+    """
     if isinstance(node.primitive, Scan):
         outside = dict(zip(node.primitive.body.parameters, node.inputs, strict=True))
         for x, order in (wish for inner in node.primitive.body.nodes for wish in _wishes(inner)):
             if x in outside and outside[x].shape == x.shape:
                 yield outside[x], order
-    elif type(node.primitive) in _STREAMED_INPUT and not (isinstance(node.primitive, MatMul) and is_narrow(node)):
+    elif type(node.primitive) in _STREAMED_INPUT and not (isinstance(node.primitive, MatMul) and has_few_columns(node)):
         x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
         order = tuple(range(x.ndim))
         while isinstance(x.primitive, Transpose):

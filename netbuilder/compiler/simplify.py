@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.compiler.strided import Bound, Strided
+from netbuilder.compiler.strided import Bound, Strided, dense_strides
 from netbuilder.graph import broadcast_shapes, evaluate
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.elementwise import Map
@@ -188,6 +188,14 @@ class Simplifier:
         reshaped = [self.reshape(x, shape) for x in inputs]
         return self.reshape(self._map_here(primitive, reshaped, dtype), inputs[0].shape)
 
+    def reduce(self, primitive: Reduce, x: Tensor, shape: Shape) -> Tensor:
+        """Like element-wise work, a reduction meets a product in its own shape if it can."""
+        is_product = isinstance(x.primitive, Reshape) and x.inputs[0] in self._follows_product
+        if is_product and (axes := _same_axes(x.shape, primitive.axes, x.inputs[0].shape)):
+            kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.inputs[0].shape))
+            return self.reshape(self.make(Reduce(primitive.kind, axes), x.inputs, kept, x.dtype), shape)
+        return self.make(primitive, [x], shape, x.dtype)
+
     def product(self, node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         if any(x.size == 0 for x in inputs):
             return self.full(node.shape, 0, node.dtype)
@@ -195,6 +203,13 @@ class Simplifier:
         if result.shape[-1] > 1:  # A single column vectorises better down the rows, in a kernel of its own.
             self._follows_product.add(result)
         return result
+
+
+def _same_axes(shape: Shape, axes: Shape, other: Shape) -> Shape | None:
+    """The axes of `other`, a reshape of `shape`, that run over the same elements as `axes`."""
+    marks = tuple(int(axis in axes) * stride for axis, stride in enumerate(dense_strides(shape)))
+    moved = Strided(None, shape, marks, np.dtype(bool)).reshape(other)
+    return moved and tuple(axis for axis, size in enumerate(other) if size > 1 and moved.strides[axis])
 
 
 def _is_leaf_view(x: Tensor) -> bool:
@@ -218,10 +233,14 @@ rewrites(Reshape)(lambda s, node, inputs: s.reshape(inputs[0], node.shape))
 rewrites(Broadcast)(lambda s, node, inputs: s.broadcast(inputs[0], node.shape))
 
 
-def is_narrow(product: Tensor) -> bool:
+def has_few_columns(product: Tensor) -> bool:
     """Whether a matrix product has too few columns to fill a vector, as a classifier's last layer has."""
-    rows, columns = product.shape[-2:]
-    return columns < _WIDEST_VECTOR and rows >= 2 * columns
+    return product.shape[-1] < _WIDEST_VECTOR
+
+
+def is_narrow(product: Tensor) -> bool:
+    """Whether it also has rows enough to be better off transposed."""
+    return has_few_columns(product) and product.shape[-2] >= 2 * product.shape[-1]
 
 
 @rewrites(MatMul)
@@ -255,7 +274,7 @@ def _reduce(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor:
     if len(_long_axes(x.shape)) == 1:
         return s.reshape(s.make(Reduce(kind, (0,)), [s.reshape(x, (x.size,))], (1,), x.dtype), node.shape)
     if not isinstance(x.primitive, Transpose):
-        return s.keep(node, inputs)
+        return s.reduce(node.primitive, x, node.shape)
     order = x.primitive.axes
     stored = Reduce(kind, tuple(sorted(order[axis] for axis in node.primitive.axes)))
     return s.transpose(s.make(stored, x.inputs, _stored(node.shape, order), node.dtype), order)

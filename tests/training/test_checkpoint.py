@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import netbuilder
 from netbuilder import Trainer, UseOptimizer, brew
 from netbuilder.errors import ArgumentError, CheckpointError, MemoryLimitError
-from netbuilder.optimizer import OPTIMIZERS, AdagradOptimizer, AdamOptimizer, Frozen
+from netbuilder.optimizer import OPTIMIZERS, AdagradOptimizer, AdamOptimizer, Frozen, LambOptimizer
 from netbuilder.training.archive import Archive, read_archive, write_archive
 from tests.support.training import (
     assert_close,
@@ -252,3 +252,14 @@ def test_a_file_of_format_1_still_predicts_and_resumes():
         trainer.fit(data, batch_size=8, epochs=1)
         assert_close(trainer.get_params(list(expected["params"])), expected["params"], 1e-4)
         assert_close(trainer.history, expected["history"], 1e-4)
+
+
+def test_the_size_of_the_first_batch_leaves_no_mark_on_later_bits(engine):
+    """It must not pick the weights' layouts, which set the order in which an optimizer sums a norm."""
+    trainer = classifier_trainer(LambOptimizer(0.1))
+    trainer.step(points(40))
+    resumed = copy.deepcopy(trainer)
+    for seed in range(20):
+        trainer.step(points(3, seed))
+        resumed.step(points(3, seed))
+    assert_same_bits(resumed.get_state(), trainer.get_state())
