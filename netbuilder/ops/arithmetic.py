@@ -77,8 +77,19 @@ def _logical(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, 
     return on_booleans
 
 
+def _subtract(a: Tensor, b: Tensor) -> Tensor:
+    """A column of predictions minus a vector of targets would train on all pairs, with a loss that looks fine."""
+    if a.size > 1 and {a.shape, b.shape} == {(a.size,), (a.size, 1)}:
+        message = (
+            f"Sub of the shapes {a.shape} and {b.shape} takes each element from every other. To subtract row by row, "
+            "give both one shape; if you mean all pairs, make the vector a row."
+        )
+        warnings.warn(message, NetBuilderWarning, stacklevel=2)
+    return a - b
+
+
 _register("Add", g.add, "a + b.", differentiable=True)
-_register("Sub", g.subtract, "a - b.", differentiable=True)
+_register("Sub", _subtract, "a - b.", differentiable=True)
 _register("Mul", g.multiply, "a * b.", differentiable=True)
 _register("EQ", g.equal, "a == b.")
 _register("NE", g.not_equal, "a != b.")

@@ -53,6 +53,8 @@ def record_training(
         _refuse_written_parameters(twin)
         _complete_gradients(twin, str(loss))
         trained = _complete_updates(twin, fallback)
+        if not twin.param_to_grad and not any(map(_is_frozen, twin.parameter_infos().values())):
+            warn(f"No gradient of {str(loss)!r} reaches a parameter of the model, so training will change nothing.")
         _free_counters_of_mutexes(twin)
         evaluation = core.Net("evaluation")
         for info in trained:
@@ -70,6 +72,10 @@ def record_training(
         clips_rate=twin._clips_rate,
         evaluation_ops=list(evaluation.Proto().op),
     )
+
+
+def _is_frozen(info: ParameterInfo) -> bool:
+    return getattr(info.optimizer, "frozen", False)
 
 
 def _clone(model: ModelHelper) -> ModelHelper:

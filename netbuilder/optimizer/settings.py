@@ -49,5 +49,7 @@ def schedule_arguments(owner: str, rate: float, policy: str, given: Mapping[str,
             hint = did_you_mean(name, [*own, *known])
             if name == "weight_decay":
                 hint = " Use optimizer.add_weight_decay, a regularizer, or AdamWOptimizer."
+            elif name in ("lr", "learning_rate", "rate"):
+                hint = " Pass the rate as the first argument."
             warn(f"{owner} with the policy {policy!r} has no argument {name!r}, so it changes nothing.{hint}")
     return {name: value for name, value in given.items() if name in known and name != "base_lr"}

@@ -171,3 +171,8 @@ def test_padded_bags_take_minus_one_only_after_the_last_bag():
     for lengths in ([1, 1], [2, 2]):
         with pytest.raises(DataError, match="add up to"):
             padded_bags([0, 1, 1, -1], lengths)
+
+
+def test_a_column_minus_a_vector_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"Sub of the shapes \(3, 1\) and \(3,\)"):
+        apply("Sub", np.ones((3, 1), np.float32), np.ones(3, np.float32))
