@@ -70,6 +70,10 @@ class DivergenceError(NetBuilderError, FloatingPointError, RuntimeError):
     """Training produced NaN or infinity. The trainer keeps the last finite parameters."""
 
 
+class DistributedError(NetBuilderError, RuntimeError, ValueError):
+    """The processes of a job built different models, were given different data, or made different calls."""
+
+
 class MissingExtraError(NetBuilderError, ImportError):
     """A feature needs a package from one of the optional extras."""
 

@@ -80,6 +80,11 @@ class Memory(Mapping[str, np.ndarray]):
             self._replace(name, array)
             self._borrowed.add(name)
 
+    def adopt(self, name: str, array: np.ndarray, order: tuple[int, ...]) -> None:
+        """Let plans read and write `array` where it lies: dense, on a cache line, and with its axes in `order`."""
+        self._replace(name, array)
+        self._orders[name] = order
+
     def order(self, name: str) -> tuple[int, ...] | None:
         """The order of the axes in memory, once that is settled."""
         return tuple(range(self[name].ndim)) if name in self._borrowed else self._orders.get(name)

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import hashlib
 import json
 import os
-import secrets
-import shutil
-import stat
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from netbuilder.atomic import drafting
 from netbuilder.errors import ArgumentError, CheckpointError, MissingFileError
 from netbuilder.runtime.limits import reserve
+from netbuilder.training.lazy import LazyArray
 
 PathLike = str | os.PathLike[str]
 
 _CONTAINER_VERSION = "1"
-_STALE_AFTER_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,13 @@ class Archive:
     kind: str
     version: int
     description: dict[str, Any]
-    arrays: Mapping[str, np.ndarray]
+    arrays: Mapping[str, Any]
+    digest: str = ""
+    """The checksum of the file that it was read from."""
 
 
-def write_archive(path: PathLike, archive: Archive) -> None:
-    """Write the file so that, whatever happens meanwhile, `path` holds either the old file or the whole new one."""
+def write_archive(path: PathLike, archive: Archive) -> str:
+    """Whatever happens meanwhile, `path` holds either the old file or the whole new one. Returns the checksum."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -48,47 +46,37 @@ def write_archive(path: PathLike, archive: Archive) -> None:
     )
     metadata = {"netbuilder": _CONTAINER_VERSION, "header": header, "sha256": _digest(header, arrays)}
 
-    target = Path(os.path.realpath(_checked(path)))
-    if target.exists() and not target.is_file():
+    if os.path.exists(checked_path(path)) and not os.path.isfile(path):
         raise CheckpointError(f"Cannot save to {os.fspath(path)!r}: it is not a regular file. Give a file's name.")
-    # In a folder of its own, since safetensors may make more files there, which a kill would leave behind.
-    prefix = f".{target.name[:64]}.partial-"
-    partial = target.with_name(prefix + secrets.token_hex(6)) / "checkpoint"
     try:
-        partial.parent.mkdir()
-        partial.touch()
-        mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
-        save_file(arrays, partial, metadata)
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-        os.chmod(partial, mode)
-        os.replace(partial, target)
+        with drafting(os.fsdecode(path)) as draft:
+            save_file(arrays, draft, metadata)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise CheckpointError(
             f"Cannot save to {os.fspath(path)!r}: {cause}. Any file that was there is unchanged."
         ) from error
-    finally:
-        shutil.rmtree(partial.parent, ignore_errors=True)
-    _sync_folder(target.parent)
-    _remove_stale(target.parent, prefix)
+    return metadata["sha256"]
 
 
-def read_archive(path: PathLike) -> Archive:
-    """Read and verify a file. Nothing in it is executed, and no more is allocated than its size."""
+def read_archive(path: PathLike, *, lazy: bool = False, verify: bool = True) -> Archive:
+    """Read and verify a file. Nothing in it is executed, and no more is allocated than its size.
+
+    With `lazy`, each array that has rows stays in the file, as a `LazyArray`.
+    """
     from safetensors import SafetensorError, safe_open
 
-    name = _checked(path)
+    name = checked_path(path)
     if not os.path.exists(name):
         raise MissingFileError(f"There is no file {name!r}.")
     if not os.path.isfile(name):
         raise CheckpointError(f"{name!r} is not a regular file. Give the checkpoint's own name.")
-    reserve(os.path.getsize(name), f"the file {name!r}")
+    reserve(0 if lazy else os.path.getsize(name), f"the file {name!r}")
     try:
         with safe_open(name, framework="np") as file:
             metadata = file.metadata() or {}
             _require_ours(name, metadata)
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+            arrays = {key: _left_in(name, file, key) if lazy else file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except CheckpointError:
         raise
     except OSError as error:
@@ -96,14 +84,30 @@ def read_archive(path: PathLike) -> Archive:
     except (SafetensorError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{name!r} is truncated, damaged or no checkpoint at all ({error}).") from error
 
-    header = metadata.get("header", "")
-    if metadata.get("sha256") != _digest(header, arrays):
+    header, digest = metadata.get("header", ""), metadata.get("sha256", "")
+    if verify and digest != _digest(header, arrays):
         raise CheckpointError(f"{name!r} was damaged or altered after it was written: its checksum does not match.")
     try:
         fields = json.loads(header)
-        return Archive(str(fields["kind"]), int(fields["version"]), dict(fields["description"]), arrays)
+        return Archive(str(fields["kind"]), int(fields["version"]), dict(fields["description"]), arrays, digest)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{name!r} has a malformed header ({error!r}).") from error
+
+
+def _left_in(path: str, file: Any, key: str) -> Any:
+    stored = file.get_slice(key)
+    shape = tuple(stored.get_shape())
+    if not shape or not all(shape):
+        return file.get_tensor(key)
+    return LazyArray(shape, stored[0:1].dtype, functools.partial(_read_rows, path, key))
+
+
+def _read_rows(path: str, key: str, start: int, stop: int) -> np.ndarray:
+    """The file is mapped anew each time, since the pages that were read count as this process's memory until then."""
+    from safetensors import safe_open
+
+    with safe_open(path, framework="np") as file:
+        return file.get_slice(key)[start:stop]
 
 
 def _require_ours(name: str, metadata: Mapping[str, str]) -> None:
@@ -116,7 +120,7 @@ def _require_ours(name: str, metadata: Mapping[str, str]) -> None:
         raise CheckpointError(f"{name!r} is damaged, or comes from a newer netbuilder. Upgrade to read it.")
 
 
-def _checked(path: PathLike) -> str:
+def checked_path(path: PathLike) -> str:
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in os.fsdecode(path):
         raise ArgumentError(f"Expected a file's path, but got {path!r}.")
     return os.fsdecode(path)
@@ -126,28 +130,11 @@ def _plain(array: np.ndarray) -> np.ndarray:
     return np.asarray(array, dtype=array.dtype.newbyteorder("<"), order="C")
 
 
-def _digest(header: str, arrays: Mapping[str, np.ndarray]) -> str:
+def _digest(header: str, arrays: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(arrays):
-        array = _plain(arrays[name])
+        array = arrays[name]
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
+        for _, piece in array.pieces() if isinstance(array, LazyArray) else [(0, array)]:
+            digest.update(_plain(piece).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make the rename last through a power cut, where the file system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _remove_stale(folder: Path, prefix: str) -> None:
-    """Remove what killed saves left behind. A young one may be another process's save in progress."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith(prefix) and time.time() - entry.stat().st_mtime > _STALE_AFTER_SECONDS:
-                shutil.rmtree(entry.path)

@@ -32,14 +32,18 @@ class Callback:
     needs_gradient_norm = False
     """Whether the logs of `on_step_end` must hold "gradient_norm"."""
 
+    every_rank = True
+    """In a distributed job, whether all processes run it. One that only prints or writes files needs just the first."""
+
     state: dict[str, Any]
     """Set before `on_fit_begin`, and kept in checkpoints. Values are arrays, or anything that JSON can hold."""
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         """Runs before the first step, once the data has passed its checks."""
 
-    def on_gradients(self, trainer: Trainer, gradients: Gradients) -> None:
-        """Runs after the backward pass. Change a parameter's gradient in place, or assign another."""
+    def on_gradients(self, trainer: Trainer, gradients: Gradients) -> object:
+        """Runs after the backward pass. Change a gradient in place, assign another, or return a dict of new ones."""
+        return None
 
     def on_step_end(self, trainer: Trainer, logs: Logs) -> None:
         """Runs after the update. `logs` holds this step's loss and metrics."""
@@ -64,8 +68,8 @@ class _FunctionCallback(Callback):
 class OnGradients(_FunctionCallback):
     """Call `function(trainer, gradients)` after each backward pass."""
 
-    def on_gradients(self, trainer: Trainer, gradients: Gradients) -> None:
-        self.function(trainer, gradients)
+    def on_gradients(self, trainer: Trainer, gradients: Gradients) -> object:
+        return self.function(trainer, gradients)
 
 
 class OnStep(_FunctionCallback):
@@ -200,6 +204,8 @@ class Checkpoint(Callback):
     all other callbacks, so that the file holds what those changed.
     """
 
+    every_rank = False
+
     def __init__(self, path: PathLike, *, every_epochs: int | None = None, every_steps: int | None = None) -> None:
         self.path = os.fspath(path)
         if every_epochs is None and every_steps is None:
@@ -240,6 +246,8 @@ class Checkpoint(Callback):
 class CsvLog(Callback):
     """Keep the trainer's whole history in a CSV file, one line for each epoch. A resumed run goes on in it."""
 
+    every_rank = False
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self._columns: list[str] = []
@@ -271,6 +279,8 @@ class TensorBoard(Callback):
 
     Needs the `tensorboard` extra.
     """
+
+    every_rank = False
 
     def __init__(self, folder: PathLike, *, every_steps: int | None = None) -> None:
         require("tensorboardX", "tensorboard")

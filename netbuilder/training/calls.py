@@ -34,6 +34,7 @@ class Task:
     results: Sequence[str] = ()
     """Blobs that the caller reads after each run."""
     steady: Collection[str] = ()
+    clock: ex.Clock = CLOCK
     pace: tuple[object, int] = (None, 1)
     """The batches of the last compiled epoch, and how many of them fit in one slice of time."""
     capacities: dict[str, tuple[int, bool]] = field(default_factory=dict)
@@ -76,7 +77,7 @@ class Call:
             threads=state.threads,
             steady=task.steady,
             padded=padded,
-            clock=CLOCK,
+            clock=task.clock,
         )
         self.revision = state.revision
         """That of the state when the work on steady inputs was done."""

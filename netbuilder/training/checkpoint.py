@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from netbuilder.errors import ArgumentError, CheckpointError
 from netbuilder.training.archive import Archive
 from netbuilder.training.history import History
 from netbuilder.training.recipe import Recipe
+from netbuilder.training.shards import SHARDED_VERSION, sharded_arrays
 from netbuilder.training.state import AVERAGE, CURSOR, OWN, RATE_SCALE, SEED, STEPS, State
 from netbuilder.training.tasks import Settings
 
@@ -63,15 +64,19 @@ class Contents:
         return Archive(KIND, VERSION, description, arrays)
 
     @classmethod
-    def from_archive(cls, archive: Archive, path: str) -> Contents:
+    def from_archive(cls, archive: Archive, path: str, verifies: Callable[[int], bool] = lambda _: True) -> Contents:
+        """Arrays in shards stay there until they are used. `verifies` picks the shards whose checksums to check."""
         if archive.kind != KIND:
             raise CheckpointError(
                 f"{path!r} is a file of the kind {archive.kind!r}, not a checkpoint. Use netbuilder.load."
             )
-        if archive.version > VERSION:
+        if archive.version > SHARDED_VERSION:
             raise CheckpointError(f"{path!r} has format version {archive.version}, from a newer netbuilder. Upgrade.")
         try:
-            return cls._from_version_1(archive.description, archive.arrays)
+            elsewhere = sharded_arrays(archive, path, verifies) if archive.version == SHARDED_VERSION else {}
+            return cls._from_version_1(archive.description, {**archive.arrays, **elsewhere})
+        except CheckpointError:
+            raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise CheckpointError(f"{path!r} is not a whole checkpoint: {error!r:.200}") from error
 
@@ -87,7 +92,7 @@ class Contents:
         for name, array in arrays.items():
             if name.startswith(_CALLBACK):
                 key, _, entry = name.removeprefix(_CALLBACK).partition("/")
-                callbacks[key][entry] = array
+                callbacks[key][entry] = np.asarray(array)
         return cls(
             recipe,
             Settings(**fields["settings"]),

@@ -24,9 +24,6 @@ from netbuilder.training.tasks import LOSS, RATE, last
 if TYPE_CHECKING:
     from netbuilder.training.trainer import Trainer
 
-_SLICE_SECONDS = 0.05
-"""Python's signal handlers run only between two compiled calls."""
-
 
 class Hooks:
     """The callbacks of one fit, sorted by what they listen to."""
@@ -138,8 +135,8 @@ class Fit:
         count = self.source.advance(most)
         if not count:
             return count is not None
-        if count == self._slice or time.perf_counter() - began > _SLICE_SECONDS:
-            fitting = _SLICE_SECONDS * count / max(time.perf_counter() - began, 1e-9)
+        if count == self._slice or time.perf_counter() - began > self.source.slice_seconds:
+            fitting = self.source.slice_seconds * count / max(time.perf_counter() - began, 1e-9)
             self._slice = max(1, int(min(fitting, 32 * count)))
             self.stepper.first_task.pace = self.source.batch_shapes, self._slice
         if self._bar is not None:

@@ -71,7 +71,7 @@ def pending_steps(trained: Trained) -> list[ex.Step]:
     return steps
 
 
-def _square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
+def square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
     if indices is not None:
         merged = g.merge_rows(g.Rows(indices, values))
         is_real = (merged.indices >= 0).reshape(-1, *(1 for _ in merged.values.shape[1:]))
@@ -87,7 +87,7 @@ def _norm(*squares: g.Tensor) -> g.Tensor:
 
 def norm_steps(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Step]:
     """Write to each key of `groups` the norm of its parameters' gradients, as if all were dense."""
-    steps = [ex.inline(_square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()]
+    steps = [ex.inline(square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()]
     return steps + [
         ex.inline(_norm, [hidden("square", name) for name in names], [out]) for out, names in groups.items()
     ]
@@ -137,7 +137,7 @@ class GradientHook:
 
     __name__ = "on_gradients"
 
-    def __init__(self, trained: Trained, listeners: list[Callable[[Gradients], None]]) -> None:
+    def __init__(self, trained: Trained, listeners: list[Callable[[Gradients], object]]) -> None:
         self.trained, self.listeners = trained, listeners
         self.sparse = {name: blobs.indices for name, blobs in trained.items() if blobs.indices is not None}
         self.last_results: list[np.ndarray] = []
@@ -151,6 +151,7 @@ class GradientHook:
         values = {name: np.array(array, order="C") for name, array in zip(self.trained, arrays, strict=False)}
         gradients = Gradients(values, dict(zip(self.sparse, arrays[len(values) :], strict=True)))
         for listener in self.listeners:
-            listener(gradients)
+            if isinstance(replacements := listener(gradients), Mapping):
+                gradients.update(replacements)
         self.last_results = list(gradients.values())
         return self.last_results

@@ -58,7 +58,7 @@ class TrainedNet:
 
     def _open(self, recipe: Recipe, values: dict[str, Any], seed: int, threads: int | None) -> None:
         self._recipe = recipe
-        self._state = State(values, seed, None if threads is None else whole_number("threads", threads))
+        self._state = self._new_state(values, seed, None if threads is None else whole_number("threads", threads))
         memory = self._state.memory
         types = [memory[name].dtype for name in recipe.parameters if name in memory]
         float_type = next((dtype for dtype in types if dtype.kind == "f"), np.dtype(np.float32))
@@ -72,6 +72,9 @@ class TrainedNet:
         """Anything that JSON can hold, such as a vocabulary. It is saved with the net."""
         self.input_types: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
         """The shape and the type in which each input was last given."""
+
+    def _new_state(self, values: dict[str, Any], seed: int, threads: int | None) -> State:
+        return State(values, seed, threads)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Plans hold addresses, which mean nothing in a copy: it gets the arrays, and plans anew.
@@ -191,15 +194,22 @@ class TrainedNet:
         """
         with self._state.lock:
             metrics = self._metrics if metrics is None else self._checked_metrics(metrics)
-            task = self._evaluation_task(metrics)
-            totals, rows = np.zeros(len(task.results)), 0
-            for table in self._tables(data):
-                for start, batch in self._batches(task, self._columns(table, task), batch_size):
-                    call = self._run(task, batch, start)
-                    totals += [float(self._state.memory[name]) * call.rows for name in call.results]
-                    rows += call.rows
+            return self._means(metrics, self._totals(data, metrics, batch_size))
+
+    def _totals(self, data: Any, metrics: Any, batch_size: int | None, turn: int = 0, turns: int = 1) -> np.ndarray:
+        """The sums over rows of the loss and the metrics, and then the count of rows, from one batch in `turns`."""
+        task = self._evaluation_task(metrics)
+        totals = np.zeros(len(task.results) + 1)
+        tables = (self._columns(table, task) for table in self._tables(data))
+        for number, (start, batch) in enumerate(x for table in tables for x in self._batches(task, table, batch_size)):
+            if number % turns == turn:
+                call = self._run(task, batch, start)
+                totals += [*(float(self._state.memory[name]) * call.rows for name in call.results), call.rows]
+        return totals
+
+    def _means(self, metrics: Collection[str], totals: np.ndarray) -> dict[str, float]:
         names = [*([LOSS] if self._recipe.loss else []), *metrics]
-        return dict(zip(names, (totals / rows).tolist(), strict=True))
+        return dict(zip(names, (totals[:-1] / totals[-1]).tolist(), strict=True))
 
     def _batches(self, task: Task, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
         if (size := self._chunk_size(task, columns, batch_size)) is None:
@@ -256,11 +266,14 @@ class TrainedNet:
             results = [hidden("mean", name) for name in names] if means else names
             measures = [ex.inline(mean_of, [name], [out]) for name, out in zip(names, results, strict=True) if means]
             operators, needed = self._recipe.operators_for(names)
-            steps = [*ex.prune(self._evaluation_steps(), needed), *ex.snapshot(operators), *measures]
+            steps = [*ex.prune(self._evaluation_steps(), needed), *self._forward_steps(operators), *measures]
             read = needed.union(ex.free_inputs(steps))
             inputs = {name: blob for name, blob in self._inputs.items() if name in read}
             self._test_tasks[key] = Task(steps, inputs, (), False, results, steady=read & self._state.names.keys())
         return self._test_tasks[key]
+
+    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Step]:
+        return ex.snapshot(operators)
 
     def _evaluation_steps(self) -> list[ex.Step]:
         """They replace parameters by the weights to predict with, and are never stored."""

@@ -36,19 +36,19 @@ def smoothed(phases: Phases, loss: str, amount: float) -> Phases:
     """Move `amount` of each target's probability evenly to all classes."""
     if not (steps := classifiers(phases, loss)):
         raise ArgumentError(f"label_smoothing needs a loss made by one of {', '.join(_CLASSIFIERS)}; {loss!r} is not.")
-    return _with_bodies(phases, {step: _smoothing(step, amount) for step in steps})
+    return with_bodies(phases, {step: _smoothing(step, amount) for step in steps})
 
 
 def _smoothing(step: ex.Step, amount: float) -> Body:
     def body(scores: g.Tensor, targets: g.Tensor, *others: g.Tensor, op: Any, **keywords: Any) -> Any:
         if step.type in _SIGMOID_LOSSES:
-            return _call(step, [scores, targets * (1 - amount) + amount / 2, *others], op, keywords)
+            return call_body(step, [scores, targets * (1 - amount) + amount / 2, *others], op, keywords)
         rows = as_matrix(scores, keywords.get("axis", 1) if scores.ndim > 1 else 0)
         if targets.dtype.kind != "f":
             targets = losses.label_mask(targets, rows, op.inputs[1]).astype(rows.dtype)
         targets = targets * (1 - amount) + amount / rows.shape[1]
         if step.type == "SoftmaxWithLoss":
-            return _call(step, [scores, targets, *others], op, {**keywords, "label_prob": True})
+            return call_body(step, [scores, targets, *others], op, {**keywords, "label_prob": True})
         return losses.cross_entropy(scores, targets)
 
     return body
@@ -70,7 +70,7 @@ def weighted(phases: Phases, loss: str) -> Phases:
             f"Weights need a loss that SoftmaxWithLoss or one of {', '.join(_REDUCTIONS)} makes from the rows' losses; "
             f"{loss!r} is not."
         )
-    return _with_bodies(phases, {step: _weighting(step) for step in steps}, ROW_WEIGHTS)
+    return with_bodies(phases, {step: _weighting(step) for step in steps}, ROW_WEIGHTS)
 
 
 def _weighting(step: ex.Step) -> Body:
@@ -78,9 +78,9 @@ def _weighting(step: ex.Step) -> Body:
         *rest, weights = others
         weights = g.where(weights > 0, weights / weights.mean(), 0).astype(x.dtype)
         if step.type != "SoftmaxWithLoss":
-            return _call(step, [x * _spread(weights, x.shape), *rest], op, keywords)
+            return call_body(step, [x * _spread(weights, x.shape), *rest], op, keywords)
         weights = _spread(weights, as_matrix(x, keywords.get("axis", 1)).shape[:1])
-        return _call(step, [x, rest[0], weights * rest[1].reshape(-1) if rest[1:] else weights], op, keywords)
+        return call_body(step, [x, rest[0], weights * rest[1].reshape(-1) if rest[1:] else weights], op, keywords)
 
     return body
 
@@ -93,11 +93,11 @@ def _spread(weights: g.Tensor, shape: Sequence[int]) -> g.Tensor:
     return repeated.reshape(shape[0], *(1 for _ in shape[1:]))
 
 
-def _call(step: ex.Step, inputs: Sequence[g.Tensor], op: Any, keywords: Mapping[str, Any]) -> Any:
+def call_body(step: ex.Step, inputs: Sequence[g.Tensor], op: Any, keywords: Mapping[str, Any]) -> Any:
     return step.schema.body(*inputs, **keywords, **({"op": op} if step.schema.takes_context else {}))
 
 
-def _with_bodies(phases: Phases, bodies: Mapping[ex.Step, Body], *extra: str) -> Phases:
+def with_bodies(phases: Phases, bodies: Mapping[ex.Step, Body], *extra: str) -> Phases:
     """Give forward steps new bodies that also read `extra`. Their gradient steps, being derived, follow suit."""
     by_operator = {id(step.recorded): body for step, body in bodies.items()}
 
@@ -109,7 +109,8 @@ def _with_bodies(phases: Phases, bodies: Mapping[ex.Step, Body], *extra: str) ->
             step,
             schema=dataclasses.replace(step.schema, body=by_operator[id(step.recorded)]),
             inputs=(*step.inputs[:count], *extra, *step.inputs[count:]),
-            derivation=step.derivation and dataclasses.replace(step.derivation, inputs=count + len(extra)),
+            derivation=step.derivation
+            and dataclasses.replace(step.derivation, inputs=step.derivation.inputs + len(extra)),
         )
 
     return Phases(

@@ -90,9 +90,13 @@ class Recipe:
 
     @cached_property
     def forward_operators(self) -> list[OperatorDef]:
+        return self.operators_in(FORWARD)
+
+    def operators_in(self, *wanted: int) -> list[OperatorDef]:
+        """Those of the `wanted` phases."""
         flow = ((Role.BACKWARD if op.is_gradient_op else op.role, op.input, op.output) for op in self.operators)
         phases = _phases(flow, self.parameters)
-        return [op for op, phase in zip(self.operators, phases, strict=True) if phase == FORWARD]
+        return [op for op, phase in zip(self.operators, phases, strict=True) if phase in wanted]
 
     @cached_property
     def test_steps(self) -> list[ex.Step]:

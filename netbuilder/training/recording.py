@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError, ModelError
-from netbuilder.optimizer.program import record_training
+from netbuilder.optimizer.program import TrainingProgram, record_training
 from netbuilder.training.recipe import Recipe
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, OWN
 from netbuilder.training.tasks import Settings
 
 
-def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple[Recipe, Any]:
-    """The recipe of a training step, and the operators that make its initial state."""
+def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple[Recipe, TrainingProgram]:
+    """The recipe of a training step, and the program that it was made from."""
     if not hasattr(model, "param_init_net"):
         raise ArgumentError(f"Trainer needs a ModelHelper, but was given {type(model).__name__}.")
     if isinstance(loss, list | tuple):
@@ -30,11 +29,11 @@ def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple
             "max_gradient_norm is given twice: the optimizer's scales the learning rate, and Trainer's clips the "
             "gradients. Keep one."
         )
-    return Recipe.of(program, str(loss)), program.param_init_net.Proto().op
+    return Recipe.of(program, str(loss)), program
 
 
-def initial_values(recipe: Recipe, init_operators: Any, settings: Settings, seed: int) -> dict[str, Any]:
-    values = ex.initial_values(init_operators, seed)
+def initial_state(recipe: Recipe, values: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """What a trainer starts with, given the `values` that the init net made."""
     if missing := [name for name in recipe.parameters if name not in values]:
         raise ModelError(
             f"The model's param_init_net does not make the parameter {missing[0]!r}. Train the model that was made "

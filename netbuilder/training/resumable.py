@@ -103,8 +103,11 @@ class Resumable(TrainedNet):
 
     def _steps_builder(self) -> StepBuilder:
         if self._builder is None:
-            self._builder = StepBuilder(self._recipe, self._settings, self._inputs, self._state.names, self._frozen)
+            self._builder = self._new_builder()
         return self._builder
+
+    def _new_builder(self) -> StepBuilder:
+        return StepBuilder(self._recipe, self._settings, self._inputs, self._state.names, self._frozen)
 
     def _require_idle(self, action: str) -> None:
         if self._fit is not None:
@@ -117,14 +120,14 @@ class Resumable(TrainedNet):
                 warnings.warn(f"{unsaved} hold no numbers, and are not saved.", NetBuilderWarning, stacklevel=2)
             if self._fit is not None:
                 self._fit.source.settle()
-            write_archive(path, self._contents().to_archive())
+            self._write(path, self._contents())
 
     def load(self, path: PathLike, names: Any = None) -> None:
         """Resume from a checkpoint of the same net and optimizers. If it is refused, the trainer is unchanged.
 
         With `names` (names, tags or globs; "*" for all), take only those parameters, from a checkpoint of any net.
         """
-        contents, shown = Contents.from_archive(read_archive(path), os.fspath(path)), os.fspath(path)
+        contents, shown = self._read(path), os.fspath(path)
         with self._state.lock:
             if names is None:
                 self._require_idle("load a whole checkpoint")
@@ -139,6 +142,12 @@ class Resumable(TrainedNet):
                 self.set_params({name: contents.arrays[name] for name in chosen})
             except NetBuilderError as error:
                 raise CheckpointError(f"{shown!r} does not have the parameters asked for. {error}") from error
+
+    def _write(self, path: PathLike, contents: Contents) -> None:
+        write_archive(path, contents.to_archive())
+
+    def _read(self, path: PathLike) -> Contents:
+        return Contents.from_archive(read_archive(path), os.fspath(path))
 
     def _contents(self) -> Contents:
         memory = self._state.memory
@@ -179,6 +188,7 @@ class Resumable(TrainedNet):
 
     def _restore(self, contents: Contents, threads: int | None, objects: dict[str, Any]) -> None:
         """Become the trainer that `contents` describes."""
+        contents.arrays = {name: np.asarray(array) for name, array in contents.arrays.items()}
         arrays = contents.arrays.items()
         values = {name: x for name, x in arrays if not name.startswith(OWN) or name.startswith((AVERAGE, AVERAGE_MASS))}
         self._open_trainer(contents.recipe, contents.settings, values | objects, 0, threads)

@@ -24,6 +24,8 @@ class Source:
     steps_per_epoch: int | None
     batch_shapes: object = None
     """Equal for sources whose steps take equally long."""
+    slice_seconds = 0.05
+    """How long one `advance` should take. Python's signal handlers run only between two compiled calls."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.state = stepper, stepper.state
@@ -55,7 +57,7 @@ class ArraySource(Source):
         self.identity = ["rows", data.rows, shuffle]
         self.steps_per_epoch = -(-data.rows // batch_size)
         self.batch_shapes = batch_size, [array.size // data.rows for array in data.columns.values()]
-        tables = data.gatherable() if stepper.accumulate == 1 else None
+        tables = data.gatherable() if stepper.compiles_epochs else None
         self.compiled = None if tables is None else CompiledEpoch(stepper, snapshot, data, tables, batch_size)
 
     def begin(self, epoch: int) -> None:
@@ -74,8 +76,7 @@ class ArraySource(Source):
             return None
         if self.compiled is not None:
             return self.compiled.advance(most)
-        rows = self.order[cursor : cursor + self.batch_size]
-        self.stepper.step(self.data.take(rows), rows)
+        self.stepper.step_rows(self.data, self.order[cursor : cursor + self.batch_size])
         return 1
 
     def steps_done(self) -> int:
@@ -138,7 +139,7 @@ class StreamSource(Source):
             self.steps_per_epoch = self.steps_done()
             return None
         try:
-            rows = self.stepper.step(self.convert(batch)).rows
+            rows = self.stepper.step_batch(self.convert(batch))
         except (DataError, ShapeError) as error:
             raise _in_batch(error, self.steps_done()) from error.__cause__
         if self.batch_size not in (None, rows) and (rows > (self.batch_size or 0) or self.steps_per_epoch != 1):

@@ -39,11 +39,19 @@ class Stepper:
         self.state, self.builder, self.variant = state, builder, variant
         self.accumulate = builder.settings.accumulate
         self.first_task = self.task("whole" if self.accumulate == 1 else "first")
+        self.compiles_epochs = self.accumulate == 1
         self.has_updated = False
         """Whether the latest step changed the parameters, which with accumulation most do not."""
 
     def task(self, part: str) -> Task:
         return self.builder.task(dataclasses.replace(self.variant, part=part))  # type: ignore[arg-type]
+
+    def step_batch(self, batch: Columns) -> int:
+        """Step on a batch of a stream, and return its number of rows."""
+        return self.step(batch).rows
+
+    def step_rows(self, data: Dataset, rows: np.ndarray) -> None:
+        self.step(data.take(rows), rows)
 
     def step(self, batch: Columns, rows: audit.RowNumbers = 0) -> Call:
         self.state.revision += 1

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,7 +19,10 @@ from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, RATE_S
 
 LOSS, NORM, RATE = "loss", "gradient_norm", "learning_rate"
 
-_BATCH_WEIGHT, _TOKEN, _GREATEST_RATE = hidden("batch weight"), hidden("checked"), hidden("greatest rate")
+CHECKED = hidden("checked")
+"""Keeping this blob keeps a step's guards."""
+
+_BATCH_WEIGHT, _GREATEST_RATE = hidden("batch weight"), hidden("greatest rate")
 
 
 def last(name: str) -> str:
@@ -78,18 +81,20 @@ class StepBuilder:
         self.trained = {name: blobs for name, blobs in recipe.gradients.items() if name not in frozen}
         self.untouched = {*frozen, *(slot for name in frozen for slot in recipe.slots.get(name, ()))}
         self.is_sparse = any(blobs.indices for blobs in self.trained.values())
-        self.listeners: list[Callable[[gradients.Gradients], None]] = []
+        self.listeners: list[Callable[[gradients.Gradients], object]] = []
         self.phases = recipe.phases
         if settings.label_smoothing:
             self.phases = objective.smoothed(self.phases, self.loss, settings.label_smoothing)
         self._tasks: dict[Variant | None, Task] = {}
+        self.derived: dict[Hashable, Any] = {}
+        """What others have made from this builder, to last as long as it does."""
 
     def task(self, variant: Variant) -> Task:
         if variant not in self._tasks:
             steps = self._steps(variant)
-            keep = {name for step in steps for name in step.outputs if self._lasts(name)} | {_TOKEN}
+            keep = {name for step in steps for name in step.outputs if self._lasts(name)} | {CHECKED}
             keep |= {last(name) for name in (self.logged(variant) if variant.logged else [LOSS])}
-            self._tasks[variant] = self._task(steps, keep)
+            self._tasks[variant] = self.make_task(steps, keep)
         return self._tasks[variant]
 
     def gradient_task(self) -> Task:
@@ -98,10 +103,21 @@ class StepBuilder:
             outputs = [hidden("dense", name) for name in self.trained]
             dense = map(gradients.dense_step, self.trained, self.trained.values(), outputs)
             steps = ex.prune([*self.phases.forward, *self.phases.backward, *dense], outputs, effects=False)
-            self._tasks[None] = self._task(steps, (), outputs)
+            self._tasks[None] = self.make_task(steps, (), outputs)
         return self._tasks[None]
 
-    def _task(self, steps: list[ex.Step], keep: Collection[str], results: Collection[str] = ()) -> Task:
+    def update_task(self, variant: Variant, given: list[ex.Step]) -> Task:
+        """An update from gradients that were made elsewhere. The steps `given` put them in their blobs."""
+        variant = Variant("apply", norms=variant.norms, hooked=variant.hooked, guarded=variant.guarded)
+        steps = self._applying(variant, given)
+        keep = {name for step in steps for name in step.outputs if self._lasts(name)}
+        return self.make_task(steps, {*keep, CHECKED, *map(last, [*self.norm_groups(variant), RATE])})
+
+    def _applying(self, variant: Variant, given: list[ex.Step]) -> list[ex.Step]:
+        steps = [ex.inline(g.identity, [ROWS], [CHECKED]), *given]
+        return steps + self.hook_steps(variant) + self.norm_steps(variant) + self.update_steps(variant)
+
+    def make_task(self, steps: list[ex.Step], keep: Collection[str], results: Collection[str] = ()) -> Task:
         steps = ex.prune(steps, [*keep, *results])
         read = set(ex.free_inputs(steps))
         return Task(
@@ -129,8 +145,7 @@ class StepBuilder:
     def _steps(self, variant: Variant) -> list[ex.Step]:
         phases = objective.weighted(self.phases, self.loss) if variant.weighted else self.phases
         if variant.part == "apply":
-            steps = [ex.inline(g.identity, [ROWS], [_TOKEN]), *gradients.pending_steps(self.trained)]
-            return steps + self.hook_steps(variant) + self.norm_steps(variant) + self.update_steps(variant)
+            return self._applying(variant, gradients.pending_steps(self.trained))
         steps = self.gradient_steps(phases, variant)
         if variant.part == "whole":
             steps += self.hook_steps(variant) + self.norm_steps(variant) + self.update_steps(variant)
@@ -147,7 +162,7 @@ class StepBuilder:
             ex.inline(weight[0], [weight[1]], [_BATCH_WEIGHT]),
             ex.inline(mean_of, [self.loss], [last(LOSS)]),
             *(ex.inline(mean_of, [name], [last(name)]) for name in variant.metrics),
-            ex.inline(require_finite, [last(LOSS), last(LOSS)], [_TOKEN]),
+            ex.inline(require_finite, [last(LOSS), last(LOSS)], [CHECKED]),
             *phases.backward,
         ]
 
@@ -160,9 +175,12 @@ class StepBuilder:
         if not groups and most is None:
             return []
         blobs = {last(name): members for name, members in {NORM: list(self.trained), **groups}.items()}
-        steps = gradients.norm_steps(self.trained, blobs)
+        steps = self._measure_norms(blobs)
         steps += [_tally(name, None) for name in groups if variant.cursor and variant.norms == "tags"]
         return steps + ([] if most is None else gradients.clip_steps(self.trained, last(NORM), most))
+
+    def _measure_norms(self, groups: Mapping[str, list[str]]) -> list[ex.Step]:
+        return gradients.norm_steps(self.trained, groups)
 
     def update_steps(self, variant: Variant) -> list[ex.Step]:
         # A norm that an optimizer takes over all gradients must leave out the frozen ones too.
@@ -183,11 +201,11 @@ class StepBuilder:
             steps += self._guards([*self.phases.forward, *steps] if variant.part == "whole" else steps, [])
             steps.append(ex.inline(_at_least_one, [last(RATE)], [_GREATEST_RATE]))
             sparse = [blobs.values for blobs in self.trained.values() if blobs.indices]
-            steps += [ex.inline(require_bounded, [_TOKEN, _GREATEST_RATE, values], [_TOKEN]) for values in sparse]
+            steps += [ex.inline(require_bounded, [CHECKED, _GREATEST_RATE, values], [CHECKED]) for values in sparse]
         return steps + self._average_steps()
 
     def _guards(self, steps: list[ex.Step], others: list[str]) -> list[ex.Step]:
-        return [ex.inline(require_finite, [_TOKEN, *self.watched(steps), *others], [_TOKEN])]
+        return [ex.inline(require_finite, [CHECKED, *self.watched(steps), *others], [CHECKED])]
 
     def watched(self, steps: Collection[ex.Step]) -> list[str]:
         """The parameters and running statistics that `steps` replace as a whole."""

@@ -14,6 +14,7 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.compiler.profiler import Profile
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning
+from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.runtime.limits import reserve
 from netbuilder.training import objective
 from netbuilder.training import progress as progress_bar
@@ -24,12 +25,14 @@ from netbuilder.training.data import Columns, Dataset, count_rows, is_table, row
 from netbuilder.training.fitting import Fit, Hooks, provide_sums, restart_epoch
 from netbuilder.training.history import History
 from netbuilder.training.net import is_stream
-from netbuilder.training.recording import initial_values, recorded
+from netbuilder.training.recipe import Recipe
+from netbuilder.training.recording import initial_state, recorded
 from netbuilder.training.resumable import Resumable
 from netbuilder.training.settings import real_number, whole_number
 from netbuilder.training.sources import ArraySource, Source, StreamSource
 from netbuilder.training.state import CURSOR
 from netbuilder.training.stepping import Stepper
+from netbuilder.training.strategy import Strategy, trainer_type
 from netbuilder.training.tasks import LOSS, Settings, Variant, last
 
 _LAST_LOSS = last(LOSS)
@@ -48,6 +51,7 @@ class Trainer(Resumable):
         accumulate: Update once in so many batches, from their mean gradient, and at the end of each epoch.
         label_smoothing: The share of each target's probability that training spreads over all classes.
         average: Keep a moving average of the weights with this decay, such as 0.999, and predict with it.
+        strategy: How the processes of an MPI job share the work. See `netbuilder.distributed`.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class Trainer(Resumable):
         accumulate: int = 1,
         label_smoothing: float = 0.0,
         average: float | None = None,
+        strategy: Strategy | None = None,
     ) -> None:
         settings = Settings(
             None if max_gradient_norm is None else real_number("max_gradient_norm", max_gradient_norm),
@@ -69,10 +74,25 @@ class Trainer(Resumable):
             real_number("label_smoothing", label_smoothing, zero=True, below=1),
             None if average is None else real_number("average", average, below=1),
         )
-        seed = secrets.randbits(63) if seed is None else whole_number("seed", seed, least=0)
-        recipe, init_operators = recorded(model, loss, optimizer, settings)
-        self._open_trainer(recipe, settings, initial_values(recipe, init_operators, settings, seed), seed, threads)
+        seed = None if seed is None else whole_number("seed", seed, least=0)
+        self._strategy = strategy
+        self._start(*recorded(model, loss, optimizer, settings), settings, seed, threads)
         self._steps_builder()
+
+    def __new__(cls, *arguments: Any, strategy: Strategy | None = None, **keywords: Any) -> Trainer:
+        return super().__new__(cls if strategy is None else trainer_type(cls, strategy))
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # So that help() shows the true arguments.
+
+    def _start(
+        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int | None, threads: int | None
+    ) -> None:
+        seed = secrets.randbits(63) if seed is None else seed
+        values = initial_state(recipe, ex.initial_values(program.param_init_net.Proto().op, seed), settings)
+        self._open_trainer(recipe, settings, values, seed, threads)
+
+    def _stepper(self, variant: Variant) -> Stepper:
+        return Stepper(self._state, self._steps_builder(), variant)
 
     def step(self, batch: Any) -> float:
         """Update the parameters from one batch, and return its loss from before the update."""
@@ -84,7 +104,7 @@ class Trainer(Resumable):
                 call.run()
             else:
                 self._require_idle("take a step")
-                stepper = Stepper(state, self._steps_builder(), Variant())
+                stepper = self._stepper(Variant())
                 call = stepper.step(self._columns(batch, stepper.first_task))
                 if stepper.accumulate == 1 and not call.padded:
                     call.keys, self._last_step = len(batch), call
@@ -150,7 +170,7 @@ class Trainer(Resumable):
                 hooked=bool(hooks.gradients),
                 weighted=weights is not None,
             )
-            source = self._source(Stepper(self._state, builder, variant), data, batch_size, bool(shuffle), weights)
+            source = self._source(self._stepper(variant), data, batch_size, bool(shuffle), weights)
             validate = None if validation is None else self._validator(validation, variant.metrics, batch_size)
             names = builder.summed(variant) + [f"val_{name}" for name in (LOSS, *variant.metrics) if validate]
             for callback in hooks.all:
@@ -227,6 +247,8 @@ class Trainer(Resumable):
                 raise ArgumentError("With batches, put each one's weights in it, and pass their key as sample_weights.")
             return StreamSource(stepper, data, convert, batch_size)
         dataset = Dataset(convert(data), task.inputs)
+        if weights is not None and not dataset.columns[objective.ROW_WEIGHTS].any():
+            raise DataError("Every row has the weight 0, so there is nothing to train on.")
         if batch_size is None:
             raise ArgumentError("fit needs a batch_size to cut arrays into batches.")
         if not row_columns(dataset.columns, task.inputs):
@@ -246,7 +268,10 @@ class Trainer(Resumable):
             except NetBuilderError as error:
                 error.args = (f"In the validation data: {error}",)
                 raise
-        return lambda: self.evaluate(data, metrics, batch_size=batch_size if is_table(data) else None)
+        return functools.partial(self._validate, data, metrics, batch_size if is_table(data) else None)
+
+    def _validate(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> dict[str, float]:
+        return self.evaluate(data, metrics, batch_size=batch_size)
 
     def _audit(self, task: Task, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
         if task not in self._auditors:

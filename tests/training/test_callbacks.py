@@ -83,7 +83,7 @@ def test_a_sparse_gradient_comes_as_rows_with_their_ids():
 
 def test_callbacks_of_epochs_and_of_rare_steps_leave_the_steps_between_in_one_call(engine, monkeypatch):
     counts, advance = [], stepping.CompiledEpoch.advance
-    monkeypatch.setattr("netbuilder.training.fitting._SLICE_SECONDS", 1e9)
+    monkeypatch.setattr("netbuilder.training.sources.Source.slice_seconds", 1e9)
     monkeypatch.setattr(stepping.CompiledEpoch, "advance", lambda *a: counts.append(advance(*a)) or counts[-1])
     callbacks = [EarlyStopping(), OnStep(lambda *_: None, every_steps=30)]
     classifier_trainer().fit(points(160), batch_size=8, epochs=2, callbacks=callbacks)
@@ -160,3 +160,12 @@ def test_slips_are_refused_before_the_first_step(tmp_path):
     assert trainer.steps == 0
     with pytest.raises(ArgumentError, match="cannot take a step"):
         trainer.fit(points(), batch_size=4, epochs=1, callbacks=[OnEpoch(lambda t, _: t.step(points()))])
+
+
+def test_gradients_that_a_callback_returns_are_used():
+    trainer = classifier_trainer()
+    before = trainer.get_params()
+    trainer.fit(
+        points(), batch_size=8, epochs=1, callbacks=[OnGradients(lambda _, given: {"fc1_w": 0 * given["fc1_w"]})]
+    )
+    assert [name for name, x in trainer.get_params().items() if np.array_equal(x, before[name])] == ["fc1_w"]

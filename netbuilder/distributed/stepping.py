@@ -1,0 +1,175 @@
+"""Steps that all ranks take together, each worker on its own rows of the batch."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder.distributed import shares
+from netbuilder.distributed.job import Job
+from netbuilder.errors import DataError, DivergenceError, NetBuilderError, ShapeError
+from netbuilder.training.calls import Call, Task, fed_call
+from netbuilder.training.data import Columns, Dataset
+from netbuilder.training.objective import ROW_WEIGHTS
+from netbuilder.training.state import CURSOR, STEPS, TOTAL, WEIGHT, State
+from netbuilder.training.stepping import Stepper
+from netbuilder.training.tasks import LOSS, StepBuilder, Variant, last
+
+SparseRows = tuple[np.ndarray, np.ndarray]
+"""Ids, and a row of the gradient for each."""
+
+_SAMPLED_ROWS, _SAMPLED_ELEMENTS = 16, 1024
+
+
+class SharedStepper(Stepper):
+    """Cuts a batch into one run of rows for each worker, and keeps the books. Subclasses exchange the gradients."""
+
+    is_synchronous = True
+
+    def __init__(self, state: State, builder: StepBuilder, variant: Variant, job: Job, workers: int) -> None:
+        super().__init__(state, builder, variant)
+        self.job, self.workers = job, workers
+        self.compiles_epochs, self.has_updated = False, True
+        self.compares_batches = True
+        self.share: shares.Share
+        self._scalars: list[str] | None = None
+        self._factors: dict[str, Any] = {}
+
+    def step_batch(self, batch: Columns) -> int:
+        if self.compares_batches:
+            self.job.agree("a batch", fingerprint(batch))
+        data = Dataset(batch, self.first_task.inputs)
+        self.step_rows(data, np.arange(data.rows))
+        return data.rows
+
+    def step_rows(self, data: Dataset, rows: np.ndarray) -> None:
+        self._choose_share(data)
+        self.state.revision += 1
+        weights = data.columns.get(ROW_WEIGHTS)
+        weight = float(len(rows) if weights is None else weights[rows].sum())
+        start, stop = (-(-len(rows) * worker // self.workers) for worker in (self.job.rank, self.job.rank + 1))
+        fault = self._compute(data, rows, start, stop) if self.job.rank < self.workers else None
+        self._exchange(fault, start < stop, weight, len(rows))
+        memory = self.state.memory
+        memory[STEPS][...] += 1
+        if self.variant.cursor:
+            memory[CURSOR][...] += len(rows) if self.variant.cursor == "rows" else 1
+
+    def _choose_share(self, data: Dataset) -> None:
+        scalars = [name for name, array in data.columns.items() if not array.ndim]
+        if scalars != self._scalars:
+            variant = Variant(metrics=self.variant.metrics, weighted=self.variant.weighted)
+            key, known = ("share", variant, *scalars), self.builder.derived
+            if key not in known:
+                known[key] = shares.share_of(self.builder, variant, scalars, self.state.memory)
+            self.share, self._scalars = known[key], scalars
+
+    def _compute(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> NetBuilderError | None:
+        """This worker's gradients. A fault is returned, so that all ranks can learn of it and raise it."""
+        if (factors := self.share.factors(data, rows, start, stop)) != self._factors:
+            self._factors = factors
+            for name, factor in factors.items():
+                self.state.memory.put(name, factor)
+        # A worker that has no rows computes on another's and counts for nothing, which keeps it in step.
+        own = rows[start:stop] if start < stop else rows[:1]
+        try:
+            fed_call(self.state, self.share.task, data.take(own)).run(own)
+        except (DataError, DivergenceError, ShapeError) as error:
+            if not self.is_synchronous:
+                self.job.abort(error)
+            return error
+        return None
+
+    def _exchange(self, fault: NetBuilderError | None, has_rows: bool, weight: float, rows: int) -> None:
+        raise NotImplementedError
+
+    def catch_up(self) -> None:
+        """Bring every rank up to date with all steps so far."""
+
+    def _own_tallies(self, fault: NetBuilderError | None) -> np.ndarray:
+        """A fault travels as a loss of NaN."""
+        if fault is None:
+            return self.state.memory[shares.TALLIES]
+        sizes = (self.state.memory[name].size for name in self.share.statistics)
+        return np.full(1 + len(self.variant.metrics) + sum(sizes), np.nan)
+
+    def _sparse_rows(self, name: str, has_rows: bool) -> list[SparseRows]:
+        """This worker's part of a sparse gradient, without padding: one run for each lookup of the table."""
+        memory = self.state.memory
+        indices, values = memory[shares.indices_blob(name)], memory[shares.values_blob(name)]
+        ends = np.cumsum(memory.get(shares.runs_blob(name), [0]))[:-1]
+        runs = zip(np.split(indices, ends), np.split(values, ends), strict=True)
+        return [(ids[is_real], rows[is_real]) for ids, rows in runs for is_real in [(ids >= 0) & has_rows]]
+
+    def _record(self, tallies: np.ndarray, norms: Mapping[str, Any], weight: float, rows: int) -> None:
+        """Enter the merged results of one step."""
+        memory, names = self.state.memory, [LOSS, *self.variant.metrics]
+        entries = [(name, value, rows if place else weight) for place, (name, value) in enumerate(zip(names, tallies))]  # noqa: B905
+        for name, value, count in (*entries, *((name, norm, 1) for name, norm in norms.items())):
+            memory.put(last(name), value)
+            if self.variant.cursor and (name in names or self.variant.norms == "tags") and TOTAL + name in memory:
+                memory[TOTAL + name][...] += value * count
+                memory[WEIGHT + name][...] += count
+        position = len(names)
+        for array in map(memory.__getitem__, self.share.statistics):
+            array[...] = tallies[position : position + array.size].reshape(array.shape)
+            position += array.size
+
+
+def join_rows(state: State, name: str, by_worker: Sequence[Sequence[SparseRows]]) -> None:
+    """Put the workers' rows in the order of the whole batch, padded to a size that few steps outgrow."""
+    runs = [run for lookup in zip(*by_worker, strict=True) for run in lookup]
+    count, memory, like = sum(len(ids) for ids, _ in runs), state.memory, runs[0][1]
+    names = [joined_blob(blob) for blob in (shares.indices_blob(name), shares.values_blob(name))]
+    capacity = len(memory[names[0]]) if names[0] in memory else -1
+    if not count <= capacity <= 64 * count + 1024:
+        capacity = count * 9 // 8 + 16
+    indices = memory.writable(names[0], (capacity,), np.dtype(np.int64))
+    values = memory.writable(names[1], (capacity, *like.shape[1:]), like.dtype)
+    np.concatenate([ids for ids, _ in runs], out=indices[:count])
+    np.concatenate([rows for _, rows in runs], out=values[:count])
+    indices[count:], values[count:] = -1, 0
+
+
+def joined_blob(blob: str) -> str:
+    """Where the rows of all workers go."""
+    return blob.replace("shared", "joined", 1)
+
+
+def update_call(state: State, builder: StepBuilder, variant: Variant) -> Call:
+    """The update from the summed dense gradients and the joined sparse ones."""
+    variant = Variant(norms=variant.norms, hooked=variant.hooked)
+    if ("update", variant) not in builder.derived:
+        builder.derived["update", variant] = _update_task(builder, variant)
+    task = builder.derived["update", variant]
+    return state.cached(task, lambda: Call(state, task, {}, padded=True))
+
+
+def _update_task(builder: StepBuilder, variant: Variant) -> Task:
+    sources: dict[str, str] = {}
+    for name, (values, indices) in builder.trained.items():
+        if indices is None:
+            sources[shares.values_blob(name)] = values
+        else:
+            sources |= {joined_blob(shares.values_blob(name)): values, joined_blob(shares.indices_blob(name)): indices}
+    return builder.update_task(variant, [ex.inline(summed_gradient, [a], [b]) for a, b in sources.items()])
+
+
+def summed_gradient(x: Any) -> Any:
+    """Errors show this name."""
+    return x
+
+
+def fingerprint(arrays: Mapping[str, Any]) -> dict[str, str]:
+    """Each array's type and shape, and a digest of a few of its rows."""
+    return {f"the array {name!r}": _described(np.atleast_1d(array)) for name, array in arrays.items()}
+
+
+def _described(array: np.ndarray) -> str:
+    rows = array[:: max(1, len(array) // _SAMPLED_ROWS)]
+    sample = rows.flat[:: max(1, rows.size // _SAMPLED_ELEMENTS) | 1]
+    return f"{array.dtype} {array.shape} with the digest {hashlib.blake2b(sample.tobytes(), digest_size=4).hexdigest()}"

@@ -1,0 +1,59 @@
+"""The ways in which a job's processes can share a trainer's work."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+from netbuilder.distributed import job
+from netbuilder.errors import ArgumentError, NetBuilderWarning
+from netbuilder.training import Trainer
+from netbuilder.training.settings import whole_number
+from netbuilder.training.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class AllReduce(Strategy):
+    """Each process holds the whole net and takes a part of each batch. All apply the sum of their gradients.
+
+    Args:
+        bucket_bytes: The most that one of MPI's reductions carries.
+    """
+
+    bucket_bytes: int = 1 << 22
+
+    def __post_init__(self) -> None:
+        whole_number("bucket_bytes", self.bucket_bytes, least=64)
+
+    def _trainer_type(self) -> type[Trainer] | None:
+        from netbuilder.distributed.all_reduce import AllReduceTrainer
+
+        return AllReduceTrainer if job.size() > 1 else None
+
+
+@dataclass(frozen=True)
+class ParameterServer(Strategy):
+    """The last `servers` processes hold the tables and the optimizers' state, and update. The others take the batches.
+
+    Args:
+        staleness: How many updates a worker's parameters may lack. With 0, training is synchronous.
+    """
+
+    servers: int = 1
+    staleness: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number("servers", self.servers)
+        whole_number("staleness", self.staleness, least=0)
+
+    def _trainer_type(self) -> type[Trainer] | None:
+        from netbuilder.distributed.served import ServedTrainer
+
+        advice = f"Start at least {self.servers + 1}: mpiexec -n {self.servers + 2} python train.py"
+        if job.size() == 1:
+            message = f"This job has one process, so it trains alone, and servers={self.servers} is not used."
+            warnings.warn(f"{message} {advice}", NetBuilderWarning, stacklevel=4)
+            return None
+        if job.size() <= self.servers:
+            raise ArgumentError(f"servers={self.servers} leaves no worker among {job.size()} processes. {advice}")
+        return ServedTrainer

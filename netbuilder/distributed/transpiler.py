@@ -1,0 +1,169 @@
+"""Rewrites one training program into a trainer's program and a program for each parameter server."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from netbuilder.distributed.fills import lazy_values
+from netbuilder.distributed.placement import Piece, place
+from netbuilder.distributed.prefetch import SERVERS, only_looked_up, prefetching
+from netbuilder.distributed.program import Program, block_of, describe
+from netbuilder.errors import ArgumentError
+from netbuilder.optimizer.program import TrainingProgram
+from netbuilder.proto import make_argument
+from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
+from netbuilder.training.recipe import BACKWARD, FORWARD, UPDATE, GradientBlobs, Recipe
+from netbuilder.training.recording import recorded
+from netbuilder.training.settings import whole_number
+from netbuilder.training.tasks import Settings
+
+SEND, RECEIVE, SUM_OVER_SERVERS = "Send", "Receive", "SumOverServers"
+
+# What may stand beside an optimizer's own operators, as decay or as a projection, without tying rows together.
+_ROW_WISE = {"WeightedSum", "Scale", "Add", "Sub", "Mul", "Clip", "Copy", "Gather", "ScatterWeightedSum"}
+_ROW_WISE |= {"EnsureClipped", "SparseNormalize", "SparseLpRegularizer", "WeightScale", "SumSqrElements"}
+
+
+@dataclass(frozen=True, repr=False)
+class Transpiled:
+    """Print it for all the programs.
+
+    Attributes:
+        trainer: What each worker runs: the forward and backward pass, with `Prefetch`, `Send` and `Receive`.
+        servers: For each server, a `Receive` operator and the optimize block that it runs for each batch.
+        pieces: For each parameter that servers hold, a `(server, start, stop)` for each run of its rows.
+        tables: The parameters of which workers fetch only the rows that they look up.
+    """
+
+    trainer: Program
+    servers: list[Program]
+    pieces: dict[str, list[Piece]]
+    tables: list[str]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, [self.trainer, *self.servers]))
+
+
+def transpile(
+    model: Any, loss: Any, *, optimizer: Any = None, workers: int = 1, servers: int = 1, staleness: int = 0
+) -> Transpiled:
+    """The programs that `Trainer(model, loss, strategy=ParameterServer(...))` runs. Needs no MPI."""
+    counts = whole_number("workers", workers), whole_number("servers", servers)
+    recipe, program = recorded(model, loss, optimizer, Settings())
+    values = lazy_values(program.param_init_net.Proto().op, seed=0)
+    return split(recipe, program, values, *counts, whole_number("staleness", staleness, least=0))
+
+
+def split(
+    recipe: Recipe, program: TrainingProgram, values: Mapping[str, Any], workers: int, servers: int, staleness: int
+) -> Transpiled:
+    """`values` gives the shape of each blob that the init net makes."""
+    passes, updates = recipe.operators_in(FORWARD, BACKWARD), _Updates(recipe, values)
+    candidates = [name for name, blobs in recipe.gradients.items() if blobs.indices]
+    candidates += [
+        name for name, tags in recipe.parameters.items() if "EMBEDDING" in tags and name not in recipe.gradients
+    ]
+    looked_up = only_looked_up([*passes, *recipe.evaluation], candidates)
+    tables = {name: values[name].shape[0] for name in candidates if name in looked_up}
+    shapes = {name: values[name].shape for name in recipe.parameters if name in recipe.gradients or name in tables}
+    divisible = [name for name in shapes if updates.acts_on_rows(name, program.optimizers.get(name), shapes[name])]
+    pieces = place(shapes, divisible, tables, servers)
+
+    sends, receives, programs = [], [], []
+    for server in range(servers):
+        own = {name: piece for name in pieces for piece in pieces[name] if piece.server == server}
+        trained = [name for name in own if name in recipe.gradients]
+        where = {
+            "parameters": list(own),
+            "starts": [x.start for x in own.values()],
+            "stops": [x.stop for x in own.values()],
+        }
+        sent = [blob for name in trained for blob in recipe.gradients[name] if blob]
+        sends.append(_operator(SEND, [SERVERS, *sent], [], server=server, **where))
+        receives.append(_operator(RECEIVE, [SERVERS], [name for name in trained if name not in tables], server=server))
+        received = [blob for name in trained for blob in server_gradient(recipe, name) if blob]
+        receive = _operator(RECEIVE, [], received, optimize_block=1, workers=workers, staleness=staleness, **where)
+        blocks = [block_of("serve", [receive]), block_of("optimize", updates.of(trained, is_first=server == 0))]
+        programs.append(Program(f"server {server}", blocks))
+    trainer = Program("trainer", [block_of("step", [*prefetching(passes, tables), *sends, *receives])])
+    return Transpiled(trainer, programs, pieces, list(tables))
+
+
+def optimize_block(program: Program) -> NetDef:
+    """The block that a server's receive operator refers to."""
+    (receive,) = (op for op in program.blocks[0].op if op.type == RECEIVE)
+    return program.blocks[next(arg.i for arg in receive.arg if arg.name == "optimize_block")]
+
+
+def server_gradient(recipe: Recipe, name: str) -> GradientBlobs:
+    """Two tables may be read by the same ids, but a server gets only those in its own rows of each."""
+    values, indices = recipe.gradients[name]
+    return GradientBlobs(values, indices and f"{name}/{indices}")
+
+
+def _operator(type: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> OperatorDef:
+    made = [make_argument(name, value) for name, value in arguments.items() if value != []]
+    op = OperatorDef(type=type, input=list(inputs), output=list(outputs), arg=made)
+    op.role = Role.UPDATE
+    return op
+
+
+class _Updates:
+    """The update operators, each with the parameter whose data flows into it. Counters and rates have none."""
+
+    def __init__(self, recipe: Recipe, held: Collection[str]) -> None:
+        self.recipe, self.held = recipe, held
+        self.entries: list[tuple[OperatorDef, str | None]] = []
+        self.terms: dict[int, list[str]] = {}
+        """For each sum of squares over all gradients, the parameter of each term."""
+        owners = {
+            blob: name for name, blobs in recipe.gradients.items() for blob in (name, blobs.values, *recipe.slots[name])
+        }
+        squares: set[str] = set()
+        for op in recipe.operators_in(UPDATE):
+            found = list(dict.fromkeys(owners[blob] for blob in op.input if blob in owners))
+            if op.type == "Sum" and squares.issuperset(op.input):
+                self.terms[id(op)], found = [owners[blob] for blob in op.input], []
+            elif len(found) > 1:
+                raise ArgumentError(
+                    f"ParameterServer does not support `{describe(op)}` (recorded at {op.location}), which ties the "
+                    f"updates of {found[0]!r} and {found[1]!r} together. Use AllReduce."
+                )
+            found = found or [owners[blob] for blob in op.output if blob in owners and blob in held]
+            squares.update(op.output if op.type == "SumSqrElements" and found else ())
+            for blob in op.output:
+                owners.pop(blob, None)
+                owners.update((blob, name) for name in found[:1])
+            self.entries.append((op, found[0] if found else None))
+
+    def acts_on_rows(self, name: str, optimizer: Any, shape: tuple[int, ...]) -> bool:
+        """Whether some rows of the parameter can be updated without the others."""
+        if name not in self.recipe.gradients:
+            return True
+        own = [op for op, owner in self.entries if owner == name]
+        update = next((place for place, op in enumerate(own) if name in op.output), len(own))
+        others = [op for place, op in enumerate(own) if place > update or op.role != Role.UPDATE]
+        splits = getattr(optimizer, "splits_by_rows", None)
+        return splits is not None and splits(shape) and all(op.type in _ROW_WISE for op in others)
+
+    def of(self, names: Sequence[str], is_first: bool) -> list[OperatorDef]:
+        """The updates of `names`, and the counters and rates that they need. The first server keeps all counters."""
+        kept: list[OperatorDef] = []
+        needed = {blob for op, owner in self.entries if owner is None and is_first for blob in op.output}
+        needed.intersection_update(self.held)
+        for op, owner in reversed(self.entries):
+            if id(op) in self.terms:  # All servers take part, whether they need the sum or not.
+                terms = [blob for blob, name in zip(op.input, self.terms[id(op)], strict=True) if name in names]
+                op = _operator(SUM_OVER_SERVERS, terms, op.output)
+            elif owner is not None and owner in names:
+                op, indices = copy.deepcopy(op), self.recipe.gradients[owner].indices
+                op.input[:] = [server_gradient(self.recipe, owner).indices if x == indices else x for x in op.input]
+            elif owner is not None or needed.isdisjoint(op.output):
+                continue
+            kept.append(op)
+            needed.difference_update(blob for blob in op.output if blob not in self.held)
+            needed.update(op.input)
+        return kept[::-1]

@@ -1,0 +1,210 @@
+"""Trains with a strategy and without, and compares. Arguments: the number of servers, and the checks to run."""
+
+import copy
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import netbuilder
+from netbuilder import Trainer, UseRegularizer, brew, distributed, optimizer, regularizer
+from netbuilder.errors import ArgumentError, CheckpointError, DataError, DistributedError, DivergenceError
+from netbuilder.optimizer import AdamOptimizer, SgdOptimizer
+from netbuilder.training import Checkpoint, CsvLog, EarlyStopping, OnGradients, OnStep, ReduceRateOnPlateau
+from tests.support.ranks import nets
+from tests.support.ranks.nets import assert_close
+
+RANK, SERVERS = distributed.rank(), int(sys.argv[1])
+STRATEGY = nets.strategy(SERVERS)
+
+
+def everyones(value):
+    from netbuilder.distributed.job import current
+
+    return current().collect(MPI.COMM_WORLD, value)
+
+
+def compare(model, train, loss="loss", **options):
+    """`train(trainer)` returns a mapping, which must be the same on all ranks, and close to one process's."""
+    shared = Trainer(model, loss, seed=1, strategy=STRATEGY, **options)
+    result = train(shared)
+    assert all(other == result for other in everyones(result))
+    if RANK in (0, distributed.size() - 1):
+        alone = Trainer(model, loss, seed=1, threads=1, **options)
+        assert_close(result, train(alone))
+        assert_close(shared.get_state(), alone.get_state())
+        assert (shared.steps, shared.epochs) == (alone.steps, alone.epochs)
+    return shared
+
+
+def everything():
+    """The last batch has one row, so some workers have none."""
+    data, held_out = nets.purchases(21), nets.purchases(25, seed=1)
+
+    def train(trainer):
+        options = {"validation": held_out, "metrics": ["accuracy"], "gradient_norms": True}
+        return trainer.fit(data, batch_size=10, epochs=2, **options)
+
+    trainer = compare(nets.recommender(), train, max_gradient_norm=0.5)
+    assert min(trainer.history["gradient_norm"]) > 0.5
+
+
+def weights_steps_and_streams():
+    data, weights = nets.purchases(16), np.arange(16.0) % 5 * (np.arange(16) > 3)
+    batches = [nets.purchases(rows, seed=rows) for rows in (7, 2)]
+
+    def train(trainer):
+        first = trainer.fit(data, batch_size=7, epochs=1, shuffle=False, sample_weights=weights, class_weights={1: 3.0})
+        trainer.freeze(["users_w", "wide_w"])
+        trainer.rate_scale = 0.5
+        loss = trainer.step(batches[0])
+        trainer.thaw()
+        return {"fit": first["loss"], "step": loss, "stream": trainer.fit(lambda: iter(batches), epochs=1)["loss"]}
+
+    compare(nets.recommender(), train, label_smoothing=0.1, average=0.5)
+
+
+def losses():
+    rng = np.random.default_rng(0)
+    data = nets.points(11) | {"target": rng.normal(size=(11, 3)), "weight": rng.random(11)}
+
+    def check(make_loss, **options):
+        with UseRegularizer({"WEIGHT": regularizer.L2Norm(0.1)}):
+            model, logits = nets.mlp()
+        loss = make_loss(model.net, logits)
+
+        def train(trainer):
+            return trainer.fit({name: data[name] for name in trainer.inputs}, batch_size=5, epochs=1, **options)
+
+        compare(model, train, loss, optimizer=SgdOptimizer(0.02))
+
+    def distances(net, logits):
+        return net.SquaredL2Distance([logits, "target"], "distances")
+
+    def mixed(net, logits):
+        total = net.Scale(net.SumElements(distances(net, logits), "sum"), "part", scale=0.3)
+        return net.Add([total, net.SoftmaxWithLoss([logits, "label", "weight"], ["softmax", "mean"])[1]], "loss")
+
+    check(distances)
+    check(mixed)
+    check(mixed, sample_weights=np.arange(11.0))
+    model, logits = nets.mlp()
+    root = model.net.Sqrt(model.net.AveragedLoss(distances(model.net, logits), "mean"), "loss")
+    trainer = Trainer(model, root, optimizer=SgdOptimizer(0.1), strategy=STRATEGY)
+    with pytest.warns(netbuilder.NetBuilderWarning, match="Sqrt.*ties the rows"):
+        trainer.step({name: data[name] for name in trainer.inputs})
+
+
+def recorded_updates():
+    """Weight decay, and Caffe2's clipping of the rate, which needs a sum over all servers."""
+    model, data = nets.classifier(units=22000), nets.points(9)
+    model.AddGradientOperators(["loss"])
+    optimizer.add_weight_decay(model, 0.1)
+    optimizer.build_sgd(model, 0.01, momentum=0.9, max_gradient_norm=0.1)
+    compare(model, lambda trainer: trainer.fit(data, batch_size=5, epochs=1))
+    schedule_free = optimizer.ScheduleFreeAdamWOptimizer(0.01)
+    compare(nets.classifier(), lambda t: t.fit(data, batch_size=5, epochs=2, validation=data), optimizer=schedule_free)
+
+
+def callbacks():
+    data = nets.points(12)
+
+    def train(trainer):
+        name = type(trainer).__name__ + str(0 if type(trainer) is not Trainer else RANK)
+        listed = [EarlyStopping(patience=2, min_delta=9.0), ReduceRateOnPlateau(patience=1, min_delta=9.0)]
+        listed += [Checkpoint(name, every_steps=2), CsvLog(name + ".csv")]
+        listed += [] if SERVERS else [OnGradients(lambda _, gradients: gradients["fc1_w"].__imul__(0.5))]
+        history = trainer.fit(data, batch_size=5, epochs=9, callbacks=listed)
+        assert len(Path(name + ".csv").read_text().splitlines()) == 4
+        assert_close(netbuilder.load(name).get_state(), trainer.get_state(), tolerance=0)
+        return history
+
+    trainer = compare(nets.classifier(), train, optimizer=AdamOptimizer(0.01))
+    stop = OnStep(lambda trainer, _: RANK == 1 and trainer.steps == 11 and trainer.stop())
+    trainer.fit(data, batch_size=5, epochs=9, callbacks=[stop])
+    assert trainer.steps == 11
+
+
+def batch_norm():
+    """Workers normalize their own rows, and their running statistics are averaged."""
+    data, model = nets.points(12), nets.classifier(norm=True)
+    trainer = Trainer(model, "loss", optimizer=SgdOptimizer(0.1), seed=1, strategy=STRATEGY)
+    trainer.step(data)
+    parts = []
+    for rows in np.split(np.arange(12), distributed.size() - SERVERS):
+        alone = Trainer(model, "loss", optimizer=SgdOptimizer(0.1), seed=1)
+        alone.step({name: array[rows] for name, array in data.items()})
+        parts.append(alone.get_params())
+    assert_close(trainer.get_params(), {name: np.mean([part[name] for part in parts], axis=0) for name in parts[0]})
+
+
+def reading():
+    """Calls that only read, on all ranks and on one, while the others have gone on."""
+    data, model = nets.purchases(9), nets.recommender()
+    trainer, alone = Trainer(model, "loss", seed=1, strategy=STRATEGY), Trainer(model, "loss", seed=1)
+    assert_close(trainer.get_state(), alone.get_state(), tolerance=0)
+    for each in (trainer, alone):
+        each.set_params({"bags_w": np.arange(92.0).reshape(23, 4) / 50, "lars_b": np.arange(3.0)})
+        each.step(data)
+    trainer.save("all.safetensors")
+    assert_close(netbuilder.load("all.safetensors").get_state(), alone.get_state())
+    assert_close(trainer.evaluate(data), alone.evaluate(data))
+    for rank in (distributed.size() - 1, 0):
+        if rank == RANK:
+            assert_close({"": trainer.predict(data, "softmax")}, {"": alone.predict(data, "softmax")})
+            assert_close(trainer.gradients(data), alone.gradients(data))
+            assert_close(copy.deepcopy(trainer).get_state(), alone.get_state())
+            trainer.save("one.safetensors")
+        trainer.step(data), alone.step(data)
+    trainer.load("all.safetensors", names="bags_w")
+    assert_close(trainer.get_params("bags_w"), netbuilder.load("all.safetensors").get_params("bags_w"), tolerance=0)
+    assert len(list(Path("one.safetensors.shards").glob("*"))) == SERVERS
+
+
+def refusals():
+    """Errors that all ranks raise can be caught, and training goes on."""
+    data, options = nets.points(9), {"optimizer": SgdOptimizer(0.1), "strategy": STRATEGY}
+    with pytest.raises(DistributedError, match=r"model's initializer 0 is .*\[8, 6\].* on rank 0, but .*\[9, 6\]"):
+        Trainer(nets.classifier(units=8 + (RANK == 1)), "loss", **options)
+    with pytest.raises(DistributedError, match="the seed is 0 on rank 0, but 1 on rank 1"):
+        Trainer(nets.classifier(), "loss", seed=RANK, **options)
+    with pytest.raises(ArgumentError, match="does not support accumulate="):
+        Trainer(nets.classifier(), "loss", accumulate=2, **options)
+    trainer = Trainer(nets.classifier(), "loss", **options)
+    before = trainer.get_state()
+    with pytest.raises(DistributedError, match=r"the array 'data'.*whole data"):
+        trainer.fit(nets.points(9, seed=RANK), batch_size=4, epochs=1)
+    with pytest.raises(DistributedError, match="Rank 0 is at set_params, but rank 1 is at step"):
+        trainer.step(data) if RANK else trainer.set_params({})
+    with pytest.raises(DataError, match="label 7 in row 8"):
+        trainer.step(data | {"label": np.arange(9) // 8 * 7})
+    with pytest.raises(CheckpointError, match="no file"):
+        trainer.load("missing")
+    if SERVERS:
+        with pytest.raises(ArgumentError, match="does not support gradient callbacks"):
+            trainer.fit(data, batch_size=4, epochs=1, callbacks=[OnGradients(print)])
+    assert_close(trainer.get_state(), before, tolerance=0)
+    assert len(set(everyones((trainer.seed, trainer.step(data))))) == 1
+    trainer.set_params({"logits_b": np.array([3e38, -3e38, 0])})
+    with pytest.raises(DivergenceError, match=r"step 2.*SoftmaxWithLoss"):
+        trainer.fit(data, batch_size=9, epochs=1)
+    assert trainer.steps == 1
+
+    model = netbuilder.ModelHelper("time-major")
+    outputs = netbuilder.rnn_cell.LSTM(model, "data", None, None, 2, 2, "lstm")[0]
+    trainer = Trainer(model, model.net.AveragedLoss(brew.tanh(model, outputs, "y"), "loss"), **options)
+    with pytest.raises(ArgumentError, match="time-major"):
+        trainer.step({"data": np.ones((4, 4, 2))})
+
+
+if __name__ == "__main__":
+    import netbuilder.rnn_cell
+
+    warnings.simplefilter("error")
+    for name in sys.argv[2:]:
+        globals()[name]()
+        if RANK == 0:
+            print("passed", name, flush=True)
