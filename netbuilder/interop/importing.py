@@ -11,7 +11,7 @@ import numpy as np
 
 from netbuilder import core, execution
 from netbuilder.errors import MissingBlobError, did_you_mean, require
-from netbuilder.interop.onnx_file import OnnxError, read_model, to_array, type_name
+from netbuilder.interop.onnx_file import OnnxError, metadata_of, read_model, to_array, type_name
 from netbuilder.interop.tags import tags_by_use
 from netbuilder.model_helper import ModelHelper
 from netbuilder.ops.onnx import definitions
@@ -61,6 +61,7 @@ def load_onnx(path: str | os.PathLike[str], *, threads: int | None = None) -> Tr
     model, names = importer.record({}), [value.name for value in importer.graph.output]
     arrays = execution.initial_values(model.param_init_net.Proto().op)
     net = TrainedNet(model.net.Proto().op, arrays, outputs=names if names[1:] else names[0], threads=threads)
+    net.metadata.update(importer.metadata)
     for value in importer.inputs:
         sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
         if sizes and all(sizes[1:]):
@@ -78,7 +79,7 @@ class _Importer:
     def __init__(self, path: Path, train_batch_norm: bool) -> None:
         self.path, self.train_batch_norm = path, train_batch_norm
         proto = read_model(path)
-        self.graph = proto.graph
+        self.graph, self.metadata = proto.graph, metadata_of(proto, path)
         self.opset = max((entry.version for entry in proto.opset_import if entry.domain in _DEFAULT_DOMAINS), default=0)
         given = {tensor.name for tensor in self.graph.initializer}
         self.inputs = [value for value in self.graph.input if value.name not in given]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from netbuilder.ops.onnx.table import ELEMENT_TYPES
 from netbuilder.runtime.limits import reserve
 
 _EXTERNAL = 1
+
+METADATA_KEY = "netbuilder.metadata"
+"""Under it, a model has `trainer.metadata` as JSON: the encoding of a table, for one."""
 
 
 class OnnxError(NetBuilderError, ValueError):
@@ -67,3 +71,10 @@ def to_array(tensor: Any, path: Path) -> np.ndarray:
         return flat.reshape(shape).astype(dtype)
     except (ValueError, OverflowError, OSError) as error:
         raise OnnxError(f"{what} cannot be read: {error}.") from None
+
+
+def metadata_of(model: Any, path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(next((x.value for x in model.metadata_props if x.key == METADATA_KEY), "{}")))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OnnxError(f"The {METADATA_KEY} of {str(path)!r} is damaged: {error}.") from error

@@ -82,6 +82,17 @@ def test_text_from_the_data_stays_text():
     assert result_of("predict run pets.csv")["predictions"][0] == {"+Kind": "=1+1"}
 
 
+@pytest.mark.parametrize("name", ["net.safetensors", "net.onnx"])
+def test_an_exported_file_knows_the_tables_columns_and_unit(name):
+    if name.endswith(".onnx"):
+        pytest.importorskip("onnx")
+    succeed("train net.yaml --target Price --out run")
+    succeed(f"export run --out {name}")
+    ours, theirs = ([float(row["Price"]) for row in rows_of(succeed(f"predict {x} pets.csv"))] for x in (name, "run"))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert result_of(f"eval {name} run")["rmse"] == pytest.approx(result_of("eval run")["rmse"], rel=1e-3)
+
+
 def test_arrays_train_and_predict():
     x = np.random.default_rng(0).normal(size=(80, 1, 2, 2))
     np.savez("arrays.npz", pixels=x, digit=(x[:, 0, 0, 0] > 0).astype(int))
