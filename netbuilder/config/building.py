@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from netbuilder.config.references import Resolver
 from netbuilder.config.sources import DATA, Data
 from netbuilder.config.tree import Node
 from netbuilder.core.operators import recording_at
-from netbuilder.errors import NetBuilderError
+from netbuilder.errors import NetBuilderError, NetBuilderWarning
 
 MODEL_KEYS = ("name", "modules", "layers", "loss", "output", "metrics", *CONTEXT_KEYS)
 
@@ -64,10 +65,23 @@ def build_model(section: Node, resolver: Resolver, data: Data) -> Built:
         raise section.get("loss").error("A model that names its loss also needs output: the layer to predict.")
     metrics += [find_blob(name, names) for name in listed(section.get("metrics"))]
 
+    loss, output = blob("loss", "loss"), blob("output", output)
+    _warn_of_loose_ends([layer for layer, _ in calls], {loss, output, *metrics})
+
     model = ModelHelper(convert(section.get("name"), str | None))
     _record(model, calls, inputs)
     keys = {key for layer, _ in calls for block in layer.blocks for key in block.entries}
-    return Built(model, blob("loss", "loss"), blob("output", output), metrics, "optimizer" in keys, "overrider" in keys)
+    return Built(model, loss, output, metrics, "optimizer" in keys, "overrider" in keys)
+
+
+def _warn_of_loose_ends(layers: Sequence[Layer], results: set[str]) -> None:
+    read = results.union(*(layer.inputs for layer in layers))
+    for layer in layers:
+        if read.isdisjoint(layer.outputs):
+            message = f"{layer.arguments.mark}: Nothing reads {layer.outputs[0]!r}, so it changes nothing."
+            warnings.warn(
+                f"{message} Unless model.loss is set, the last layer gets the loss.", NetBuilderWarning, stacklevel=5
+            )
 
 
 def _head(node: Node, last: str, shapes: _Shapes, data: Data) -> list[Layer]:

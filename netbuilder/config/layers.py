@@ -57,10 +57,11 @@ class Expansion:
     def expand(
         self, layers: Node, inputs: Mapping[str, str], prefix: str, blocks: tuple[Block, ...]
     ) -> tuple[dict[str, str], str]:
-        """Add resolved `layers`. Returns the blob behind each of their names, and the name of the last one."""
+        """Add resolved `layers`. Returns the blob behind each of their names, and the name of the last to run."""
         entries = _entries(layers, list(inputs))
         blobs = dict(inputs)
-        for entry in _ordered(entries, inputs):
+        ordered = _ordered(entries, inputs)
+        for entry in ordered:
             sources = [blobs[source.value] for source in entry.sources]
             repeat = _get(entry.node, "repeat")
             inside = (*blocks, Block(entry.node))
@@ -71,7 +72,7 @@ class Expansion:
                     results = self._call(entry, sources, prefix, f"_{turn}", inside)
                     sources = [*results, *sources[len(results) :]]
             blobs.update(zip(entry.outputs, results, strict=True))
-        return blobs, entries[-1].outputs[0]
+        return blobs, ordered[-1].outputs[0]
 
     def _call(self, entry: _Entry, inputs: list[str], prefix: str, suffix: str, blocks: tuple[Block, ...]) -> list[str]:
         self._count += 1

@@ -19,6 +19,7 @@ from netbuilder.config.registry import type_hint
 from netbuilder.config.tree import Node
 from netbuilder.data import Table, TableEncoding, load_fashion_mnist, read_array, read_csv, read_npz
 from netbuilder.data.columns import warn
+from netbuilder.data.numbers import is_number
 from netbuilder.data.table import name_key
 from netbuilder.errors import DataError, NetBuilderError
 
@@ -28,7 +29,7 @@ Split = dict[str, np.ndarray]
 Amount = Whole | Share
 """A number of rows, or a share of them."""
 
-_FEWEST_ROWS_TO_SPLIT = 50
+_FEWEST_ROWS_TO_SPLIT, _FEW_VALUES = 50, 20
 _USUAL_SHARE, _MOST_HELD_OUT = 0.1, 10_000
 
 
@@ -138,10 +139,11 @@ class Csv(Source):
         options: dict[str, Any] = {key: getattr(self, key) for key in ("delimiter", "decimal", "encoding", "header")}
         table = read_csv(self.path, columns=[self.target], **options)
         cells = table.text(self.target)
-        is_few = len(set(cells)) <= len(cells) // 2 and self.task != "regression"
+        looks_like_classes = len(set(cells)) <= _FEW_VALUES or not is_number(cells[0])
+        has_classes = self.task == "classification" or (self.task is None and looks_like_classes)
         # Classes are numbered as they first appear, so that their spelling cannot move the split.
         numbers: dict[str, int] = {}
-        labels = [numbers.setdefault(cell, len(numbers)) for cell in cells] if is_few else None
+        labels = [numbers.setdefault(cell, len(numbers)) for cell in cells] if has_classes else None
         parts = self._divide(len(table), labels, self.validation, self.test)
         if encoding is None:
             choices: dict[str, Any] = {"task": self.task, "categorical": self.categorical, "ignore": self.ignore}

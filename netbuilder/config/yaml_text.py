@@ -165,8 +165,8 @@ class _Converter:
             if name.tag == _TAG + "merge":
                 for base in reversed(entry.value if isinstance(entry.value, list) else [entry]):
                     inherited |= base.mapping()
-        own.pop("<<", None)
-        return inherited | own
+        merges = any(name.tag == _TAG + "merge" for name, _ in node.value)
+        return inherited | {key: entry for key, entry in own.items() if not (merges and key == "<<")}
 
 
 def dump(node: Node) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -139,7 +140,7 @@ class CategoricalColumn:
         lower = {key: exact[_identity(g[0])] for key, g in _by_lower_case(self.categories).items() if len(g) == 1}
         cells = table.text(self.name)
         tidy = {cell: " ".join(cell.split()) for cell in set(cells)}
-        places = {cell: exact.get(_identity(text), lower.get(text.casefold(), -1)) for cell, text in tidy.items()}
+        places = {cell: exact.get(_identity(text), lower.get(_folded(text), -1)) for cell, text in tidy.items()}
         return np.array([places[cell] for cell in cells], np.int32)
 
     def encode(self, table: Table, out: np.ndarray) -> None:
@@ -193,8 +194,12 @@ def _sort_key(cell: str) -> tuple[bool, float, str]:
     return (True, 0.0, cell) if isinstance(identity, str) else (False, identity, cell)
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def _by_lower_case(categories: Sequence[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = defaultdict(list)
     for category in categories:
-        groups[category.casefold()].append(category)
+        groups[_folded(category)].append(category)
     return groups

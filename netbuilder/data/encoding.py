@@ -182,7 +182,8 @@ def _refuse_units_row(table: Table) -> None:
 
 def _refuse_missing(table: Table, name: str, missing: np.ndarray) -> None:
     for row in np.flatnonzero(missing)[:1]:
-        raise DataError(f"{table._quote(name, row)} leaves the target missing. Fill it in, or remove the row.")
+        hint = " Is it a row of totals?" if row == len(table) - 1 else " Is it a row of units?" if row == 0 else ""
+        raise DataError(f"{table._quote(name, row)} leaves the target missing. Fill it in, or remove the row.{hint}")
 
 
 def _fit_target(table: Table, name: str, task: str | None, rows: np.ndarray) -> Column:

@@ -104,7 +104,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 
 @settings(max_examples=50, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3)))
-@example("\x85")
+@example({"<<": "\x85"})
 def test_what_is_written_is_read_back(value):
     assert yaml_text.parse(yaml_text.dump(Node.of(value, Mark("test"))), Mark("test")).plain() == value
 
@@ -248,7 +248,18 @@ def test_fashion_mnist_validates_on_training_rows_and_feeds_bytes_to_any_layer()
     experiment = load(f"data: {{type: fashion_mnist, folder: ., download: false, validation: 2}}\n{layers}")
     assert experiment.model.get_param_info("fc1_w").shape == [8, 784]
     assert len(experiment.splits["validation"]["label"]) == 2 and "test" in experiment.splits
+    assert [op.output[0] for op in experiment.model.net.Proto().op][:5] == ["flat", "fc1", "relu1", "fc2", "softmax"]
     assert trained(experiment).epochs == 3
+
+
+def test_a_layer_that_nothing_reads_gets_a_warning():
+    with pytest.warns(NetBuilderWarning, match="net.yaml, line 6: Nothing reads 'relu1'"):
+        load("model: {layers: {fc2: {from: fc1}}}")
+
+
+def test_rare_values_of_a_regression_are_held_out_too():
+    Path("pets.csv").write_text("x,Kind\n" + "".join(f"{n},{n if n < 60 else 99}\n" for n in range(200)))
+    assert len(np.unique(load("data: {validation: 0.5}").splits["validation"]["label"])) > 20
 
 
 def test_the_example_learns(monkeypatch):
