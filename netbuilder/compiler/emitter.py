@@ -154,16 +154,16 @@ class Emitter:
                 return Loop(node.inputs[position].shape, places, recipe.steps, [])
         return None
 
-    def epilogue(self, node: Tensor, shape: tuple[int, int, int]) -> Call:
-        """The kernel that takes blocks of `node`, seen as (batch, rows, columns), and does what was fused to it."""
-        sums = Strided.dense(None, node.shape, node.dtype)
-        call = epilogue_call(self._loop(self._group, sums), 0, shape)
+    def epilogue(self, node: Tensor, shape: tuple[int, int, int]) -> tuple[Call, list[Strided]]:
+        """The kernel that does what was fused to `node` on blocks of (batch, rows, columns), and the places it uses."""
+        loop = self._loop(self._group, Strided.dense(None, node.shape, node.dtype))
+        call = epilogue_call(loop, 0, shape)
         if call is None:
             sums = self.program.temporary(node.shape, node.dtype)
             self._unfused = self._loop(self._group, sums)
-            call = epilogue_call(Loop(node.shape, [sums], (), [Output(0, sums)]), 0, shape)
+            call = epilogue_call(loop := Loop(node.shape, [sums], (), [Output(0, sums)]), 0, shape)
             assert call is not None
-        return call
+        return call, loop.places
 
     def column_epilogue(self, node: Tensor, slots: int) -> tuple[Call, list[Strided]]:
         """Like `epilogue`, for rows of the last axis whose totals go to `slots`; also the dense arrays that it uses."""

@@ -12,7 +12,7 @@ from netbuilder.errors import ShapeError
 from netbuilder.graph.elementwise import equal, isnan, where
 from netbuilder.graph.sources import arange
 from netbuilder.graph.tensor import Axes, Primitive, Tensor, normalize_axis
-from netbuilder.graph.views import broadcast_shapes, broadcast_to
+from netbuilder.graph.views import Transpose, broadcast_shapes, broadcast_to
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class MatMul(Primitive):
 
     def gradient(self, node: Tensor, dy: Tensor, /) -> list[Tensor]:
         a, b = node.inputs
+        if b.ndim > 2 and isinstance(b.primitive, Transpose) and b.primitive.axes[-1] != b.ndim - 1:
+            return [dy @ b.T, (dy.T @ a).T]  # Attention's keys get their gradient in the order in which they lie.
         return [dy @ b.T, a.T @ dy]
 
 

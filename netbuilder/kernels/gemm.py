@@ -10,8 +10,10 @@ import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, transposed, unravel
 from netbuilder.kernels.loops import finish
+from netbuilder.kernels.prefetching import Prefetcher, Wishes
+from netbuilder.kernels.stealing import claimed_units
 from netbuilder.kernels.target import Target
-from netbuilder.kernels.values import Pointer, Value
+from netbuilder.kernels.values import I64, Pointer, Value
 
 _ROWS_AHEAD = 8  # How far packing prefetches: the hardware does not follow a stride across pages.
 
@@ -54,7 +56,8 @@ class Multiply(Kernel):
     dtype: np.dtype
 
     def write(self, k: Builder) -> None:
-        a, a_row, a_depth, b, b_depth, c, c_row, depth, vectors, resume = k.fields(10)
+        a, a_row, a_depth, b, b_depth, c, c_row, depth, vectors, resume, *wishes = k.fields(13)
+        prefetcher = Prefetcher(k, *wishes)
         for width in range(1, tile_vectors(k.target) + 1):
             with k.when(vectors.eq(width)):
                 row = Variable(k.begin)
@@ -67,7 +70,7 @@ class Multiply(Kernel):
                             for total, place in tile.places(sums, c_row):
                                 total.set(place.load(tile.lanes))
                         rows = [(k.at(a, self.dtype) + (first + i) * a_row).pinned() for i in range(height)]
-                        with k.loop(0, depth) as d:
+                        with prefetcher.loop(depth) as d:
                             tile.add([start + d * a_depth for start in rows], k.at(b, self.dtype) + d * b_depth)
                         for total, place in tile.places(sums, c_row):
                             place.store(total.get())
@@ -85,73 +88,96 @@ class Multiply(Kernel):
             row.set(row.get() + height)
 
 
+class _Block:
+    """Where one unit of a `Gemm` lies."""
+
+    def __init__(self, k: Builder, dtype: np.dtype, unit: Value) -> None:
+        self._k, self._dtype = k, dtype
+        self.of_b, i = unravel(unit, [k.end, k.integer("row_blocks")])
+        self.batch, j = unravel(self.of_b, [k.end, k.integer("column_blocks")])
+        m, n, rows, columns = k.integers("m n block_rows block_columns")
+        self.row, self.column = i * rows, j * columns
+        self.rows, self.columns = rows.min(m - self.row), columns.min(n - self.column)
+
+    def a(self, start: Value) -> Pointer:
+        return self._matrix("a") + self.row * self._k.integer("a_row") + start * self._k.integer("a_depth")
+
+    def b(self, start: Value) -> Pointer:
+        return self._matrix("b") + self.column * self._k.integer("b_column") + start * self._k.integer("b_depth")
+
+    def _matrix(self, name: str) -> Pointer:
+        """The stack has two strided axes, as attention's samples and heads do."""
+        k = self._k
+        outer, inner = unravel(self.batch, [k.end, k.integer("inner_batch")])
+        return k.pointer(name, self._dtype) + outer * k.integer(f"{name}_outer") + inner * k.integer(f"{name}_inner")
+
+
 @dataclass(frozen=True)
 class Gemm(Kernel):
     """epilogue(A @ B) for a stack of matrices. A may have any strides; one of B's two strides is 1.
 
-    A unit of work is a block of `block_rows` by `block_columns`, rows fastest, so that a thread packs each block of B
-    once. Scratch memory holds the block's sums, then packed B from `packed_b`, then packed A from `packed_a`.
-    A block that `is_flat` holds whole rows with no gaps, and goes to the epilogue as one long row.
+    A unit of work is a block of `block_rows` by `block_columns`, rows fastest, so that a thread that `keeps_b` packs
+    each block of B once. Scratch memory holds the sums, and more at the offsets `packed_b`, `packed_a` and `wishes`.
+    A block that `is_flat` holds whole rows with no gaps, and goes to the epilogue as one long row. One that
+    `steals` takes its units from `claimed_units`.
     """
 
     dtype: np.dtype
+    steals: bool
 
     def write(self, k: Builder) -> None:
-        m, n, depth, block_rows, block_columns, block_depth = k.integers(
-            "m n depth block_rows block_columns block_depth"
-        )
+        depth, block_depth = k.integers("depth block_depth")
         sums = k.scratch.of(self.dtype)
-        with k.loop(k.begin, k.end) as unit:
-            batch, j, i = unravel(unit, [k.end, *k.integers("column_blocks row_blocks")])
-            row, column = i * block_rows, j * block_columns
-            rows, columns = block_rows.min(m - row), block_columns.min(n - column)
-            a = self._matrix(k, "a", batch) + row * k.integer("a_row")
-            b = self._matrix(k, "b", batch) + column * k.integer("b_column")
-            is_new_b = unit.eq(k.begin) | i.eq(0) | (block_depth < depth)
+        wishes = Wishes(k, (sums + k.integer("wishes")).of(I64))
+        packed = Variable(k.constant(-1))
+        with claimed_units(k) if self.steals else k.loop(k.begin, k.end) as unit:
+            block = _Block(k, self.dtype, unit)
+            is_new_b = block.of_b.ne(packed.get()) | k.integer("keeps_b").eq(0)
             with k.loop(0, depth, block_depth) as start:
-                span = block_depth.min(depth - start)
-                a_block, b_block = a + start * k.integer("a_depth"), b + start * k.integer("b_depth")
-                self._block(k, a_block, b_block, rows, columns, span, is_new_b, resume=start)
+                is_last = start + block_depth >= depth
+                following, next_start = is_last.select(unit + 1, unit), is_last.select(0, start + block_depth)
+                with k.when(k.integer("wishes_a").ne(0) & (following < (k.integer("units") if self.steals else k.end))):
+                    after, span = _Block(k, self.dtype, following), block_depth.min(depth - next_start)
+                    wishes.add_matrix(after.a(next_start), (after.rows, span), k.integers("a_row a_depth"))
+                with k.when(is_last & k.integer("streams").ne(0)):
+                    wishes.add_streams(block.batch, (block.row, block.rows), (block.column, block.columns))
+                self._slice(k, block, start, block_depth.min(depth - start), is_new_b, wishes)
+            packed.set(block.of_b)
             is_flat = k.integer("is_flat").ne(0)
-            columns, rows = is_flat.select(rows * columns, columns), is_flat.select(1, rows)
-            finish(k, sums, k.integer("sums_row"), batch, (row, rows), (column, columns))
+            rows, columns = is_flat.select(1, block.rows), is_flat.select(block.rows * block.columns, block.columns)
+            finish(k, sums, k.integer("sums_row"), block.batch, (block.row, rows), (block.column, columns))
 
-    def _matrix(self, k: Builder, name: str, batch: Value) -> Pointer:
-        """The stack has two strided axes, as attention's samples and heads do."""
-        outer, inner = unravel(batch, [k.end, k.integer("inner_batch")])
-        return k.pointer(name, self.dtype) + outer * k.integer(f"{name}_outer") + inner * k.integer(f"{name}_inner")
-
-    def _block(
-        self, k: Builder, a: Pointer, b: Pointer, rows: Value, columns: Value, span: Value, is_new: Value, resume: Value
-    ) -> None:
+    def _slice(self, k: Builder, block: _Block, start: Value, span: Value, is_new_b: Value, wishes: Wishes) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)
-        panel = k.integer("panel")
-        sums = k.scratch.of(self.dtype)
+        panel, sums, a, b = k.integer("panel"), k.scratch.of(self.dtype), block.a(start), block.b(start)
         packs_a, packed_a = k.integer("packed_a").ne(0), sums + k.integer("packed_a")
         a_row, a_depth, packed_row = k.integers("a_row a_depth packed_a_row")
         with k.when(packs_a):
-            _pack(k, "transpose", (a, a_depth), (packed_a, packed_row), rows, span)
+            _pack(k, "transpose", (a, a_depth), (packed_a, packed_row), block.rows, span)
         a_fields = [
             packs_a.select(*pair) for pair in ((packed_a.address, a.address), (packed_row, a_row), (1, a_depth))
         ]
-        with k.loop(0, columns, panel) as done:
+        panels = (block.columns + panel - 1) / panel
+        with k.loop(0, panels) as done:
             # Last panel first: in a flat block its spare lanes spill onto the start of the next row.
-            column = (columns - 1) / panel * panel - done
-            count = (columns - column).min(panel)
+            column = (panels - 1 - done) * panel
+            count = (block.columns - column).min(panel)
             width = _up(count, lanes)
-            source, packed = b + column * k.integer("b_column"), sums + k.integer("packed_b") + column * span
+            source = b + column * k.integer("b_column")
+            packed = sums + k.integer("packed_b") + column * span * k.integer("keeps_b")
             is_raw = k.integer("b_is_packed").eq(0)
             is_across = is_raw & k.integer("b_column").ne(1)
-            packs = is_across | (
-                is_raw & (k.integer("always_pack").ne(0) | count.ne(width))
-            )  # Tiles read whole vectors.
-            with k.when(is_new & is_across):
+            is_ragged = count.ne(width)  # Tiles read whole vectors.
+            packs = is_across | (is_raw & (k.integer("always_pack").ne(0) | is_ragged))
+            with k.when(is_new_b & is_across):
                 _pack(k, "transpose", (source, k.integer("b_column")), (packed, width), span, count)
-            with k.when(is_new & packs & ~is_across):
+            with k.when(is_new_b & packs & ~is_across):
                 _pack(k, "copy", (source, k.integer("b_depth")), (packed, width), span, count)
             b_fields = [packs.select(packed.address, source.address), packs.select(width, k.integer("b_depth"))]
-            fields = [*a_fields, *b_fields, (sums + column).address, k.integer("sums_row"), span, width / lanes, resume]
-            k.call_kernel("multiply", k.constant(0), rows, k.record(fields))
+            fields = [*a_fields, *b_fields, (sums + column).address, k.integer("sums_row"), span, width / lanes, start]
+            tiles = (block.rows - 1) / tile_rows(k.target, tile_vectors(k.target)) + 1
+            fields += wishes.take(panels - done, tiles, span)
+            k.call_kernel("multiply", k.constant(0), block.rows, k.record(fields))
 
 
 def _pack(

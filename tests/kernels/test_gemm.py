@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
+from netbuilder.compiler.lowering import blocking, matmul
 from tests.support.engines import assert_engines_agree, guarded, placeholders, run
 
 SIZES = [1, 2, 3, 7, 8, 15, 17, 40, 50, 64, 67, 100, 131]
@@ -55,3 +56,24 @@ def test_the_number_of_threads_changes_no_bit():
         with guarded():
             together = run(results, feeds, threads=threads)
         assert all(together[name].tobytes() == alone[name].tobytes() for name in results)
+
+
+@pytest.mark.parametrize("sizes", [(141, 600, 170), (700, 530, 300), (301, 70, 530)])
+def test_prefetching_stays_inside_its_scratch_memory(vector_width, sizes, monkeypatch):
+    """With a small cache every product prefetches, and a deep one has several blocks each way."""
+    for module in (blocking, matmul):
+        monkeypatch.setattr(module, "second_level_cache_bytes", lambda: 64 * 1024)
+    for case in range(2):
+        rng = np.random.default_rng(5)
+        y, feeds = product(rng, *sizes, np.float32, case, not case)
+        feeds["total"] = rng.standard_normal(y.shape, np.float32)
+        assert_engines_agree({"y": y, "total": placeholders(feeds)[-1] + y}, feeds, steps=2)
+
+
+def test_the_gradient_of_transposed_keys():
+    rng = np.random.default_rng(6)
+    feeds = {name: rng.standard_normal((2, 3, size, 5)) for name, size in (("q", 4), ("k", 6))}
+    feeds["dy"] = rng.standard_normal((2, 3, 4, 6))
+    q, k, dy = placeholders(feeds)
+    got = run({"dk": g.gradients([q @ k.T], [dy], [k])[0]}, feeds)
+    np.testing.assert_allclose(got["dk"], np.einsum("abqk,abqd->abkd", feeds["dy"], feeds["q"]))

@@ -1,36 +1,28 @@
-"""Chooses the blocks of a matrix product, and what to pack. No choice here changes a bit of the result."""
+"""The row of a matrix product: what it packs, what it prefetches, and where that lies in its scratch memory."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter, lowers
+from netbuilder.compiler.lowering.blocking import Blocks, Product, round_up
 from netbuilder.compiler.nests import BYTES_PER_CYCLE, dense, emit_copy
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.tensor import Tensor
 from netbuilder.kernels.gemm import Gemm, Multiply, Pack, tile_vectors
+from netbuilder.kernels.prefetching import ListStream, wish_bytes
+from netbuilder.kernels.stealing import CLAIM_BYTES
 from netbuilder.kernels.target import second_level_cache_bytes
-from netbuilder.runtime.tape import Call
+from netbuilder.runtime.tape import Address, Buffer, Call
 
-_BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
-_BLOCK_COLUMNS = 256
-_DEEPEST_BLOCK = 1024
-_SLICE_DEPTH = 256
 _ROWS_THAT_REPAY_PACKING = 24
+_UNITS_THAT_REPAY_STEALING = 3  # For each thread.
 _FAR_STRIDE = 512  # Rows this many bytes apart crowd into a few sets of the cache, and defeat its prefetcher.
-
-
-def _up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def _even_block(count: int, most: int, multiple: int = 1, parts: int = 1) -> int:
-    """A size of about `most` or less that cuts `count` into equal blocks, a multiple of `parts` of them."""
-    blocks = _up(-(-count // most), parts)
-    return _up(-(-count // blocks), multiple)
 
 
 def _stack(e: Emitter, x: Tensor, shape: tuple[int, ...], needs_unit_stride: bool) -> Strided:
@@ -56,6 +48,61 @@ def _packed_once(e: Emitter, b: Strided, panel: int) -> Strided:
     return packed
 
 
+def _streams(places: Sequence[Strided], shape: tuple[int, int, int]) -> list[Strided]:
+    """Those of an epilogue's places that it reads or writes along their rows, as (batch, rows, columns)."""
+    shaped = (place.reshape(shape) for place in places if place.buffer is not None)
+    return list(dict.fromkeys(place for place in shaped if place and place.strides[1] and place.strides[2] == 1))
+
+
+def _listing(streams: Sequence[Strided]) -> Call | None:
+    listing = None
+    for place in streams:
+        size = place.dtype.itemsize
+        steps = {"batch_step": place.strides[0] * size, "row_step": place.strides[1] * size, "itemsize": size}
+        listing = Call(ListStream(listing is not None), {"start": place.address, "next": listing, **steps})
+    return listing
+
+
+def _prefetching(product: Product, blocks: Blocks, a: Strided, streams: list[Strided]) -> tuple[dict[str, Any], int]:
+    """The arguments that make the tiles prefetch A and the epilogue's arrays, and the bytes that their list takes."""
+    arrays = [a, *streams]
+    nbytes = sum(x.size * x.dtype.itemsize for x in arrays) + product.itemsize * product.depth * product.n
+    if 4 * nbytes < second_level_cache_bytes() * product.shares:  # They will be in the cache already.
+        return {"wishes_a": 0, "streams": 0}, 0
+    a_shape = (blocks.rows, blocks.depth) if a.strides[3] == 1 else (blocks.depth, blocks.rows)
+    room = wish_bytes(*a_shape, product.itemsize)
+    room += sum(wish_bytes(blocks.rows, blocks.columns, x.dtype.itemsize) for x in streams)
+    return {"wishes_a": int(1 in a.strides[2:]), "streams": _listing(streams) or 0}, room
+
+
+def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Strided, once: bool) -> dict[str, Any]:
+    """The arguments that say where A and B lie, and which of them are copied to where in the scratch memory."""
+    b_address, (b_depth, b_column) = b.address, (b.strides[2], 1) if product.n == 1 else b.strides[2:]
+    always_pack = product.m >= _ROWS_THAT_REPAY_PACKING and b_depth > blocks.panel
+    if once:
+        b_address, b_depth, b_column = _packed_once(e, b, blocks.panel).address, blocks.panel, product.depth
+    keeps_b = blocks.depth == product.depth and blocks.rows < product.m
+    packs_a = a.strides[2] == 1 and a.strides[3] * product.itemsize >= _FAR_STRIDE and blocks.columns > blocks.panel
+    packed_b = blocks.rows * blocks.columns
+    packed_a = packed_b + blocks.depth * (blocks.columns if keeps_b else blocks.panel)
+    packed_a_row = round_up(blocks.depth, product.lanes) | product.lanes  # An odd number of vectors spreads the rows.
+    return {
+        "a": a.address,
+        "b": b_address,
+        **dict(zip(("a_outer", "a_inner", "a_row", "a_depth"), a.strides, strict=True)),
+        **dict(zip(("b_outer", "b_inner", "b_depth", "b_column"), (*b.strides[:2], b_depth, b_column), strict=True)),
+        "b_is_packed": int(once),
+        "always_pack": int(always_pack),
+        "keeps_b": int(keeps_b),
+        "packed_b": packed_b,
+        "packed_a": packed_a if packs_a else 0,
+        "packed_a_row": packed_a_row,
+        "wishes": packed_a + packs_a * packed_a_row * blocks.rows,
+        "copy": Call(Pack(a.dtype, transposes=False), {}),
+        "transpose": Call(Pack(a.dtype, transposes=True), {}),
+    }
+
+
 @lowers(MatMul, has_epilogue=True)
 def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     *batch, m, n = node.shape
@@ -64,81 +111,44 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     a = _stack(e, node.inputs[0], (*stack, m, depth), needs_unit_stride=False)
     b = _stack(e, node.inputs[1], (*stack, depth, n), needs_unit_stride=True)
     count, lanes = math.prod(stack), e.program.target.lanes(itemsize)
-    widest = lanes * tile_vectors(e.program.target)
     traffic = itemsize * count * (m * depth + depth * n + m * n)
-    cycles = count * m * (_up(n, lanes) // lanes) * (depth / 2 + 4) + traffic / BYTES_PER_CYCLE
-    shares = e.program.shares(cycles)
+    cycles = count * m * -(-n // lanes) * (depth / 2 + 4) + traffic / BYTES_PER_CYCLE
+    widest = lanes * tile_vectors(e.program.target)
+    product = Product(count, m, n, depth, itemsize, lanes, widest, e.program.shares(cycles))
 
-    block_depth = _even_block(depth, _DEEPEST_BLOCK)
-    fitting_columns = max(widest, second_level_cache_bytes() * 2 // 5 // (block_depth * itemsize) // widest * widest)
-    # Threads split the rows, which keeps each sample on one core, unless too few would be left to repay packing.
-    column_parts = min(-(-shares * _BLOCK_ROWS // (count * m)), shares, max(1, 2 * n // widest))
     is_b_steady = e.is_steady(node.inputs[1]) and b.buffer is e.place(node.inputs[1]).buffer
     packs_once = is_b_steady and count == 1 and not e.is_steady(node)
-    if packs_once and m >= 8 * shares and 2 * b.size * itemsize <= second_level_cache_bytes():
-        column_parts = 1
-    block_columns = _even_block(
-        n, min(fitting_columns, n if n <= 2 * _BLOCK_COLUMNS else _BLOCK_COLUMNS), lanes, math.gcd(shares, column_parts)
-    )
-    # A weight's gradient over many rows: each thread keeps all its sums in the cache, and packs A and B only once.
-    is_deep = a.strides[2] == 1 and depth >= 2 * _SLICE_DEPTH and count == 1 and not packs_once
-    is_deep &= max(m, n) >= shares * widest
-    is_deep &= itemsize * (m * n // shares + _SLICE_DEPTH * (m + n)) <= second_level_cache_bytes() * 3 // 4
-    if is_deep:
-        block_depth, block_columns = _even_block(depth, _SLICE_DEPTH), _even_block(n, n, lanes, 1 if m > n else shares)
-    panel = _even_block(block_columns, widest, lanes)
-    block_columns = _up(block_columns, panel) if packs_once else block_columns
-    column_blocks = -(-n // block_columns)
-    row_parts = shares // math.gcd(shares, count * column_blocks)
-    # With several blocks of depth, B is packed again for each block of rows.
-    most_rows = m if is_deep else _BLOCK_ROWS if block_depth == depth else 5 * _BLOCK_ROWS
-    block_rows = most_rows if m >= 16 * most_rows or row_parts == 1 else _even_block(m, most_rows, 2, row_parts)
-    block_rows = min(block_rows, m)
-
-    b_depth, b_column = (b.strides[2], 1) if n == 1 else b.strides[2:]
-    always_pack = m >= _ROWS_THAT_REPAY_PACKING and b_depth > panel
-    b_address = b.address
-    if packs_once:
-        b_address, b_depth, b_column = _packed_once(e, b, panel).address, panel, depth
-    packs_a = a.strides[2] == 1 and a.strides[3] * itemsize >= _FAR_STRIDE and block_columns > panel
-    packed_b = block_rows * block_columns
-    packed_a = packed_b + block_depth * block_columns
-    packed_a_row = _up(block_depth, lanes) | lanes  # An odd number of vectors, so that rows spread over the cache.
-    epilogue = e.epilogue(node, (count, m, n))
-    is_flat = epilogue.arguments["is_flat"] and column_blocks == 1 and block_depth == depth
+    blocks = product.blocks(a.strides[2] == 1, packs_once)
+    row_blocks, column_blocks = -(-m // blocks.rows), -(-n // blocks.columns)
+    epilogue, places = e.epilogue(node, (count, m, n))
+    is_flat = epilogue.arguments["is_flat"] and column_blocks == 1 and blocks.depth == depth
+    prefetching, wish_room = _prefetching(product, blocks, a, _streams(places, (count, m, n)))
     arguments = {
         "m": m,
         "n": n,
         "depth": depth,
         "inner_batch": stack[1],
-        "a": a.address,
-        "b": b_address,
-        "b_is_packed": int(packs_once),
-        **dict(zip(("a_outer", "a_inner", "a_row", "a_depth"), a.strides, strict=True)),
-        **dict(zip(("b_outer", "b_inner", "b_depth", "b_column"), (*b.strides[:2], b_depth, b_column), strict=True)),
-        "block_rows": block_rows,
-        "block_columns": block_columns,
-        "block_depth": block_depth,
-        "row_blocks": -(-m // block_rows),
+        **dict(zip(("block_rows", "block_columns", "block_depth", "panel"), blocks, strict=True)),
+        "row_blocks": row_blocks,
         "column_blocks": column_blocks,
-        "panel": panel,
         "is_flat": int(is_flat),
-        "sums_row": n if is_flat else block_columns,
-        "always_pack": int(always_pack),
-        "packed_b": packed_b,
-        "packed_a": packed_a if packs_a else 0,
-        "packed_a_row": packed_a_row,
-        "copy": Call(Pack(node.dtype, transposes=False), {}),
-        "transpose": Call(Pack(node.dtype, transposes=True), {}),
+        "sums_row": n if is_flat else blocks.columns,
         "multiply": Call(Multiply(node.dtype), {}),
         "epilogue": epilogue,
+        **prefetching,
+        **_packing(e, product, blocks, a, b, packs_once),
     }
+    units = count * column_blocks * row_blocks
+    steals = product.shares > 1 and units >= _UNITS_THAT_REPAY_STEALING * product.shares
+    if steals:
+        claims = Buffer(product.shares * CLAIM_BYTES, data=bytes(product.shares * CLAIM_BYTES))
+        arguments.update(units=units, shares=product.shares, claims=Address(claims))
     e.program.emit(
-        Gemm(node.dtype),
+        Gemm(node.dtype, steals),
         arguments,
-        units=count * column_blocks * -(-m // block_rows),
+        units=product.shares if steals else units,
         cycles=cycles,
-        scratch_bytes=itemsize * (packed_a + packs_a * packed_a_row * block_rows),
+        scratch_bytes=itemsize * arguments["wishes"] + wish_room,
         flops=2 * node.size * depth,
         traffic=traffic,
     )

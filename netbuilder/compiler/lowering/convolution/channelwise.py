@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter, lowers
+from netbuilder.compiler.lowering.blocking import round_up
 from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
     emit_sum_of_parts,
     in_three_axes,
     pixels_of,
-    round_up,
     table,
 )
 from netbuilder.compiler.simplify import Simplifier, rewrites

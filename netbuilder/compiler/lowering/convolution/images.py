@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter
-from netbuilder.compiler.lowering.convolution.pieces import Box, ceil_div, pixels_of, round_up
+from netbuilder.compiler.lowering.blocking import round_up
+from netbuilder.compiler.lowering.convolution.pieces import Box, ceil_div, pixels_of
 from netbuilder.compiler.nests import prologue_call
 from netbuilder.compiler.strided import Strided, dense_strides
 from netbuilder.graph.tensor import Shape, Tensor

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from netbuilder.compiler.emitter import Emitter
+from netbuilder.compiler.lowering.blocking import round_up
 from netbuilder.compiler.lowering.convolution.images import Images, Patch
 from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
@@ -17,7 +18,6 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     emit_sum_of_parts,
     in_three_axes,
     pixels_of,
-    round_up,
     table,
 )
 from netbuilder.compiler.strided import Strided, dense_strides

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter
+from netbuilder.compiler.lowering.blocking import round_up
 from netbuilder.compiler.program import Program
 from netbuilder.compiler.strided import Strided
 from netbuilder.errors import CompileError
@@ -25,10 +26,6 @@ _WINDOWS_PER_BAND = 16  # Neighbouring bands both compute the windows that strad
 
 def ceil_div(count: int, divisor: int) -> int:
     return -(-count // divisor)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
 
 
 def table(program: Program, rows: Any) -> Address:
@@ -166,7 +163,7 @@ def emit_sum_of_parts(e: Emitter, node: Tensor, partials: Strided, blocks: Seque
         "rows": rows,
         "width": width,
         "unit_rows": unit_rows,
-        "epilogue": e.epilogue(node, (1, rows, node.shape[-1])),
+        "epilogue": e.epilogue(node, (1, rows, node.shape[-1]))[0],
     }
     e.program.emit(
         SumParts(node.dtype),

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from netbuilder.compiler.lowering.blocking import round_up
 from netbuilder.compiler.lowering.convolution.images import Patch
 from netbuilder.compiler.lowering.convolution.layer import Layer, Work
 from netbuilder.compiler.lowering.convolution.pieces import (
@@ -16,7 +17,6 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     offsets,
     panel_widths,
     pixels_of,
-    round_up,
     table,
 )
 from netbuilder.compiler.strided import Strided
