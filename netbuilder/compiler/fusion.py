@@ -71,7 +71,9 @@ def fuse(
     """Groups for the computed nodes, in an order in which they can run. `steady` nodes stay among themselves."""
     computed = _scalars_first([node for node in nodes if node.inputs and producer(node) is node])
     groups = _sink(computed, has_epilogue, steady)
-    return _merge(groups, totals_columns, steady)
+    merged = _merge(groups, totals_columns, steady)
+    _lift(merged, steady)
+    return merged
 
 
 def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], steady: Collection[Tensor]) -> list[Group]:
@@ -131,7 +133,7 @@ def _merge(
                 return False
             if maker and maker.position > host.position:
                 return False
-        return (host.members[0] in steady) == (group.members[0] in steady)
+        return _is_alike(host, group, steady)
 
     for group in groups:
         operands, host = group.operands, None
@@ -148,6 +150,43 @@ def _merge(
     for group in merged:
         group.body.sort(key=lambda node: node.serial)
     return merged
+
+
+def _lift(groups: Sequence[Group], steady: Collection[Tensor]) -> None:
+    """Move work that needs only one earlier kernel's values into that kernel, if less is then stored.
+
+    So an activation leaves its slope for the backward pass, rather than all that the slope is made from.
+    """
+    made_by = {node: group for group in groups for node in group.members}
+    readers: dict[Tensor, set[Tensor]] = defaultdict(set)
+    for node in made_by:
+        for x in node.inputs:
+            readers[producer(x)].add(node)
+    for group in groups:
+        for host in dict.fromkeys(made_by[x] for x in group.operands if x in made_by):
+            if not host.is_open or host.shape != group.shape or not _is_alike(host, group, steady):
+                continue
+            known, moved = {x for x in host.members if not isinstance(x.primitive, Reduce)}, []
+            for node in group.body[:-1]:
+                if isinstance(node.primitive, Map) and all(x in known or _is_constant(x) for x in node.inputs):
+                    known.add(node)
+                    moved.append(node)
+            if not moved or len(host.body) + len(moved) > _LONGEST_CHAIN:
+                continue
+            before, after = {*host.members}, {*host.members, *moved}
+            stored = [sum(x.dtype.itemsize for x in nodes if not readers[x] <= nodes) for nodes in (before, after)]
+            if stored[1] < stored[0]:
+                host.body = sorted(host.body + moved, key=lambda node: node.serial)
+                group.body = [node for node in group.body if node not in after]
+                made_by.update(dict.fromkeys(moved, host))
+
+
+def _is_constant(x: Tensor) -> bool:
+    return x.is_static and not root(x).inputs
+
+
+def _is_alike(a: Group, b: Group, steady: Collection[Tensor]) -> bool:
+    return (a.members[0] in steady) == (b.members[0] in steady)
 
 
 def schedule(groups: Sequence[Group], urgent: Iterable[Group], waits: Mapping[Group, Sequence[Group]]) -> list[Group]:
