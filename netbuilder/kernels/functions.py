@@ -15,6 +15,16 @@ LIBM = ["exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "fmod", "cbrt"]
 LIBM += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"]
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The first is short, so its multiples are exact.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
+# Fitted for the least relative error: (exp(r) - 1 - r) / r**2, and tanh(x) / x and erf(x) / x as fractions in x**2.
+_EXP_SERIES = (0.5, 0.16666576, 0.041666467, 0.008363217, 0.0013933484)
+_TANH = (
+    (1.0, 0.1341586, 0.0035370789, 2.129939e-05, 1.433303e-08),
+    (1.0, 0.46749187, 0.026034493, 0.0003353773, 8.1718906e-07),
+)
+_ERF = (
+    (1.1283792, 0.1891604, 0.052601814, 0.0037165768, 0.00028456422, 2.07041e-06),
+    (1.0, 0.50097203, 0.11361012, 0.014871051, 0.0011520605, 3.8284415e-05),
+)
 
 
 def _libm(name: str, *xs: Value) -> Value:
@@ -43,16 +53,22 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)])
-    return shifted.bits(I32) - int(np.float32(_ROUNDER).view(I32)), (r * r).fma(series, r)
+    return shifted.bits(I32) - int(np.float32(_ROUNDER).view(I32)), (r * r).fma(_polynomial(r, _EXP_SERIES), r)
 
 
 def _power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).bits(F32)
 
 
+def _is_avx512(x: Value) -> bool:
+    return (x.dtype, x.lanes) == (F32, 16) and "+avx512f" in x.k.target.features
+
+
 def _exp(x: Value) -> Value:
     n, p = _split_exponential(x.max(-110.0).min(90.0))
+    if _is_avx512(x):
+        arguments = [p + 1, n.to(F32), x, "i16 -1", "i32 4"]  # All lanes, rounded as usual.
+        return x.k.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, F32, 16)
     half = n >> 1  # In two factors, so that the ends of the range round to zero and to infinity.
     return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
 
@@ -67,9 +83,11 @@ def _expm1(x: Value) -> Value:
     return (x > 20).select(_exp(x), _expm1_of_moderate(x.max(-20.0).min(20.0)))
 
 
-def _tanh(x: Value) -> Value:
-    grown = _expm1_of_moderate(x.intrinsic("fabs").min(10.0) * 2)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+def _saturating(x: Value, fraction: Sequence[Sequence[float]], limit: float) -> Value:
+    """An odd function that rises to 1. Its `fraction` has passed 1 at `limit`, so from there on it is exact."""
+    x = x.max(-limit).min(limit)
+    above, below = (_polynomial(x * x, coefficients) for coefficients in fraction)
+    return (x * above / below).max(-1.0).min(1.0)
 
 
 def _log(x: Value) -> Value:
@@ -89,26 +107,23 @@ def _log1p(x: Value) -> Value:
 
 
 def _sqrt(x: Value) -> Value:
-    """AVX-512's square root takes 20 cycles and bounds Adam's update; refining its estimate takes 5, to half an ulp."""
-    if (x.dtype, x.lanes) != (F32, 16) or "+avx512f" not in x.k.target.features:
+    """AVX-512's square root takes 20 cycles and bounds Adam's update; refining its estimate takes 4, within an ulp."""
+    if not _is_avx512(x):
         return x.intrinsic("sqrt")
     estimate = x.k.call("llvm.x86.avx512.rsqrt14.ps.512", [x, x, "i16 -1"], F32, 16)
     root, half = x * estimate, estimate * 0.5
     root = (-root).fma(half, 0.5).fma(root, root)
-    root = (-root).fma(root, x).fma(half, root)
     return (x.eq(0) | x.eq(math.inf)).select(x, root)
 
 
-def _erf(x: Value) -> Value:
-    """Taylor's series near zero; further out, formula 7.1.26 of Abramowitz and Stegun."""
-    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
-    size, square = x.intrinsic("fabs"), x * x
-    t = 1 / size.fma(0.3275911, 1)
-    tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * _exp(-square)
-    return (size < 0.6).select(x * _polynomial(square, terms), (1 - tail).intrinsic("copysign", x))
-
-
-_FLOAT32 = {"exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log1p": _log1p, "erf": _erf}
+_FLOAT32: dict[str, Callable[..., Value]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "tanh": lambda x: _saturating(x, _TANH, 10.0),
+    "erf": lambda x: _saturating(x, _ERF, 4.5),
+}
 
 
 def _transcendental(name: str, *xs: Value) -> Value:

@@ -109,3 +109,20 @@ def test_random_numbers_are_the_same_bits_on_both_engines(vector_width):
     feeds = {"step": np.array(7)}
     key = g.random_key(3, *placeholders(feeds))
     assert_engines_agree([g.uniform((5, 37), key, offset=11), key], feeds, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["tanh", "erf"])
+def test_saturating_functions_are_accurate_and_end_at_exactly_one(vector_width, name):
+    feeds = {"x": np.r_[np.linspace(-12, 12, 40_001), np.geomspace(1e-37, 3e38, 2000)].astype(np.float32)}
+    results = {"y": FUNCTIONS[name](*placeholders(feeds))}
+    assert_close(results, feeds)
+    size = np.abs(run(results, feeds)["y"])
+    assert size.max() == 1
+    assert (size[np.abs(feeds["x"]) >= 10] == 1).all()
+
+
+def test_square_roots_are_accurate_everywhere_and_exact_for_squares():
+    feeds = {"x": np.r_[np.arange(4096) ** 2, np.geomspace(2e-38, 3e38, 5000)].astype(np.float32)}
+    got = run({"y": g.sqrt(*placeholders(feeds))}, feeds)["y"]
+    np.testing.assert_array_equal(got[:4096], np.arange(4096))
+    np.testing.assert_allclose(got, np.sqrt(feeds["x"]), rtol=1.2e-7)
