@@ -21,16 +21,16 @@ from netbuilder.kernels.values import I32, I64, Value
 
 
 class _Sweep(NamedTuple):
-    """One tap's way along a line: `count` pixels from `x`, which read the source from the element `source`."""
+    """One tap's way along a line: `length` pixels from `x`, which read the source from the element `source`."""
 
     tap: Value
     x: Value
     source: Value
-    count: Value
+    length: Value
 
     @contextlib.contextmanager
     def pixels(self, k: Builder) -> Iterator[tuple[Value, Value]]:
-        with k.loop(0, self.count) as i:
+        with k.loop(0, self.length) as i:
             yield self.x + i * k.integer("x_step"), self.source + i * k.integer("source_step")
 
 

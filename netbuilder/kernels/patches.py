@@ -37,11 +37,11 @@ def clear(k: Builder, start: Pointer, count: Value) -> None:
 
 
 class Line(NamedTuple):
-    """The pixels of a box along x. Of these, `count` lie inside the images, after `skipped` that do not."""
+    """The pixels of a box along x. Of these, `length` lie inside the images, after `skipped` that do not."""
 
     offset: Value  # Of the line in the patch.
     skipped: Value
-    count: Value
+    length: Value
     source: Value  # Of the first pixel inside, in the images.
 
 
@@ -83,13 +83,13 @@ class Stage(Kernel):
             clear(k, start, line.skipped * pitch)
             target = start + line.skipped * pitch
             if self.source == "prologue":
-                fields = [target, pitch, k.integer("stride.3"), first_channel, channels]
-                call_with(k, "prologue", line.source, line.count, fields)
+                fields: list[Value | Pointer] = [target, pitch, k.integer("stride.3"), first_channel, channels]
+                call_with(k, "prologue", line.source, line.length, fields)
             else:
                 images = k.pointer("images", self.dtype) + first_channel * k.integer("channel_stride")
                 copy = self._copy_planes if self.source == "planes" else self._copy_pixels
-                copy(k, images + line.source, target, line.count, channels)
-            filled = line.skipped + line.count
+                copy(k, images + line.source, target, line.length, channels)
+            filled = line.skipped + line.length
             clear(k, start + filled * pitch, (extent - filled) * pitch)
 
     def _copy_pixels(self, k: Builder, source: Pointer, target: Pointer, count: Value, channels: Value) -> None:
@@ -133,7 +133,7 @@ class Convolve(Kernel):
                 last_piece.set(piece)
             call_with(k, "multiply", chunk, band, [patch, k.pointer("filters", self.dtype) + filters, sums, queue])
             with lines(k, chunk, band) as line:
-                start, rows = sums + (k.integer("first_sum") + line.offset), (line.source, line.count)
+                start, rows = sums + (k.integer("first_sum") + line.offset), (line.source, line.length)
                 finish_columns(k, start, k.integer("pitch.3"), piece, line.offset, rows, (column, columns))
 
 

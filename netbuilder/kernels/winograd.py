@@ -39,7 +39,7 @@ def _others(point: float | None) -> np.ndarray:
 
 @functools.cache
 def input_matrix() -> Matrix:
-    return _matrix([*([*_others(point), 0] for point in _FINITE_POINTS), _others(None)])
+    return _matrix([*([*_others(point), 0] for point in _FINITE_POINTS), list(_others(None))])
 
 
 def output_matrix(size: int) -> Matrix:
@@ -47,7 +47,7 @@ def output_matrix(size: int) -> Matrix:
 
 
 def filter_matrix(size: int) -> Matrix:
-    scales = [*(1 / np.polyval(_others(point)[::-1], point) for point in _FINITE_POINTS), 1]
+    scales = [*(1 / float(np.polyval(_others(point)[::-1], point)) for point in _FINITE_POINTS), 1.0]
     return _matrix([[scale * power for power in row] for scale, row in zip(scales, output_matrix(size), strict=True)])
 
 
