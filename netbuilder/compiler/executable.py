@@ -17,6 +17,7 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.kernels.target import current_target
+from netbuilder.runtime.collector import collector_paused
 from netbuilder.runtime.limits import reserve
 from netbuilder.runtime.tape import Buffer, Row, Tape
 
@@ -33,6 +34,7 @@ def _lies_as(array: np.ndarray, place: Strided) -> bool:
 class Executable:
     """Compiled for the layouts that the arrays have now. `attach` says whether it still fits them."""
 
+    @collector_paused()
     def __init__(
         self,
         nodes: Sequence[Tensor],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -163,7 +163,9 @@ def _lift(groups: Sequence[Group], steady: Collection[Tensor]) -> None:
         for x in node.inputs:
             readers[producer(x)].add(node)
     for group in groups:
-        for host in dict.fromkeys(made_by[x] for x in group.operands if x in made_by):
+        # It takes two values from one kernel to save one.
+        hosts = Counter(made_by[x] for x in group.operands if x in made_by)
+        for host in (host for host, count in hosts.items() if count > 1):
             if not host.is_open or host.shape != group.shape or not _is_alike(host, group, steady):
                 continue
             known, moved = {x for x in host.members if not isinstance(x.primitive, Reduce)}, []

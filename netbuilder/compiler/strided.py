@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,25 @@ def dense_strides(shape: Sequence[int]) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
     return tuple(strides)
+
+
+@functools.lru_cache(1024)  # The layers of a deep net repeat a few shapes.
+def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    if math.prod(old_shape) <= 1:
+        return dense_strides(shape)
+    axes = [(size, stride) for size, stride in zip(old_shape, old_strides, strict=True) if size != 1]
+    strides, left, stride = [], 1, 1
+    for size in reversed(shape):
+        if size > 1 and left == 1:
+            left, stride = axes.pop()
+        while left % size:
+            outer, outer_stride = axes.pop()
+            if outer_stride != left * stride:
+                return None
+            left *= outer
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(strides))
 
 
 class Strided(NamedTuple):
@@ -65,6 +85,8 @@ class Strided(NamedTuple):
 
     def broadcast(self, shape: Shape) -> Strided:
         """From a scalar, or from the same rank."""
+        if shape == self.shape:
+            return self
         axes = zip(self.shape or (1,) * len(shape), self.strides or shape, shape, strict=True)
         return self._replace(shape=shape, strides=tuple(stride if old == new else 0 for old, stride, new in axes))
 
@@ -75,21 +97,8 @@ class Strided(NamedTuple):
 
     def reshape(self, shape: Shape) -> Strided | None:
         """The same elements under `shape`, if strides can express that."""
-        if self.size <= 1:
-            return self._replace(shape=shape, strides=dense_strides(shape))
-        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
-        strides, left, stride = [], 1, 1
-        for size in reversed(shape):
-            if size > 1 and left == 1:
-                left, stride = axes.pop()
-            while left % size:
-                outer, outer_stride = axes.pop()
-                if outer_stride != left * stride:
-                    return None
-                left *= outer
-            strides.append(stride)
-            left, stride = left // size, stride * size
-        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+        strides = _reshaped_strides(tuple(self.shape), tuple(self.strides), tuple(shape))
+        return None if strides is None else Strided(self.buffer, shape, strides, self.dtype, self.offset)
 
     def through(self, view: Tensor) -> Strided | None:
         """The place of `view`, whose input lies here."""

@@ -18,8 +18,10 @@ from netbuilder.execution.expansion import expand
 from netbuilder.execution.steps import Step, free_inputs, visible
 from netbuilder.execution.strings import run_on_objects
 from netbuilder.graph import Tensor
+from netbuilder.graph.pieces import PIECE_ELEMENTS, Pieces
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
+from netbuilder.runtime.collector import collector_paused
 from netbuilder.runtime.limits import reserve
 
 if TYPE_CHECKING:
@@ -83,8 +85,21 @@ class Segment:
         """Most fills run once, and NumPy is done with them before a kernel could be compiled."""
         for name, x in variant.results.items():
             reserve(x.size * x.dtype.itemsize, f"The blob {visible(name)!r} of {x.origin}")
-        values = g.evaluate(list(variant.results.values()), self.memory)
-        for name in variant.results:
+        reserve(
+            sum(x.size * x.dtype.itemsize for name, x in variant.results.items() if name not in self.memory),
+            "Filling all of these parameters and slots",
+        )
+        large = {name: Pieces(x) for name, x in variant.results.items() if x.size > 4 * PIECE_ELEMENTS}
+        large = {name: pieces for name, pieces in large.items() if pieces.reads_only_scalars}
+        others = {name: x for name, x in variant.results.items() if name not in large}
+        values = g.evaluate(list(others.values()), self.memory)
+        for name, pieces in large.items():
+            held = self.memory.writable(name, pieces.x.shape, pieces.x.dtype)
+            dense = held if held.flags.c_contiguous else np.empty(held.shape, held.dtype)
+            pieces.write(dense.reshape(-1), feeds=self.memory)
+            if dense is not held:
+                held[...] = dense
+        for name in others:
             self.memory.put(name, values.pop(0))
 
     def plan(self, variant: Variant) -> Plan:
@@ -132,6 +147,7 @@ class Segment:
             else:
                 piece.execute()
 
+    @collector_paused()
     def _expand(self) -> Variant:
         guards: list[tuple[Tensor, np.ndarray]] = []
 

@@ -17,6 +17,7 @@ from netbuilder.ops import derived, registry
 from netbuilder.proto import caffe2_pb2
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
 from netbuilder.proto.values import arguments_of
+from netbuilder.runtime.collector import collector_paused
 
 MAX_NESTING = 32
 
@@ -32,6 +33,7 @@ def require_cpu(option: caffe2_pb2.DeviceOption) -> None:
         )
 
 
+@collector_paused()
 def snapshot(
     operators: Iterable[OperatorDef], earlier: Mapping[Signature, Sequence[str]] | None = None, depth: int = 0
 ) -> list[Step]:

@@ -15,6 +15,7 @@ from netbuilder.optimizer.fallback import record_update
 from netbuilder.optimizer.settings import warn
 from netbuilder.optimizer_context import checked_optimizer
 from netbuilder.proto.caffe2_pb2 import OperatorDef
+from netbuilder.runtime.collector import collector_paused
 from netbuilder.utils import OPTIMIZER_ITERATION_NAME as ITERATION
 
 
@@ -42,6 +43,7 @@ class TrainingProgram:
     evaluation_ops: list[OperatorDef]
 
 
+@collector_paused()
 def record_training(
     model: ModelHelper, loss: str | core.BlobReference, fallback: Optimizer | None = None
 ) -> TrainingProgram:

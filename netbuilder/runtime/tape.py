@@ -56,6 +56,8 @@ class Call(NamedTuple):
 
     def buffers(self) -> Iterator[Buffer]:
         for value in self.arguments.values():
+            if type(value) is int:
+                continue
             if isinstance(value, Address):
                 yield value.buffer
             elif isinstance(value, Call):
@@ -117,7 +119,10 @@ class Tape:
         native, start = load(call.kernel, self._target), len(self._words)
         self._words += [native.address] + [0] * (header - 1 + len(native.arguments))
         for position, name in enumerate(native.arguments, start + header):
-            self._set(position, call.arguments[name])
+            if type(value := call.arguments[name]) is int:  # Most are, and a deep net has millions.
+                self._words[position] = value
+            else:
+                self._set(position, value)
         return start
 
     def _write_table(self, mentions: Mentions) -> int:
