@@ -11,7 +11,8 @@ from netbuilder.kernels.target import second_level_cache_bytes
 _BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
 _BLOCK_COLUMNS = 256
 _DEEPEST_BLOCK = 1024
-_SLICE_DEPTH = 256
+_LEAST_SLICED_DEPTH = 512
+_SLICE_DEPTH = 128  # A panel of this depth stays in the first-level cache.
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -47,7 +48,7 @@ class Product:
     shares: int
 
     def blocks(self, is_a_transposed: bool, is_b_packed: bool) -> Blocks:
-        is_deep = self.depth >= 2 * _SLICE_DEPTH and max(self.m, self.n) >= self.shares * self.widest
+        is_deep = self.depth >= _LEAST_SLICED_DEPTH and max(self.m, self.n) >= self.shares * self.widest
         if is_deep and is_a_transposed and self.count == 1 and not is_b_packed:
             return self._square_blocks()
         return self._low_blocks(is_b_packed)
@@ -78,6 +79,8 @@ class Product:
         panel = _even_block(columns, widest, self.lanes)
         # With several slices of depth, B is packed again for each block of rows.
         most_rows = _BLOCK_ROWS if depth == self.depth else 5 * _BLOCK_ROWS
+        if self.count >= 4 * shares and m <= 2 * _BLOCK_ROWS:  # The stack alone gives the threads enough units.
+            most_rows = max(most_rows, m)
         return self._with_rows(most_rows, round_up(columns, panel) if is_b_packed else columns, depth, panel)
 
     def _with_rows(self, most: int, columns: int, depth: int, panel: int) -> Blocks:
