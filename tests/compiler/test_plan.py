@@ -86,13 +86,13 @@ def test_a_borrowed_array_is_neither_written_nor_kept(engine):
 
 
 def test_an_older_plan_survives_a_change_of_layout():
-    memory, (x, w) = filled(x=np.eye(3), w=np.arange(6).reshape(2, 3))
+    memory, (x, w) = filled(x=np.eye(3), w=np.arange(48).reshape(16, 3))
     doubling = compile_plan({"w": w * 2}, memory)
     doubling.run()
     compile_plan({"y": x @ w.T}, memory).run()
     doubling.run()
     assert memory["w"].flags.f_contiguous
-    assert memory["w"].tolist() == [[0, 4, 8], [12, 16, 20]]
+    assert memory["w"].ravel().tolist() == list(range(0, 192, 4))
 
 
 def test_work_on_steady_inputs_waits_for_a_refresh():
