@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -124,6 +125,9 @@ class Contents:
                     faults.append(f"its {name!r} is {stored.dtype} {stored.shape}, not {held.dtype} {held.shape}")
         if not faults and (layers := _layers(self.recipe)) != _layers(recipe):
             faults.append(f"its loss is made by other operators ({_some(layers)})")
+        theirs_by, ours_by = _update_operators(self.recipe), _update_operators(recipe)
+        if not faults and (slot := next((x for x in ours_by if theirs_by.get(x, ours_by[x]) != ours_by[x]), None)):
+            faults.append(f"its {slot!r} comes from the update {theirs_by[slot]}, not {ours_by[slot]}")
         if faults:
             raise CheckpointError(
                 f"{path!r} does not match this trainer: {'; '.join(faults[:4])}. To take only parameters, "
@@ -135,6 +139,14 @@ def _essential(recipe: Recipe, held: Mapping[str, Any]) -> list[str]:
     """All but the constants, which a changed script may name or leave out as it likes."""
     changing = {name for op in recipe.operators for name in op.output}
     return [name for name in held if name in recipe.parameters or name in changing or name.startswith(AVERAGE)]
+
+
+def _update_operators(recipe: Recipe) -> dict[str, str]:
+    """The type of the operator that writes each slot: two optimizers may give one name to slots of unlike meaning."""
+    slots = {slot for slots in recipe.slots.values() for slot in slots}
+    types = {name: op.type for op in recipe.operators for name in op.output if name in slots}
+    # A rule of the user's is numbered when it is defined again.
+    return {name: re.sub(r"^Sparse|_\d+$", "", op_type) for name, op_type in types.items()}
 
 
 def _layers(recipe: Recipe) -> list[str]:

@@ -263,3 +263,9 @@ def test_the_size_of_the_first_batch_leaves_no_mark_on_later_bits(engine):
         trainer.step(points(3, seed))
         resumed.step(points(3, seed))
     assert_same_bits(resumed.get_state(), trainer.get_state())
+
+
+def test_slots_of_the_same_names_from_another_optimizer_are_refused(tmp_path):
+    classifier_trainer(OPTIMIZERS["LionOptimizer"]()).save(tmp_path / "lion")
+    with pytest.raises(CheckpointError, match=r"lion.* '\w+_momentum' comes from the update \w*Lion"):
+        classifier_trainer(OPTIMIZERS["SgdOptimizer"](momentum=0.9)).load(tmp_path / "lion")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from netbuilder import ModelHelper, NetBuilderError, Trainer, UseOptimizer, brew, core, optimizer, workspace
-from netbuilder.errors import ArgumentError
+from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.optimizer import AdamOptimizer, Frozen
 from tests.support.training import (
     assert_close,
@@ -233,3 +233,10 @@ def test_bad_settings_are_refused_by_name(bad):
 def test_bad_arguments_of_fit_are_refused_by_name(bad):
     with pytest.raises(ArgumentError, match=next(iter(bad)).removesuffix("s")):
         classifier_trainer().fit(points(), **{"batch_size": 4, "epochs": 1, **bad})
+
+
+def test_training_that_can_change_nothing_is_reported():
+    with pytest.warns(NetBuilderWarning, match="No gradient of 'accuracy' reaches a parameter"):
+        Trainer(classifier(), "accuracy", optimizer=plain_sgd())
+    with pytest.raises(ValueError, match="Every row has the weight 0"):
+        classifier_trainer().fit(points(), batch_size=8, epochs=1, class_weights=[0, 0, 0])
