@@ -28,7 +28,8 @@ def _definition(op_type: str) -> Definition:
 
 
 def _differentiable(inputs: int, arguments: Mapping[str, Any]) -> list[int]:
-    absent, data = arguments.get("absent", ()), _definition(arguments["kind"]).data
+    absent = arguments.get("absent", ())
+    data = _definition(arguments["kind"]).data if "kind" in arguments else None
     places = [place for place in range(inputs + len(absent)) if place not in absent]
     return [i for i, place in enumerate(places) if data is None or place in data]
 
