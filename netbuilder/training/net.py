@@ -13,11 +13,13 @@ from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import identity
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.runtime.limits import reserve
+from netbuilder.training.audit import RowNumbers
 from netbuilder.training.calls import Call, Task, fed_call
 from netbuilder.training.data import Columns, Dataset, columns_of, is_table, row_columns
 from netbuilder.training.inputs import find_inputs
 from netbuilder.training.recipe import Recipe, names_of
 from netbuilder.training.settings import whole_number
+from netbuilder.training.splitting import Run, gives_means, keeps_rows_apart
 from netbuilder.training.state import AVERAGE, State, hidden
 from netbuilder.training.tasks import LOSS, mean_of
 
@@ -64,7 +66,7 @@ class TrainedNet:
         float_type = next((dtype for dtype in types if dtype.kind == "f"), np.dtype(np.float32))
         self._inputs = find_inputs(recipe.test_steps, self._state.names, float_type)
         self._test_tasks: dict[tuple[Any, ...], Task] = {}
-        self._splits: dict[Task, bool] = {}
+        self._splits: dict[Task, bool | None] = {}
         self._last_predictions: dict[Any, Call] = {}
         self._metrics: tuple[str, ...] = ()
         self.outputs = None
@@ -160,13 +162,12 @@ class TrainedNet:
             first = [np.array(array) for array in chunk(0)]
             if any(array.shape[:1] != (size,) for array in first):
                 return None
-            if batch_size is None and task not in self._splits:
-                # A row that gets another result among other rows shows that the net mixes them.
-                pairs = zip(first, chunk(size // 2), strict=True)
-                self._splits[task] = all(_agree(a[size // 2 :], b[: size - size // 2]) for a, b in pairs)
+            splits = True if batch_size else self._splits.get(task)
+            if splits is None:
+                splits = self._splits[task] = keeps_rows_apart(self._trial(task, data), data.rows, size)
         except ShapeError:
             return None
-        if batch_size is None and not self._splits[task]:
+        if splits is False:
             return None
         reserve(sum(array.nbytes // size * data.rows for array in first), f"The predictions for {data.rows:,} rows")
         results = [np.empty((data.rows, *array.shape[1:]), array.dtype) for array in first]
@@ -174,6 +175,9 @@ class TrainedNet:
             for result, array in zip(results, chunk(start) if start else first, strict=True):
                 result[start : start + size] = array
         return results
+
+    def _trial(self, task: Task, data: Dataset) -> Run:
+        return lambda rows: [self._state.copy_of(name) for name in self._run(task, data.take(rows), rows).results]
 
     def _chunk_size(self, task: Task, columns: Columns, batch_size: int | None) -> int | None:
         by_row = row_columns(columns, task.inputs)
@@ -212,7 +216,10 @@ class TrainedNet:
         return dict(zip(names, (totals[:-1] / totals[-1]).tolist(), strict=True))
 
     def _batches(self, task: Task, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
-        if (size := self._chunk_size(task, columns, batch_size)) is None:
+        size = self._chunk_size(task, columns, batch_size)
+        if size is not None and batch_size is None and task not in self._splits:
+            self._splits[task] = gives_means(self._trial(task, Dataset(columns, task.inputs)), size)
+        if size is None or (batch_size is None and not self._splits[task]):
             yield 0, columns
         else:
             data = Dataset(columns, task.inputs)
@@ -247,11 +254,11 @@ class TrainedNet:
         self.input_types.update({name: (array.shape, array.dtype) for name, array in columns.items()})
         return columns
 
-    def _run(self, task: Task, batch: Columns, first_row: int = 0) -> Call:
+    def _run(self, task: Task, batch: Columns, rows: RowNumbers = 0) -> Call:
         call = fed_call(self._state, task, batch)
         if call.revision != self._state.revision:
             self._refresh(call)
-        call.run(first_row)
+        call.run(rows)
         return call
 
     def _refresh(self, call: Call) -> None:
@@ -358,10 +365,6 @@ def is_stream(data: object) -> bool:
     if isinstance(data, list | tuple) and data:
         return is_table(data[0])
     return isinstance(data, Iterable) and not is_table(data) and not isinstance(data, np.ndarray | str | bytes)
-
-
-def _agree(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.allclose(a, b, rtol=1e-5, atol=1e-6 * float(np.abs(a.astype(np.float64)).max(initial=0)), equal_nan=True)
 
 
 def _joined(name: str, pieces: Collection[np.ndarray]) -> np.ndarray:

@@ -71,6 +71,21 @@ def test_a_net_that_mixes_rows_is_not_cut_into_pieces():
     np.testing.assert_allclose(TrainedNet(net.Proto().op, {}).predict({"x": x}, "y"), x - x.mean())
 
 
+def test_rows_that_are_all_alike_do_not_hide_that_a_net_mixes_them():
+    net = core.Net("centre")
+    net.Sub(["x", net.ReduceFrontMean("x", "mean")], "y")
+    trained, x = TrainedNet(net.Proto().op, {}), np.zeros((3000, 1), np.float32)
+    trained.predict({"x": x}, "y")
+    x[2000:] = 3
+    np.testing.assert_allclose(trained.predict({"x": x}, "y"), x - 1)
+
+
+def test_a_loss_that_sums_over_rows_is_evaluated_on_all_of_them():
+    net = core.Net("total")
+    net.SumElements("x", "loss")
+    assert TrainedNet(net.Proto().op, {}, loss="loss").evaluate({"x": np.ones((3000, 1))}) == {"loss": 3000}
+
+
 def test_the_forward_net_predicts_on_its_own_and_pickles():
     trainer, data = classifier_trainer(net={"dropout": 0.5}, average=0.9), points()
     trainer.fit(data, batch_size=4, epochs=1)
