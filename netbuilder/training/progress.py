@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,14 @@ def wanted(progress: bool | None) -> bool:
         return False
 
 
+def _has_no_size(stream: Any) -> bool:
+    """The terminal of a container or a CI job often reports 0 by 0, and tqdm then draws nothing."""
+    try:
+        return 0 in os.get_terminal_size(stream.fileno())
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
 class ProgressBar:
     """One bar over all steps of a `fit`, so that the time left is that of the whole run."""
 
@@ -25,7 +34,8 @@ class ProgressBar:
 
         self._last_epoch = last_epoch
         self._validation: dict[str, float] = {}
-        self._bar: Any = tqdm(total=steps, unit="step", file=sys.stderr, dynamic_ncols=True, miniters=0)
+        size: dict[str, Any] = {"ncols": 120, "nrows": 24} if _has_no_size(sys.stderr) else {"dynamic_ncols": True}
+        self._bar: Any = tqdm(total=steps, unit="step", file=sys.stderr, miniters=0, **size)
 
     def advance(self, steps: int, epoch: int, values: Mapping[str, float]) -> None:
         """Count finished steps, and show the running values of their epoch."""

@@ -34,6 +34,17 @@ def test_the_bar_shows_on_a_terminal_or_when_asked(stream, progress, shown, monk
         assert not screen.getvalue()
 
 
+def test_the_bar_shows_on_a_terminal_that_reports_no_size(monkeypatch):
+    screen, terminal = pytest.importorskip("pty").openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", stream)
+        classifier_trainer().fit(points(), batch_size=8, epochs=1)
+        text = b""
+        while b"\n" not in text:
+            text += shown.read(4096)
+    assert b"loss=" in text
+
+
 def test_a_history_keeps_its_lists_aligned():
     history = History()
     for logs in ({"loss": 3.0}, {"loss": 2.0, "val_loss": 4.0}, {"loss": 1.0}):
