@@ -18,6 +18,7 @@ from netbuilder.runtime.tape import Call
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
 _COLUMNS_PER_SUM = 4096
 _ROWS_PER_SUM = 256
+_ROWS_PER_BAND = 8  # Column totals stay in registers for so many rows. This changes no bit.
 BYTES_PER_CYCLE = 12  # From the second-level cache, or from another core's.
 _CYCLES = {"divide": 10, "sqrt": 15, "sigmoid": 25, "draw": 10, **dict.fromkeys(LIBM, 20)}  # For a vector.
 
@@ -190,7 +191,7 @@ def emit_loop(program: Program, loop: Loop) -> None:
     arguments.update({f"size.{position}": axis.size for position, axis in enumerate(kept + reduced)})
     program.emit(
         Nest(chain, len(kept), len(reduced), inner.is_reduced),
-        {**arguments, **limits, "columns": columns},
+        {**arguments, **limits, "columns": columns, "band": _ROWS_PER_BAND},
         units=math.prod(axis.size for axis in kept),
         cycles=cycles,
         flops=math.prod(loop.shape) * (len(loop.steps) + sum(bool(out.reduction) for out in loop.outputs)),

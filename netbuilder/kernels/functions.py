@@ -113,7 +113,8 @@ def _sqrt(x: Value) -> Value:
     estimate = x.k.call("llvm.x86.avx512.rsqrt14.ps.512", [x, x, "i16 -1"], F32, 16)
     root, half = x * estimate, estimate * 0.5
     root = (-root).fma(half, 0.5).fma(root, root)
-    return (x.eq(0) | x.eq(math.inf)).select(x, root)
+    table = x.k.constant(0x00100100, I32, 16)  # A digit for each class of x: zero and +inf are their own roots.
+    return x.k.call("llvm.x86.avx512.mask.fixupimm.ps.512", [root, x, table, "i32 0", "i16 -1", "i32 4"], F32, 16)
 
 
 _FLOAT32: dict[str, Callable[..., Value]] = {

@@ -62,13 +62,11 @@ class Nest(Kernel):
                 yield [*outer, last]
             done.set(done.get() + run)
 
-    @contextlib.contextmanager
-    def _reduced_loops(self, k: Builder, kept: list[Value]) -> Iterator[list[Value]]:
+    def _reduced_sizes(self, k: Builder, kept: list[Value]) -> list[Value]:
         sizes = [k.integer(f"size.{self.kept + axis}") for axis in range(self.reduced)]
         if sizes:
             sizes[0] = sizes[0].min(k.integer("all_rows") - kept[0] * k.integer("row_step"))
-        with contextlib.ExitStack() as loops:
-            yield kept + [loops.enter_context(k.loop(0, size)) for size in sizes]
+        return sizes
 
     def _reductions(self) -> list[tuple[int, str, np.dtype]]:
         return [(i, s.reduction, s.target.dtype) for i, s in enumerate(self.chain.stores) if s.reduction]
@@ -76,26 +74,37 @@ class Nest(Kernel):
     def _reduce_along(self, k: Builder, writer: ChainWriter, kept: list[Value], columns: Value) -> None:
         lanes = k.target.lanes()
         totals = {i: Accumulator(k, kind, dtype, lanes) for i, kind, dtype in self._reductions()}
-        with self._reduced_loops(k, kept) as index:
+        with _loops(k, self._reduced_sizes(k, kept)) as index:
             for column, mask in k.vectors(columns, lanes):
-                values = writer.run(index, column, mask)
+                values = writer.run(kept + index, column, mask)
                 for i, total in totals.items():
                     total.add(values[i], mask)
         for i, total in totals.items():
             write(writer.targets[i].row(kept), total.result())
 
     def _reduce_across(self, k: Builder, writer: ChainWriter, kept: list[Value], columns: Value) -> None:
-        """Totals build up in the target's row, so that the operands stream through memory in order."""
+        """Totals build up in the target's row, a `band` of rows at a time, so that the operands stream in order."""
         lanes = k.target.lanes()
         for i, kind, dtype in self._reductions():
             for column, mask in k.vectors(columns, lanes):
                 writer.targets[i].store(kept, column, mask, k.constant(neutral(kind, dtype), register_type(dtype)))
-        with self._reduced_loops(k, kept) as index:
+        *outer, rows = self._reduced_sizes(k, kept) or [k.constant(1)]
+        band = k.integer("band") if self.reduced else 1
+        with _loops(k, outer) as index, k.loop(0, rows, band) as first:
             for column, mask in k.vectors(columns, lanes):
-                values = writer.run(index, column, mask)
-                for i, kind, _ in self._reductions():
-                    target = writer.targets[i]
-                    target.store(kept, column, mask, combine(kind, target.load(kept, column, mask), values[i]))
+                totals = {i: Variable(writer.targets[i].load(kept, column, mask)) for i, *_ in self._reductions()}
+                with k.loop(first, rows.min(first + band)) as row:
+                    values = writer.run(kept + index + [row] * bool(self.reduced), column, mask)
+                    for i, kind, _ in self._reductions():
+                        totals[i].set(combine(kind, totals[i].get(), values[i]))
+                for i, total in totals.items():
+                    writer.targets[i].store(kept, column, mask, total.get())
+
+
+@contextlib.contextmanager
+def _loops(k: Builder, sizes: list[Value]) -> Iterator[list[Value]]:
+    with contextlib.ExitStack() as loops:
+        yield [loops.enter_context(k.loop(0, size)) for size in sizes]
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,13 @@ class GatherRows(Kernel):
     def write(self, k: Builder) -> None:
         lanes = 1 if self.access is Access.REPEATED else k.target.lanes(max(self.dtype.itemsize, 4))
         table, indices = k.pointer("table", self.dtype), k.pointer("indices", self.index_type)
-        columns, row_stride = k.integers("columns row_stride")
+        is_single = self.access is Access.REPEATED  # Loads of single elements overlap with no help.
+        columns, row_stride = k.constant(1) if is_single else k.integer("columns"), k.integer("row_stride")
         stride = k.integer("column_stride") if self.access is Access.STRIDED else None
         target = Variable(k.pointer("out", self.dtype) + k.begin * k.integer("row_size"))
         fetched = Variable(k.begin)
         with k.loop(k.begin, k.end) as position:
-            if self.access is not Access.STRIDED:
+            if self.access is Access.VECTOR:
                 with k.repeat(lambda: fetched.get() < (position + _AHEAD).min(k.end)):
                     _prefetch_row(k, table + _index(indices, fetched.get()) * row_stride, columns)
                     fetched.set(fetched.get() + 1)
