@@ -3,20 +3,12 @@
 import numpy as np
 import pytest
 
-from netbuilder import ModelHelper, NetBuilderError, UseOptimizer, UseRegularizer, brew, core, optimizer, workspace
+from netbuilder import ModelHelper, NetBuilderError, UseOptimizer, UseRegularizer, brew, core, optimizer
 from netbuilder import regularizer as r
 from netbuilder.modeling.initializers import Initializer
+from tests.support.workspaces import run
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
-
-
-def run(model, **feeds):
-    workspace.ResetWorkspace()
-    for name, value in feeds.items():
-        workspace.FeedBlob(name, value)
-    workspace.RunNetOnce(model.param_init_net)
-    workspace.RunNetOnce(model.net)
-    return workspace.blobs
 
 
 def test_penalties_join_the_gradient_and_leave_the_loss_alone():

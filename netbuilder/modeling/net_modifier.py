@@ -8,7 +8,6 @@ from typing import Any
 
 from netbuilder import core
 from netbuilder.errors import ModelError, NotOfferedError
-from netbuilder.proto.caffe2_pb2 import TensorProto
 
 __all__ = ["NetModifier"]
 
@@ -67,4 +66,4 @@ def named_after(net: core.Net, blob: Any, suffix: str) -> core.BlobReference:
 
 
 def as_float(net: core.Net, blob: core.BlobReference) -> core.BlobReference:
-    return net.Cast(blob, named_after(net, blob, "_float"), to=TensorProto.FLOAT)
+    return net.Cast(blob, named_after(net, blob, "_float"), to=core.DataType.FLOAT)

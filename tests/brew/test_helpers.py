@@ -5,16 +5,8 @@ import inspect
 import numpy as np
 import pytest
 
-from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, brew, utils, workspace
-
-
-def run(model, **feeds):
-    workspace.ResetWorkspace()
-    for name, value in feeds.items():
-        workspace.FeedBlob(name, value)
-    workspace.RunNetOnce(model.param_init_net)
-    workspace.RunNetOnce(model.net)
-    return workspace.blobs
+from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, brew, utils
+from tests.support.workspaces import run
 
 
 def test_helpers_show_their_signatures():

@@ -17,3 +17,12 @@ def fresh_workspace(tmp_path):
 def feed(**arrays):
     for name, array in arrays.items():
         workspace.FeedBlob(name, array)
+
+
+def run(model, **arrays):
+    """The blobs after one run of a model in an emptied workspace."""
+    workspace.ResetWorkspace()
+    feed(**arrays)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.RunNetOnce(model.net)
+    return workspace.blobs
