@@ -2,59 +2,96 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from netbuilder.compiler.memory import ALIGNMENT, Memory, allocate
-from netbuilder.distributed import shares
-from netbuilder.distributed.job import Job
+from netbuilder.distributed.buffers import gradient_buckets
+from netbuilder.distributed.placement import LEAST_SPLIT
+from netbuilder.distributed.sprint import Sprint
 from netbuilder.distributed.stepping import SharedStepper, join_rows, update_call
 from netbuilder.distributed.trainer import SharedTrainer
-from netbuilder.errors import NetBuilderError
+from netbuilder.distributed.transpiler import Updates
+from netbuilder.distributed.window import Window
+from netbuilder.errors import ArgumentError, DivergenceError, NetBuilderError
+from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.training.archive import PathLike, read_archive
 from netbuilder.training.checkpoint import Contents
-from netbuilder.training.tasks import Variant, last
-
-
-class FlatGradients:
-    """One buffer for each type, in which the backward pass writes the dense gradients and the update reads them.
-
-    Each gradient is laid out as rank 0's kernels keep its parameter, so neither side needs a copy.
-    """
-
-    def __init__(self, job: Job, memory: Memory, names: Collection[str], bucket_bytes: int) -> None:
-        own = {name: memory.order(name) or tuple(range(memory[name].ndim)) for name in names}
-        orders = job.gather("the first step", own)[0]
-        self.buckets: list[np.ndarray] = []
-        for dtype in dict.fromkeys(memory[name].dtype for name in names):
-            line, members = ALIGNMENT // dtype.itemsize, [name for name in names if memory[name].dtype == dtype]
-            starts = np.cumsum([0, *(-(-memory[name].size // line) * line for name in members)]).tolist()
-            flat = allocate([starts[-1]], dtype)
-            for name, start in zip(members, starts, strict=False):
-                like, order, blob = memory[name], orders[name], shares.values_blob(name)
-                view = flat[start : start + like.size].reshape([like.shape[axis] for axis in order])
-                view = view.transpose(np.argsort(order))
-                view[...] = memory.get(blob, 0)
-                memory.adopt(blob, view, order)
-            count = bucket_bytes // dtype.itemsize
-            self.buckets += [flat[start : start + count] for start in range(0, len(flat), count)]
+from netbuilder.training.recipe import Recipe
+from netbuilder.training.snapshot import Snapshot
+from netbuilder.training.sources import ArraySource, Source
+from netbuilder.training.state import CURSOR, OWN
+from netbuilder.training.tasks import Settings, Variant, last
 
 
 class AllReduceStepper(SharedStepper):
     bucket_bytes: int
+    snapshot: Snapshot
+    window: Window | None = None
+    """Given if these steps can do without guards, and without any rank having the whole of a summed gradient."""
+    _is_hasty = False
+    _sprint: Sprint | None = None
+
+    def run_slice(self, take_steps: Callable[[], int]) -> int:
+        """Through the window, steps check only the loss. If they diverge, guarded steps go over them again."""
+        if self.window is None:
+            return take_steps()
+        state = self.state
+        changing = {*self.first_task.keep, *state.starting_with(OWN)}
+        self.snapshot.take([name for name in (*state.names, *state.starting_with(OWN)) if name in changing])
+        self._is_hasty = True
+        try:
+            with contextlib.suppress(DivergenceError):
+                count = take_steps()
+                if self.snapshot.are_finite(self.builder.watched(self.first_task.steps)):
+                    return count
+        finally:
+            self._is_hasty = False
+        self.window.close(state)
+        self.window = None
+        self.snapshot.restore()
+        return take_steps()
+
+    def step_many(self, source: Source, most: int) -> int:
+        if not (self._is_hasty and self.window and self.window.is_open and isinstance(source, ArraySource)):
+            return 0
+        data, size, cursor = source.data, source.batch_size, self.state.count(CURSOR)
+        count = min(most, (data.rows - cursor) // size)
+        self._choose_share(data)
+        if not count or size < self.workers or self.variant.weighted or not Sprint.suits(self.share):
+            return 0
+        if self._sprint is None:
+            if (tables := data.gatherable()) is None:
+                return 0
+            self._sprint = Sprint(self.state, self.builder, self.window, data, tables)
+        rows, (start, stop) = source.order[cursor : cursor + count * size].reshape(count, size), self._own_span(size)
+        self._put_factors(data, rows[0], start, stop)
+        self.state.revision += 1
+        if (result := self._sprint.run(self.share, rows[:, start:stop])) is None:
+            raise DivergenceError  # Whatever the fault was, guarded steps will meet it again.
+        count, tallies, sums = result
+        self._record(sums / count, {}, count * size, count * size)
+        self._record(tallies, {}, 0, 0)
+        self.state.memory[CURSOR][...] += count * size
+        return count
+
+    def close(self) -> None:
+        if self._sprint is not None:
+            self._sprint.close()
 
     def _exchange(self, fault: NetBuilderError | None, has_rows: bool, weight: float, rows: int) -> None:
-        job, state, builder = self.job, self.state, self.builder
-        if FlatGradients not in builder.derived:
-            dense = [name for name, blobs in builder.trained.items() if blobs.indices is None]
-            builder.derived[FlatGradients] = FlatGradients(job, state.memory, dense, self.bucket_bytes)
-        tallies = self._own_tallies(fault)
-        job.wait(
-            [job.world.Iallreduce(job.mpi.IN_PLACE, x) for x in (tallies, *builder.derived[FlatGradients].buckets)]
-        )
+        job, state, builder, tallies = self.job, self.state, self.builder, self._own_tallies(fault)
+        window = self.window if self._is_hasty else None
+        if window is None:
+            job.wait([job.world.Iallreduce(job.mpi.IN_PLACE, x) for x in (tallies, *self._buckets())])
+        else:
+            if not window.is_open:
+                builder.derived.pop(gradient_buckets, None)
+                window.open(state)
+            window.add_up(tallies)
         if np.isnan(tallies[0]):
             job.raise_first("a failed step", fault)
         if builder.is_sparse:
@@ -62,22 +99,56 @@ class AllReduceStepper(SharedStepper):
             by_worker = job.collect(job.world, own)
             for name in own:
                 join_rows(state, name, [each[name] for each in by_worker])
-        update_call(state, builder, self.variant).run()
+        if window is None:
+            update_call(state, builder, self.variant).run()
+        else:
+            window.update_plan(state, builder).run()
+            window.barrier()
         norms = {name: float(state.memory[last(name)]) for name in builder.norm_groups(self.variant)}
         self._record(tallies, norms, weight, rows)
+
+    def _buckets(self) -> list[np.ndarray]:
+        known = self.builder.derived
+        if gradient_buckets not in known:
+            dense = [name for name, blobs in self.builder.trained.items() if blobs.indices is None]
+            known[gradient_buckets] = gradient_buckets(self.job, self.state.memory, dense, self.bucket_bytes)
+        return known[gradient_buckets]
 
 
 class AllReduceTrainer(SharedTrainer):
     _strategy: Any
 
-    def _start_rank(self, *arguments: Any) -> None:
-        self._workers = self._job.size
-        super()._start_rank(*arguments)
+    def _start_rank(
+        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int, threads: int
+    ) -> None:
+        super()._start_rank(recipe, program, settings, seed, threads)
+        self._workers, self._window = self._job.size, None
+        with contextlib.suppress(ArgumentError):  # Updates that are tied together need whole gradients.
+            updates, memory = Updates(recipe, self._state.names), self._state.memory
+            if self._strategy.shared_memory and settings.max_gradient_norm is None and not updates.terms:
+                large = [name for name in recipe.gradients if memory[name].size >= LEAST_SPLIT]
+                large = [name for name in large if len(memory[name]) >= self._workers]
+                divided = [x for x in large if updates.acts_on_rows(x, program.optimizers[x], memory[x].shape)]
+                window = Window(self._job, self._state, recipe, divided)
+                self._window = window if window.is_possible else None
 
     def _stepper(self, variant: Variant) -> AllReduceStepper:
-        stepper = AllReduceStepper(self._state, self._steps_builder(), variant, self._job, self._workers)
-        stepper.bucket_bytes = self._strategy.bucket_bytes
+        builder = self._steps_builder()
+        stepper = AllReduceStepper(self._state, builder, variant, self._job, self._workers)
+        stepper.bucket_bytes, stepper.snapshot = self._strategy.bucket_bytes, self._snapshot
+        has_effects = any(step.host for step in stepper.first_task.steps)
+        if variant.cursor == "rows" and not (variant.norms or has_effects or builder.is_sparse):
+            stepper.window = self._window
+        elif self._window is not None:
+            self._window.close(self._state)
         return stepper
+
+    @contextlib.contextmanager
+    def _changing(self, place: str, facts: Mapping[str, object]) -> Iterator[None]:
+        with super()._changing(place, facts):
+            if self._window is not None:
+                self._window.close(self._state)
+            yield
 
     def _read_on_rank(self, path: PathLike) -> tuple[Contents, str]:
         archive = read_archive(path)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dis
 import functools
+import gc
 import os
 import pickle
 import socket
 import sys
+import threading
 import time
 import traceback
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -71,25 +75,40 @@ class Job:
 
     def __init__(self, mpi: Any) -> None:
         self.mpi, self.rank, self.size = mpi, mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
-        self.closers: list[Callable[[], None]] = []
-        """Run when all ranks have reached their ends."""
+        self._kept: list[tuple[weakref.ref[Any], Callable[[], None], bool]] = []
         self._pid, self._meetings, self._depth, self._spin_seconds = os.getpid(), 0, 0, 0.0
-        self._last_exit: SystemExit | None = None
+        self._last_exit: tuple[SystemExit, FrameType] | None = None
         self._failed_exit: SystemExit | None = None
         self._watch_the_end()
         self.world, self._alarms = self.channel(), self.channel()
         host, cores = socket.gethostname(), _allowed_cores()
         places = self.gather("the import of netbuilder.distributed", (host, cores))
         neighbours = sum(host == other and not cores.isdisjoint(theirs) for other, theirs in places)
+        self.is_one_machine = len({other for other, _ in places}) == 1
         self.threads = max(1, available_cores() // neighbours)
         """This rank's part of the cores that it shares with others."""
-        self._spin_seconds = 0.02 if neighbours <= available_cores() else 2e-4
+        self.is_crowded = any(self.collect(self.world, neighbours > available_cores()))
+        """Whether some ranks have no core to themselves."""
+        self._spin_seconds = 2e-4 if self.is_crowded else 0.02
 
     def channel(self) -> Any:
         """A new communicator of all ranks, whose messages mix with no others."""
         channel, request = self.mpi.COMM_WORLD.Idup()
         self.wait([request])
         return channel
+
+    def keep_for(self, owner: object, release: Callable[[], None], at_exit: bool) -> None:
+        """Call `release` on all ranks once `owner` is gone on all: one rank's trainer may need another's part."""
+        self._kept.append((weakref.ref(owner), release, at_exit))
+
+    def release_unused(self, place: str) -> None:
+        if self._kept:
+            gc.collect()
+            uses = self.gather(place, [owner() is not None for owner, _, _ in self._kept])
+            for entry, *used in zip(list(self._kept), *uses, strict=True):
+                if not any(used):
+                    self._kept.remove(entry)
+                    entry[1]()
 
     def polls(self) -> Iterator[float]:
         """Yields the seconds so far, with pauses that grow. MPI's own waits spin, and starve other ranks."""
@@ -208,7 +227,8 @@ class Job:
             try:
                 leave(status)
             except SystemExit as error:  # Python tells no hook of the status with which it ends.
-                self._last_exit = error
+                if error.code and threading.current_thread() is threading.main_thread():
+                    self._last_exit = error, list(traceback.walk_stack(sys._getframe()))[-1][0]
                 raise
 
         sys.excepthook, sys.exit = on_exception, noted_exit
@@ -217,20 +237,20 @@ class Job:
     def _end(self) -> None:
         if os.getpid() != self._pid or self.mpi.Is_finalized():
             return
-        if (leaving := self._last_exit) and leaving.code and _ended_the_script(leaving):
-            self._failed_exit = leaving
+        if self._last_exit is not None and not _has_returned(self._last_exit[1]):
+            self._failed_exit = self._last_exit[0]
         try:
             self.gather(_END, None)
         except BaseException as error:
             self.abort(self._failed_exit or error.with_traceback(None))
-        for close in list(self.closers):
-            close()
+        for _, release, at_exit in self._kept:
+            if at_exit:
+                release()
 
 
-def _ended_the_script(error: BaseException) -> bool:
-    """Whether the outermost frame stopped where `error` passed through it, and did not go on after catching it."""
-    trace = error.__traceback__
-    return trace is not None and trace.tb_frame.f_back is None and trace.tb_frame.f_lasti == trace.tb_lasti
+def _has_returned(frame: FrameType) -> bool:
+    """Whether a finished frame came to its end, so that an exception raised under it was caught."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _portable(error: NetBuilderError) -> NetBuilderError:

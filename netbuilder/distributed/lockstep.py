@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,41 +16,43 @@ from netbuilder.training.fitting import Fit
 from netbuilder.training.sources import Source
 from netbuilder.training.state import RATE_SCALE
 
-_ASYNCHRONOUS_SLICE_SECONDS = 0.5
-"""Workers that have run ahead wait for the others at the end of each slice."""
-
 
 class LockstepSource(Source):
     """Each rank measures time and listens to callbacks on its own, so they settle on the length of each slice."""
 
     stepper: SharedStepper
+    slice_seconds = 0.25
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.stepper)
         self.inner, self.identity, self.batch_shapes = inner, inner.identity, inner.batch_shapes
         self.steps_per_epoch = inner.steps_per_epoch
-        if not self.stepper.is_synchronous:
-            self.slice_seconds = _ASYNCHRONOUS_SLICE_SECONDS
 
     def begin(self, epoch: int) -> None:
         self.inner.begin(epoch)
 
     def advance(self, most: int) -> int | None:
-        job, count = self.stepper.job, 0
+        job = self.stepper.job
         # A gradient callback may call stop, which holds from the very next step.
         wish = 1 if self.stepper.variant.hooked else most, float(self.state.memory[RATE_SCALE])
         wishes, scales = zip(*job.gather("a step of fit", wish), strict=True)
         if len(set(scales)) > 1:
             raise DistributedError(f"The ranks have different values of rate_scale, {scales}. Set it on all of them.")
-        most = min(wishes)
-        while count < most and self.inner.advance(1):
-            count += 1
-        self.stepper.catch_up()
+        count = self.stepper.run_slice(functools.partial(self._take_steps, min(wishes)))
         self.steps_per_epoch = self.inner.steps_per_epoch
         return count or None
 
+    def _take_steps(self, most: int) -> int:
+        count = 0
+        while count < most and (taken := self.stepper.step_many(self.inner, most - count) or self.inner.advance(1)):
+            count += taken
+        return count
+
     def steps_done(self) -> int:
         return self.inner.steps_done()
+
+    def close(self) -> None:
+        self.stepper.close()
 
 
 class LockstepFit(Fit):

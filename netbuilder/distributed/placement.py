@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-_LEAST_SPLIT = 1 << 16
+LEAST_SPLIT = 1 << 16
 """A dense parameter with fewer elements is not worth the messages."""
 
 
@@ -30,7 +30,7 @@ def place(
     Whole parameters go first, the largest to the emptiest server. Then the divisible ones fill up what is uneven.
     """
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    cut = {name for name in divisible if shapes[name][:1] > (1,) and (name in tables or sizes[name] >= _LEAST_SPLIT)}
+    cut = {name for name in divisible if shapes[name][:1] > (1,) and (name in tables or sizes[name] >= LEAST_SPLIT)}
     loads, pieces = [0.0] * servers, {}
     for name in sorted(shapes, key=lambda name: (name in cut, -sizes[name])):
         rows = shapes[name][0] if shapes[name] else 1

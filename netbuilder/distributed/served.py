@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import os
 import warnings
-import weakref
 from collections import deque
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -126,7 +124,6 @@ class ServedTrainer(SharedTrainer):
     """`programs` shows what the workers and the servers run."""
 
     _strategy: Any
-    _open_clients: ClassVar[dict[Client, weakref.ref[ServedTrainer]]] = {}
 
     programs: Transpiled
 
@@ -139,24 +136,11 @@ class ServedTrainer(SharedTrainer):
         self._workers = job.size - strategy.servers
         values = initial_state(recipe, lazy_values(program.param_init_net.Proto().op, seed), settings)
         self.programs = split(recipe, program, values, self._workers, strategy.servers, strategy.staleness)
-        self._close_unused_clients()
         self._client = Client(job, Layout(recipe, self.programs, values, self._workers), recipe, values)
-        self._open_clients[self._client] = weakref.ref(self)
-        job.closers.append(self._client.close)
+        job.keep_for(self, self._client.close, at_exit=True)
         if self._client.server is not None:
             self._client.server.state.threads = threads
         self._open_trainer(recipe, settings, values, seed, threads)
-
-    def _close_unused_clients(self) -> None:
-        """A server's rows must last as long as any rank has the trainer, which only a meeting can tell."""
-        if self._open_clients:
-            gc.collect()
-            in_use = self._job.gather("Trainer(...)", [ref() is not None for ref in self._open_clients.values()])
-            for client, *uses in zip(list(self._open_clients), *in_use, strict=True):
-                if not any(uses):
-                    self._job.closers.remove(client.close)
-                    del self._open_clients[client]
-                    client.close()
 
     def _new_state(self, values: dict[str, Any], seed: int, threads: int | None) -> State:
         return ServedState(self._client, values, seed, threads)

@@ -83,6 +83,8 @@ class Share:
     statistics: list[str]
     """The floating state that the forward pass writes. It is averaged over the workers."""
     means: list[_Weighting]
+    tallies: int
+    """The length of `TALLIES`."""
 
     def factors(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> dict[str, Any]:
         """The scalars that the task reads, for a worker that has `rows[start:stop]`."""
@@ -122,7 +124,8 @@ def share_of(builder: StepBuilder, variant: Variant, scalars: Collection[str], h
             keep += [runs_blob(name)] if runs_blob(name) in written else []
         keep += steps[-1].outputs
     task = dataclasses.replace(builder.make_task(steps, keep), clock=ex.Clock(SEED, STEPS, _FIRST_ROW))
-    return Share(task, statistics, [kind for kind in flow.scaled if kind != _SUM])
+    tallies = 1 + len(variant.metrics) + sum(held[name].size for name in statistics)
+    return Share(task, statistics, [kind for kind in flow.scaled if kind != _SUM], tallies)
 
 
 def _weighed(x: g.Tensor, share: g.Tensor) -> g.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from netbuilder.errors import DataError, DivergenceError, NetBuilderError, Shape
 from netbuilder.training.calls import Call, Task, fed_call
 from netbuilder.training.data import Columns, Dataset
 from netbuilder.training.objective import ROW_WEIGHTS
+from netbuilder.training.sources import Source
 from netbuilder.training.state import CURSOR, STEPS, TOTAL, WEIGHT, State
 from netbuilder.training.stepping import Stepper
 from netbuilder.training.tasks import LOSS, StepBuilder, Variant, last
@@ -51,13 +52,30 @@ class SharedStepper(Stepper):
         self.state.revision += 1
         weights = data.columns.get(ROW_WEIGHTS)
         weight = float(len(rows) if weights is None else weights[rows].sum())
-        start, stop = (-(-len(rows) * worker // self.workers) for worker in (self.job.rank, self.job.rank + 1))
+        start, stop = self._own_span(len(rows))
         fault = self._compute(data, rows, start, stop) if self.job.rank < self.workers else None
         self._exchange(fault, start < stop, weight, len(rows))
         memory = self.state.memory
         memory[STEPS][...] += 1
         if self.variant.cursor:
             memory[CURSOR][...] += len(rows) if self.variant.cursor == "rows" else 1
+
+    def step_many(self, source: Source, most: int) -> int:
+        """Take up to `most` of the source's steps at once, if there is a quicker way. Says how many."""
+        return 0
+
+    def close(self) -> None:
+        """Let go of the user's data."""
+
+    def _own_span(self, rows: int) -> tuple[int, int]:
+        """Rounds up, so that rank 0 always has rows."""
+        return -(-rows * self.job.rank // self.workers), -(-rows * (self.job.rank + 1) // self.workers)
+
+    def _put_factors(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> None:
+        if (factors := self.share.factors(data, rows, start, stop)) != self._factors:
+            self._factors = factors
+            for name, factor in factors.items():
+                self.state.memory.put(name, factor)
 
     def _choose_share(self, data: Dataset) -> None:
         scalars = [name for name, array in data.columns.items() if not array.ndim]
@@ -70,10 +88,7 @@ class SharedStepper(Stepper):
 
     def _compute(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> NetBuilderError | None:
         """This worker's gradients. A fault is returned, so that all ranks can learn of it and raise it."""
-        if (factors := self.share.factors(data, rows, start, stop)) != self._factors:
-            self._factors = factors
-            for name, factor in factors.items():
-                self.state.memory.put(name, factor)
+        self._put_factors(data, rows, start, stop)
         # A worker that has no rows computes on another's and counts for nothing, which keeps it in step.
         own = rows[start:stop] if start < stop else rows[:1]
         try:
@@ -87,15 +102,18 @@ class SharedStepper(Stepper):
     def _exchange(self, fault: NetBuilderError | None, has_rows: bool, weight: float, rows: int) -> None:
         raise NotImplementedError
 
+    def run_slice(self, take_steps: Callable[[], int]) -> int:
+        """Take the steps between two meetings of all ranks, and say how many there were."""
+        count = take_steps()
+        self.catch_up()
+        return count
+
     def catch_up(self) -> None:
         """Bring every rank up to date with all steps so far."""
 
     def _own_tallies(self, fault: NetBuilderError | None) -> np.ndarray:
         """A fault travels as a loss of NaN."""
-        if fault is None:
-            return self.state.memory[shares.TALLIES]
-        sizes = (self.state.memory[name].size for name in self.share.statistics)
-        return np.full(1 + len(self.variant.metrics) + sum(sizes), np.nan)
+        return self.state.memory[shares.TALLIES] if fault is None else np.full(self.share.tallies, np.nan)
 
     def _sparse_rows(self, name: str, has_rows: bool) -> list[SparseRows]:
         """This worker's part of a sparse gradient, without padding: one run for each lookup of the table."""

@@ -18,9 +18,12 @@ class AllReduce(Strategy):
 
     Args:
         bucket_bytes: The most that one of MPI's reductions carries.
+        shared_memory: If all processes are on one machine, let them keep one copy of the large parameters, and each
+            update a part of it.
     """
 
     bucket_bytes: int = 1 << 22
+    shared_memory: bool = True
 
     def __post_init__(self) -> None:
         whole_number("bucket_bytes", self.bucket_bytes, least=64)

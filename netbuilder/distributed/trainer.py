@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,9 @@ from netbuilder.training.recipe import UPDATE, Recipe
 from netbuilder.training.sources import ArraySource, Source
 from netbuilder.training.state import CURSOR, PENDING_STEPS
 from netbuilder.training.tasks import LOSS, Settings, Variant, last
+
+_OPTIMIZER_NUMBER = re.compile(r"_\d+(?=_\S*_cpu)")
+"""In the name of a rate. It counts the optimizers that a process has made, for other models too."""
 
 
 class SharedTrainer(Trainer):
@@ -54,6 +58,7 @@ class SharedTrainer(Trainer):
         facts |= _listed("the model's operator", recipe.operators)
         facts |= _listed("the model's initializer", program.param_init_net.Proto().op)
         self._job.agree("Trainer(...)", facts)
+        self._job.release_unused("Trainer(...)")
         if settings.accumulate > 1:
             raise self._refusal("accumulate=", "Raise batch_size, of which each worker takes only a part.")
         if seed is None:
@@ -161,7 +166,8 @@ class SharedTrainer(Trainer):
 
 
 def _listed(kind: str, operators: Sequence[OperatorDef]) -> dict[str, str]:
-    return {f"{kind} {number}": f"{describe(op)} #{_digest(op)}" for number, op in enumerate(operators)}
+    lines = (f"{_OPTIMIZER_NUMBER.sub('', describe(op))} #{_digest(op)}" for op in operators)
+    return {f"{kind} {number}": line for number, line in enumerate(lines)}
 
 
 def _digest(op: OperatorDef) -> str:

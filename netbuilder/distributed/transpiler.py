@@ -61,7 +61,7 @@ def split(
     recipe: Recipe, program: TrainingProgram, values: Mapping[str, Any], workers: int, servers: int, staleness: int
 ) -> Transpiled:
     """`values` gives the shape of each blob that the init net makes."""
-    passes, updates = recipe.operators_in(FORWARD, BACKWARD), _Updates(recipe, values)
+    passes, updates = recipe.operators_in(FORWARD, BACKWARD), Updates(recipe, values)
     candidates = [name for name, blobs in recipe.gradients.items() if blobs.indices]
     candidates += [
         name for name, tags in recipe.parameters.items() if "EMBEDDING" in tags and name not in recipe.gradients
@@ -111,7 +111,7 @@ def _operator(type: str, inputs: Sequence[str], outputs: Sequence[str], **argume
     return op
 
 
-class _Updates:
+class Updates:
     """The update operators, each with the parameter whose data flows into it. Counters and rates have none."""
 
     def __init__(self, recipe: Recipe, held: Collection[str]) -> None:

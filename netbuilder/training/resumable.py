@@ -20,6 +20,7 @@ from netbuilder.training.interrupts import uninterrupted
 from netbuilder.training.net import TrainedNet
 from netbuilder.training.recipe import Recipe
 from netbuilder.training.settings import real_number
+from netbuilder.training.shards import remove_shards
 from netbuilder.training.snapshot import Snapshot
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, PENDING_STEPS, RATE_SCALE, SEED, STEPS
 from netbuilder.training.stepping import Stepper
@@ -145,6 +146,7 @@ class Resumable(TrainedNet):
 
     def _write(self, path: PathLike, contents: Contents) -> None:
         write_archive(path, contents.to_archive())
+        remove_shards(path)
 
     def _read(self, path: PathLike) -> Contents:
         return Contents.from_archive(read_archive(path), os.fspath(path))

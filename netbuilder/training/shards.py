@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,17 @@ def write_sharded(path: PathLike, archive: Archive, entries: Sequence[Mapping[st
     folder = Path(shard_folder(path))
     description = archive.description | {"shards": {"folder": folder.name, "files": list(entries)}}
     write_archive(path, dataclasses.replace(archive, version=SHARDED_VERSION, description=description))
-    for file in folder.glob("*" + _SUFFIX):
-        if all(file.name != entry["file"] for entry in entries):
-            with contextlib.suppress(OSError):
-                file.unlink()
+    remove_shards(path, but=[entry["file"] for entry in entries])
+
+
+def remove_shards(path: PathLike, but: Collection[str] = ()) -> None:
+    """Remove those of the checkpoints that `path` has replaced, and their folder if that leaves it empty."""
+    folder = Path(shard_folder(path))
+    with contextlib.suppress(OSError):
+        for file in folder.glob("*" + _SUFFIX):
+            if file.name not in but:
+                file.unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def sharded_arrays(archive: Archive, path: str, verifies: Callable[[int], bool]) -> dict[str, Any]:

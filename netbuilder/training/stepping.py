@@ -241,7 +241,7 @@ class CompiledEpoch:
         def next_rows(order: g.Tensor, cursor: g.Tensor) -> g.Tensor:
             return g.gather(order, cursor + g.arange(size, np.int64))
 
-        picks = [_picking(task, name, name in self.data.bags, name in self._checked) for name in self.tables]
+        picks = [picking(task, name, _PICKED, name in self.data.bags, name in self._checked) for name in self.tables]
         return [rows_step(size), ex.inline(next_rows, [_ORDER, CURSOR], [_PICKED]), *picks, *task.steps]
 
 
@@ -249,7 +249,8 @@ def _has_features(blob: Input, table: np.ndarray) -> bool:
     return blob.finite and table.dtype.kind == blob.target(table.dtype).kind == "f"
 
 
-def _picking(task: Task, name: str, is_bags: bool, is_checked: bool) -> ex.Step:
+def picking(task: Task, name: str, picked: str, is_bags: bool, is_checked: bool = False) -> ex.Step:
+    """Makes an input from the rows that the blob `picked` lists."""
     blob = task.inputs[name]
 
     def pick(table: g.Tensor, rows: g.Tensor) -> g.Tensor:
@@ -257,4 +258,4 @@ def _picking(task: Task, name: str, is_bags: bool, is_checked: bool) -> ex.Step:
         batch = blob.cast(batch.reshape(batch.shape[0] * batch.shape[1], *batch.shape[2:]) if is_bags else batch)
         return g.check(batch, g.isfinite(greatest_magnitude(batch)), f"{name!r} is not finite") if is_checked else batch
 
-    return ex.inline(pick, [hidden("data", name), _PICKED], [name])
+    return ex.inline(pick, [hidden("data", name), picked], [name])

@@ -31,7 +31,7 @@ def start(ranks, *arguments, folder, engine="reference"):
     )
 
 
-def finish(process, seconds=300):
+def finish(process, seconds=180):
     """The status and all output. A job that hangs fails the test."""
     try:
         output = process.communicate(timeout=seconds)[0]

@@ -109,6 +109,29 @@ def recorded_updates():
     compare(nets.classifier(), lambda t: t.fit(data, batch_size=5, epochs=2, validation=data), optimizer=schedule_free)
 
 
+def large_layers():
+    """With no need for a norm, ranks on one machine each update a part of one copy."""
+    data = nets.points(11)
+
+    def train(trainer):
+        halve = OnStep(lambda t, _: t.set_params({"wide_w": t.get_params()["wide_w"] / 2}), every_steps=4)
+        losses = trainer.fit(data, batch_size=5, epochs=2, callbacks=[halve])["loss"] + [trainer.step(data)]
+        trainer.freeze("fc1_*")
+        losses += trainer.fit(data, batch_size=5, epochs=1)["loss"]
+        trainer.rate_scale, trainer.outputs = 1e300, "softmax"
+        if not SERVERS:
+            with pytest.raises(DivergenceError, match="step 11"):
+                trainer.fit(data, batch_size=5, epochs=1)
+        return {"losses": losses, "softmax": trainer.predict(data).tolist()}
+
+    model, hidden = nets.mlp(units=260)[0], "hidden"
+    hidden = brew.dropout(model, brew.fc(model, hidden, "wide", 260, 261), "dropped", ratio=0.2, is_test=False)
+    model.net.SoftmaxWithLoss(
+        [model.net.Add([brew.fc(model, hidden, "more", 261, 3), "logits"]), "label"], ["softmax", "loss"]
+    )
+    compare(model, train, optimizer=optimizer.AdamWOptimizer(0.002, epsilon=1e-4), average=0.5)
+
+
 def callbacks():
     data = nets.points(12)
 
@@ -133,12 +156,17 @@ def batch_norm():
     data, model = nets.points(12), nets.classifier(norm=True)
     trainer = Trainer(model, "loss", optimizer=SgdOptimizer(0.1), seed=1, strategy=STRATEGY)
     trainer.step(data)
+    twin = Trainer(model, "loss", optimizer=SgdOptimizer(0.1), seed=1, strategy=STRATEGY)
+    twin.fit({name: np.concatenate([x] * 4) for name, x in data.items()}, batch_size=12, epochs=1, shuffle=False)
     parts = []
     for rows in np.split(np.arange(12), distributed.size() - SERVERS):
         alone = Trainer(model, "loss", optimizer=SgdOptimizer(0.1), seed=1)
         alone.step({name: array[rows] for name, array in data.items()})
         parts.append(alone.get_params())
     assert_close(trainer.get_params(), {name: np.mean([part[name] for part in parts], axis=0) for name in parts[0]})
+    for _ in range(3):
+        trainer.step(data)
+    assert_close(twin.get_params(), trainer.get_params())
 
 
 def reading():

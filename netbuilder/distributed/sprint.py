@@ -1,0 +1,76 @@
+"""Runs of full batches in which Python only calls two plans and two barriers for each step."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder import graph as g
+from netbuilder.distributed import shares
+from netbuilder.distributed.window import Window
+from netbuilder.training.calls import rows_step
+from netbuilder.training.data import Columns, Dataset
+from netbuilder.training.state import STEPS, State, hidden
+from netbuilder.training.stepping import picking
+from netbuilder.training.tasks import StepBuilder
+
+_ORDER, _PLACE, _PICKED, _SUMS = (hidden(name) for name in ("own order", "own place", "own rows", "own sums"))
+_MOST_STEPS = 1024
+
+
+class Sprint:
+    """The backward plan picks this worker's rows and adds up its tallies, which the ranks merge only at the end."""
+
+    def __init__(self, state: State, builder: StepBuilder, window: Window, data: Dataset, tables: Columns) -> None:
+        self.state, self.builder, self.window, self.data, self.tables = state, builder, window, data, tables
+        for name, table in tables.items():
+            state.memory.borrow(hidden("data", name), table)
+
+    def close(self) -> None:
+        for name in self.tables:
+            del self.state.memory[hidden("data", name)]
+
+    @staticmethod
+    def suits(share: shares.Share) -> bool:
+        """Batch norm does not read its running statistics, and they are linear: so they can be averaged late."""
+        writers = [step for step in share.task.steps if not set(step.outputs).isdisjoint(share.statistics)]
+        return not share.means and all(step.type == "SpatialBN" for step in writers)
+
+    def run(self, share: shares.Share, rows: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
+        """Step on the first of the `rows`, which has this worker's for each batch.
+
+        Returns how many, the last one's merged tallies, and the sum of all; or None if a step failed on any rank.
+        """
+        memory, window, rows = self.state.memory, self.window, rows[:_MOST_STEPS]
+        memory.writable(_ORDER, (_MOST_STEPS * rows.shape[1],), rows.dtype)[: rows.size] = rows.reshape(-1)
+        memory.put(_PLACE, np.int64(0))
+        memory.put(_SUMS, np.zeros(share.tallies))
+        runner = self._runner(share, rows.shape[1])
+        backward, is_sound, update = (runner.plan() or runner).run, True, None
+        for _ in rows:
+            try:
+                if is_sound:
+                    backward()
+            except g.CheckError:
+                is_sound = False  # The others go on in vain, but are not left waiting.
+            window.barrier()
+            update = update or window.update_plan(self.state, self.builder).run
+            update()
+            memory[STEPS][...] += 1
+            window.barrier()
+        merged = np.stack([memory[shares.TALLIES], memory[_SUMS]]) if is_sound else np.full((2, share.tallies), np.nan)
+        window.add_up(merged)
+        return None if np.isnan(merged[0, 0]) else (len(rows), merged[0], merged[1])
+
+    def _runner(self, share: shares.Share, size: int) -> ex.Runner:
+        def next_rows(order: g.Tensor, place: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
+            return g.gather(order, place + g.arange(size, np.int64)), place + size
+
+        def runner() -> ex.Runner:
+            picks = [picking(task, name, _PICKED, name in self.data.bags) for name in self.tables]
+            steps = [rows_step(size), ex.inline(next_rows, [_ORDER, _PLACE], [_PICKED, _PLACE]), *picks, *task.steps]
+            steps.append(ex.inline(g.add, [_SUMS, shares.TALLIES], [_SUMS]))
+            return ex.Runner(steps, state.store, [*task.keep, _PLACE, _SUMS], threads=state.threads, clock=task.clock)
+
+        state, task = self.state, share.task
+        return state.cached((task, Sprint, size, tuple(self.data.bags)), runner)
