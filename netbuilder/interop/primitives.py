@@ -39,10 +39,16 @@ _register(Constant)(lambda p, d, node: d.constant(p.evaluate(node), node.dtype))
 _register(Iota)(lambda p, d, node: d.arange(node.size, node.dtype))
 _register(Reshape)(lambda p, d, node, x: d.reshape(x, node.shape))
 _register(Transpose)(lambda p, d, node, x: d.add("Transpose", x, perm=p.axes))
-_register(Broadcast)(lambda p, d, node, x: d.add("Expand", x, d.constant(node.shape)))
 _register(Concatenate)(lambda p, d, node, *parts: d.add("Concat", *parts, axis=p.axis))
 _register(MatMul)(lambda p, d, node, a, b: d.add("MatMul", a, b))
 _register(ordering.CumSum)(lambda p, d, node, x: d.add("CumSum", x, d.constant(-1)))
+
+
+@_register(Broadcast)
+def _broadcast(p: Broadcast, d: Draft, node: Tensor, x: str) -> str:
+    if node.size:
+        return d.add("Expand", x, d.constant(node.shape))
+    return d.reshape(d.constant([], node.dtype), node.shape)  # onnxruntime drops an Expand from one element to none.
 
 
 @_register(Map)
@@ -190,8 +196,10 @@ def _conv(p: windows.Conv | windows.ConvInputGradient, d: Draft, node: Tensor, x
 @_register(windows.Pool)
 def _pool(p: windows.Pool, d: Draft, node: Tensor, x: str) -> str:
     attributes = window_attributes(p.window)
-    pads, fill = attributes.pop("pads"), d.constant(-np.inf if p.kind == "max" else 0, node.dtype)
-    image = d.add("Pad", _channels_first(d, x, node.ndim), d.constant(pads), fill, d.constant(range(2, node.ndim)))
+    del attributes["pads"]  # Runtimes refuse a pad as wide as the kernel, so it is a node of its own.
+    pads = [width for side in zip((0, 0), *p.window.pads, (0, 0), strict=True) for width in side]
+    padded = d.add("Pad", x, d.constant(pads), d.constant(-np.inf if p.kind == "max" else 0, node.dtype))
+    image = _channels_first(d, padded, node.ndim)
     if p.kind == "max":
         return _channels_last(d, d.add("MaxPool", image, **attributes), node.ndim)
     mean = _channels_last(d, d.add("AveragePool", image, **attributes), node.ndim)
