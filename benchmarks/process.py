@@ -23,7 +23,7 @@ from benchmarks.workloads import make_workload
 _ROOT = Path(__file__).resolve().parent.parent
 _SETTLE_SECONDS = 0.02  # for the last worker's threads to stop spinning
 # Peers allocate in every step. These keep glibc from handing that memory back, as a tuned allocator would.
-_PEER_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+PEER_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def usable_cores() -> list[int]:
@@ -115,7 +115,7 @@ def _environment(engine: str, settings: Settings) -> dict[str, str]:
         environment[f"{library}_NUM_THREADS"] = str(settings.threads)
     environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's, which no engine computes with
     if ENGINES[engine].is_peer:
-        environment.update(_PEER_ALLOCATOR)
+        environment.update(PEER_ALLOCATOR)
     if settings.cache:
         for variable in ("NETBUILDER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"):
             environment[variable] = str(settings.cache / variable.partition("_")[0].lower())

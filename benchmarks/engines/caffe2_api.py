@@ -124,11 +124,11 @@ class _RecordedEngine(Engine):
 class NetbuilderTrainer(_RecordedEngine):
     """Whole epochs by `Trainer.fit`."""
 
-    def __init__(self, workload: Workload, threads: int, merge_ids: bool = False) -> None:
+    def __init__(self, workload: Workload, threads: int, merge_ids: bool = False, strategy: Any = None) -> None:
         from netbuilder import Trainer
 
         super().__init__(workload, threads, merge_ids)
-        self.trainer = Trainer(self.net.model, self.net.loss, seed=0, threads=threads)
+        self.trainer = Trainer(self.net.model, self.net.loss, seed=0, threads=threads, strategy=strategy)
         self.trainer.set_params(workload.parameters())
 
     def step(self, index: int) -> float:

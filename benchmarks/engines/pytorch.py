@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import math
+import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -172,3 +176,29 @@ class Compiled(Eager):
             raise UnsupportedError("does not compile nn.LSTM")
         super().__init__(workload, threads)
         self.loss = torch.compile(self.net.loss, fullgraph=True, dynamic=False)
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, net: Net) -> None:
+        super().__init__()
+        net.params = {name: torch.nn.Parameter(value) for name, value in net.params.items()}
+        self.held, self.forward = torch.nn.ParameterList(net.params.values()), net.loss
+
+
+class DataParallel(Eager):
+    """One rank of DistributedDataParallel, over Gloo on the loopback interface. It takes its part of each batch."""
+
+    def __init__(self, workload: Workload, rank: int, ranks: int, store: Path) -> None:
+        super().__init__(workload, threads=1)
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        torch.distributed.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=ranks)
+        atexit.register(torch.distributed.destroy_process_group)
+        module = _Module(self.net)
+        self.loss = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
+        self.optimizer = _optimizer(workload, list(module.parameters()))
+        self.batches = [{name: x.tensor_split(ranks)[rank] for name, x in batch.items()} for batch in self.batches]
+
+    def step(self, index: int) -> float:
+        loss = self._update(self.batches[index]).detach()
+        torch.distributed.all_reduce(loss)
+        return loss.item() / torch.distributed.get_world_size()

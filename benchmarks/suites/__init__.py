@@ -5,6 +5,7 @@ from collections.abc import Callable
 from benchmarks.report import Report
 from benchmarks.settings import Settings
 from benchmarks.suites.compression import compression
+from benchmarks.suites.distributed import servers, workers
 from benchmarks.suites.estimators import estimators
 from benchmarks.suites.latency import latency
 from benchmarks.suites.scaling import growth, threads
@@ -12,5 +13,6 @@ from benchmarks.suites.startup import startup
 from benchmarks.suites.steps import steps
 
 SUITES: dict[str, Callable[[Settings], Report]] = {
-    suite.__name__: suite for suite in (steps, latency, threads, growth, startup, estimators, compression)
+    suite.__name__: suite
+    for suite in (steps, latency, threads, growth, startup, estimators, compression, workers, servers)
 }

@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def run() -> None:
         # Without this, operators would name a line of click as the user's, and files would keep its path.
-        with recording_at("the command line"), _group.make_context("netbuilder", words.copy()) as context:
+        with recording_at("the command line"), _group.make_context("netbuilder", words.copy(), obj=words) as context:
             _group.invoke(context)
 
     return console.guarded(run, as_json="--json" in words)

@@ -12,6 +12,7 @@ from typing import Any
 
 from netbuilder.cli.runs import RECORD, Run
 from netbuilder.cli.sources import Sources
+from netbuilder.cli.workers import Crew
 from netbuilder.config import Experiment, transfer, yaml_text
 from netbuilder.config.merging import assign, read_files
 from netbuilder.config.tree import Node
@@ -23,6 +24,8 @@ _MAY_CHANGE = (
     *("data.path", "data.folder", "data.validation", "data.test"),
 )
 """What a resumed run may do differently. Data may move, since its checksum is compared."""
+
+_ALONE = Crew()
 
 
 @dataclass
@@ -72,7 +75,7 @@ def _new_folder(first: Path) -> Path:
 
 
 @contextlib.contextmanager
-def started(command: str, sources: Sources, out: Path | None, force: bool) -> Iterator[Job]:
+def started(command: str, sources: Sources, out: Path | None, force: bool, crew: Crew = _ALONE) -> Iterator[Job]:
     """The job that the command line asks for.
 
     A run by itself is resumed. With configs, a table or another `out`, it lends its config and parameters to a new one.
@@ -91,10 +94,12 @@ def started(command: str, sources: Sources, out: Path | None, force: bool) -> It
         raise ArgumentError(f"--force would replace {out}, which is this command's source. Choose another --out.")
     with contextlib.ExitStack() as cleanup:
         if out is not None and (out / RECORD).exists() and not force:
-            yield _resumed(command, tree, Run.open(out), cleanup)
+            yield _resumed(command, tree, Run.open(out), cleanup, crew)
             return
         if out is not None:
             _require_usable(out)
+        if crew.seed is not None and tree.get("train").get("seed").value is None:
+            tree = assign(tree, ["train", "seed"], Node.of(crew.seed, tree.mark))
         experiment = Experiment(tree)
         init = experiment.settings.init
         if command == "search" and init is None:
@@ -102,7 +107,8 @@ def started(command: str, sources: Sources, out: Path | None, force: bool) -> It
         if out is not None and init is not None and out.resolve() in (init.resolve(), init.resolve().parent):
             raise ArgumentError(f"{out} holds the parameters that this run starts from. Choose another --out.")
         run = Run(out or Path("runs", sources.name))
-        yield Job(command, experiment, experiment.new_trainer(), run, cleanup, replaces=force, is_numbered=out is None)
+        trainer = experiment.new_trainer(crew.strategy)
+        yield Job(command, experiment, trainer, run, cleanup, replaces=force, is_numbered=out is None)
 
 
 def _require_usable(out: Path) -> None:
@@ -114,8 +120,9 @@ def _require_usable(out: Path) -> None:
         raise ArgumentError(f"{out} is not a run's folder, and a run would replace {taken[0]}. Choose another --out.")
 
 
-def _resumed(command: str, tree: Node, run: Run, cleanup: contextlib.ExitStack) -> Job:
-    run.lock(cleanup)
+def _resumed(command: str, tree: Node, run: Run, cleanup: contextlib.ExitStack, crew: Crew) -> Job:
+    if crew.is_first:
+        run.lock(cleanup)
     way_out = "Choose another --out; or, to replace the run, name its configs or data and pass --force."
     if run.record["command"] != command:
         raise ArgumentError(f"{run.folder} holds a run of netbuilder {run.record['command']}. {way_out}")
@@ -132,7 +139,7 @@ def _resumed(command: str, tree: Node, run: Run, cleanup: contextlib.ExitStack) 
             )
     if experiment.data.checksum() != run.record["data_checksum"]:
         raise DataError(f"{run.folder} holds a run on other data, or the data has changed since. {way_out}")
-    trainer = experiment.new_trainer()
+    trainer = experiment.new_trainer(crew.strategy)
     if saved is not None:
         trainer.load(run.checkpoint)
     return Job(command, experiment, trainer, run, cleanup, resumes=True)

@@ -13,6 +13,7 @@ import click
 from netbuilder.cli import console, nets, options
 from netbuilder.cli.sources import Sources
 from netbuilder.cli.starting import Job, started
+from netbuilder.cli.workers import crew_of
 from netbuilder.errors import DivergenceError
 from netbuilder.training import Callback, Trainer
 from netbuilder.training.callbacks import Logs
@@ -23,6 +24,8 @@ _SECONDS_BETWEEN_SAVES = 2.0
 
 class _Keeper(Callback):
     """Makes the run's folder once the data has passed its checks, and keeps it up to date."""
+
+    every_rank = False
 
     def __init__(self, job: Job, quiet: bool) -> None:
         self.job, self.quiet = job, quiet
@@ -62,17 +65,26 @@ Examples:
 @options.run
 @click.option("--epochs", type=int, metavar="N", help="Short for train.epochs=N.")
 @click.option("--batch-size", type=int, metavar="N", help="Short for train.batch_size=N.")
+@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Share each batch among N processes.")
 @options.table
 @options.common
-def command(sources: Sequence[str], out: Path | None, force: bool, quiet: bool, as_json: bool, **flags: Any) -> None:
+def command(
+    sources: Sequence[str], out: Path | None, force: bool, workers: int | None, quiet: bool, as_json: bool, **flags: Any
+) -> None:
     """Train a net, and keep it in a run's folder.
 
     A SOURCE is a CSV file, a YAML config or a run's folder. A CSV file needs only --target. Configs merge in order,
     and KEY=VALUE overrides them. Ctrl-C saves the run, and naming its folder resumes it.
     """
-    with started("train", Sources.of(sources, flags), out, force) as job:
+    words = click.get_current_context().obj
+    with crew_of(workers, words) as crew, started("train", Sources.of(sources, flags), out, force, crew) as job:
         reached = max(job.run.record.get("planned_epochs", 0), job.trainer.epochs)
-        if job.run.record.get("finished") and job.experiment.settings.epochs <= reached:
+        is_finished = job.run.record.get("finished") and job.experiment.settings.epochs <= reached
+        if not crew.is_first:
+            if not is_finished:
+                job.experiment.fit(job.trainer)
+            return
+        if is_finished:
             console.note(f"{job.run.folder} has finished already. To go on, raise --epochs above {reached}.")
         else:
             _fit(job, quiet)

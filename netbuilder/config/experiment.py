@@ -24,6 +24,7 @@ from netbuilder.data.files import FilePath
 from netbuilder.errors import NetBuilderWarning, did_you_mean
 from netbuilder.optimizer import Optimizer
 from netbuilder.training import Callback, History, Trainer
+from netbuilder.training.strategy import Strategy
 
 _DEFAULTS = Mark("the defaults")
 
@@ -118,7 +119,7 @@ class Experiment:
             raise self._search_section.error("The config needs a search section, with the targets to move.")
         return construct(SearchSettings, self._search_section, "search")
 
-    def new_trainer(self) -> Trainer:
+    def new_trainer(self, strategy: Strategy | None = None) -> Trainer:
         """A trainer at its start: with fresh parameters, or with those of `train.init`."""
         settings, data = self.settings, self.data
         with self._section.blamed(), recording_at(self._section.mark.location):
@@ -132,6 +133,7 @@ class Experiment:
                 accumulate=settings.accumulate,
                 label_smoothing=settings.label_smoothing,
                 average=settings.average,
+                strategy=strategy,
             )
         trainer.outputs = self.output
         trainer.metadata.update({transfer.TARGET: data.target, transfer.CLASSES: data.classes})

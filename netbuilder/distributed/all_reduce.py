@@ -15,8 +15,8 @@ from netbuilder.distributed.sprint import Sprint
 from netbuilder.distributed.stepping import SharedStepper, join_rows, update_call
 from netbuilder.distributed.trainer import SharedTrainer
 from netbuilder.distributed.transpiler import Updates
-from netbuilder.distributed.window import Window
-from netbuilder.errors import ArgumentError, DivergenceError, NetBuilderError
+from netbuilder.distributed.window import Window, is_element_wise
+from netbuilder.errors import DivergenceError, NetBuilderError
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.training.archive import PathLike, read_archive
 from netbuilder.training.checkpoint import Contents
@@ -123,14 +123,22 @@ class AllReduceTrainer(SharedTrainer):
     ) -> None:
         super()._start_rank(recipe, program, settings, seed, threads)
         self._workers, self._window = self._job.size, None
-        with contextlib.suppress(ArgumentError):  # Updates that are tied together need whole gradients.
-            updates, memory = Updates(recipe, self._state.names), self._state.memory
-            if self._strategy.shared_memory and settings.max_gradient_norm is None and not updates.terms:
-                large = [name for name in recipe.gradients if memory[name].size >= LEAST_SPLIT]
-                large = [name for name in large if len(memory[name]) >= self._workers]
-                divided = [x for x in large if updates.acts_on_rows(x, program.optimizers[x], memory[x].shape)]
-                window = Window(self._job, self._state, recipe, divided)
-                self._window = window if window.is_possible else None
+        if self._strategy.shared_memory and self._job.is_one_machine and settings.max_gradient_norm is None:
+            self._window = self._new_window(recipe, program)
+
+    def _new_window(self, recipe: Recipe, program: TrainingProgram) -> Window | None:
+        """None if some update needs the whole gradient of another parameter, or if shared memory is short."""
+        memory, divided = self._state.memory, {}
+        try:
+            updates = Updates(recipe, self._state.names)
+            for name, (values, indices) in recipe.gradients.items():
+                is_large = indices is None and memory[name].size >= LEAST_SPLIT and len(memory[name]) >= self._workers
+                if is_large and updates.acts_on_rows(name, program.optimizers[name], memory[name].shape):
+                    divided[name] = is_element_wise(updates.of([name], is_first=False), name, values, memory)
+        except NetBuilderError:
+            return None
+        window = Window(self._job, self._state, recipe, divided)
+        return window if not updates.terms and all(self._job.gather("Trainer(...)", window.has_room())) else None
 
     def _stepper(self, variant: Variant) -> AllReduceStepper:
         builder = self._steps_builder()

@@ -49,6 +49,8 @@ def size() -> int:
 def current() -> Job | None:
     """The job of this process; None if it is alone, which needs no MPI."""
     launched = "PMIX_RANK" in os.environ or any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
+    if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized() and not mpi.Is_finalized():
+        launched = launched or mpi.COMM_WORLD.size > 1
     return _joined() if launched and not _is_helper() else None
 
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 import shutil
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,27 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.compiler import Plan
-from netbuilder.compiler.memory import ALIGNMENT, allocate
+from netbuilder.compiler.memory import ALIGNMENT, Memory, allocate
 from netbuilder.distributed.buffers import adopt_gradients, agreed_orders, flat_bytes, views_of
 from netbuilder.distributed.job import Job
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.sources import Placeholder
+from netbuilder.graph.tensor import toposort
+from netbuilder.graph.views import Broadcast, Reshape
+from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.calls import Call
 from netbuilder.training.recipe import Recipe
 from netbuilder.training.state import AVERAGE, State, hidden
 from netbuilder.training.tasks import RATE, StepBuilder, Variant, last
 
+_ELEMENT_WISE = (Placeholder, Map, Broadcast, Reshape)
+
 
 class Window:
     """While it is open, the state's arrays for the `divided` parameters are those of all ranks."""
 
-    def __init__(self, job: Job, state: State, recipe: Recipe, divided: Collection[str]) -> None:
+    def __init__(self, job: Job, state: State, recipe: Recipe, divided: Mapping[str, bool]) -> None:
+        """`divided` says of each such parameter whether its rule is element-wise, and so can be cut along any axis."""
         self.job, self.is_open = job, False
         self._window: Any = None
         self._builder: StepBuilder | None = None
@@ -44,11 +52,11 @@ class Window:
         }
         """The parameters and their slots that have rows, each with its parameter."""
         self._common = [name for name, parameter in self._leaders.items() if parameter in divided]
+        self._divided = divided
         self._sizes = flat_bytes(memory, self._parameters), flat_bytes(memory, self._common)
         self._part, self._version = State({}, 0, state.threads), -1
-        self.is_possible = job.is_one_machine and all(job.gather("Trainer(...)", self._has_room()))
 
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
         """Containers have little shared memory, and a process that oversteps it is killed."""
         with contextlib.suppress(OSError):
             return shutil.disk_usage("/dev/shm").free > 2 * (self.job.size * self._sizes[0] + self._sizes[1])
@@ -74,8 +82,7 @@ class Window:
         common = views_of(segments[0][self._sizes[0] :], memory, {name: self._orders[name] for name in self._common})
         for name, order in self._orders.items():
             if name in common:
-                rows = self._rows(len(common[name]))
-                common[name][rows] = memory[name][rows]
+                self._own(name, common[name])[...] = self._own(name, memory[name])
                 memory.adopt(name, common[name], order)
             else:
                 memory.settle(name, order)
@@ -93,9 +100,12 @@ class Window:
         self._window.Unlock_all()
         self._window.Free()
 
-    def _rows(self, count: int) -> slice:
-        rank, size = self.job.rank, self.job.size
-        return slice(count * rank // size, count * (rank + 1) // size)
+    def _own(self, name: str, array: np.ndarray) -> np.ndarray:
+        """This rank's part of an array like `name`: one run of memory if the rule allows it, and else some rows."""
+        rank, size, axis = self.job.rank, self.job.size, self._orders[name][0]
+        if not self._divided[self._leaders[name]] or array.shape[axis] < size:
+            axis = 0
+        return array[(slice(None),) * axis + (slice(*(array.shape[axis] * x // size for x in (rank, rank + 1))),)]
 
     def barrier(self) -> None:
         """What any rank wrote before it, all see after it. MPI's blocking calls spin, so they need a core each."""
@@ -138,8 +148,20 @@ class Window:
         self._version, self._builder = memory.version, builder
 
     def _show(self, name: str, array: np.ndarray, like: str, order: tuple[int, ...] | None) -> None:
-        view = array[self._rows(len(array))] if like in self._common else array
+        view = self._own(like, array) if like in self._common else array
         self._part.memory.adopt(name, view, order or tuple(np.argsort(array.strides, kind="stable")[::-1].tolist()))
+
+
+def is_element_wise(operators: Sequence[OperatorDef], parameter: str, gradient: str, memory: Memory) -> bool:
+    """Whether the update `operators` treat each element of the parameter alone."""
+    steps, shape = ex.snapshot(operators), memory[parameter].shape
+    likes = {name: memory.get(parameter if name == gradient else name) for name in ex.free_inputs(steps)}
+    inputs = {name: g.placeholder(name, like.shape, like.dtype) for name, like in likes.items() if like is not None}
+    for node in toposort(ex.expand(steps, inputs).values()):
+        sizable = [x for x in (node, *node.inputs) if x.size > 1]
+        if any(x.shape != shape for x in sizable) or (sizable and not isinstance(node.primitive, _ELEMENT_WISE)):
+            return False
+    return True
 
 
 def _gradient(parameter: str, rank: int) -> str:

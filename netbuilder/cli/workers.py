@@ -1,0 +1,82 @@
+"""`--workers`: the command starts itself again under mpiexec, and there the first rank speaks and writes for all."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from netbuilder.errors import ArgumentError, DistributedError, MissingExtraError, require
+from netbuilder.training.strategy import Strategy
+
+_SIGNAL_ON_DEATH_OF_PARENT = 1
+
+
+@dataclass(frozen=True)
+class Crew:
+    """This process's place among those that train."""
+
+    strategy: Strategy | None = None
+    seed: int | None = None
+    """For a config that names none."""
+    is_first: bool = True
+
+
+def find_launcher() -> str:
+    """The mpiexec beside this Python belongs to the MPI that mpi4py loads, so it comes before any other."""
+    require("mpi4py", "distributed")
+    folders = (sysconfig.get_path("scripts"), str(Path(sys.executable).parent), None)
+    if launcher := next(filter(None, (shutil.which("mpiexec", path=folder) for folder in folders)), None):
+        return launcher
+    raise MissingExtraError("--workers needs mpiexec. In netbuilder's checkout, run: pip install '.[distributed]'")
+
+
+@contextlib.contextmanager
+def crew_of(workers: int | None, words: Sequence[str]) -> Iterator[Crew]:
+    """For several workers, join the launcher's job; or, without one, run `words` on a new job and exit as it does."""
+    if workers is None or workers == 1:
+        yield Crew()
+        return
+    from netbuilder.distributed import AllReduce, job
+
+    if (joined := job.current()) is None:
+        raise click.exceptions.Exit(_launch(workers, words))
+    if joined.rank:
+        warnings.simplefilter("ignore")
+    try:
+        if workers != joined.size:
+            raise ArgumentError(f"--workers is {workers}, but the launcher started {joined.size} processes.")
+        yield Crew(AllReduce(), joined.gather("the command", secrets.randbits(31))[0], joined.rank == 0)
+    except (Exception, KeyboardInterrupt) as error:
+        is_common = isinstance(error, DistributedError) or hasattr(error, "is_on_every_rank")
+        with contextlib.suppress(DistributedError):
+            is_common = is_common or bool(joined.gather("an error", None))
+        if joined.rank == 0 or not is_common:
+            raise
+
+
+def _launch(workers: int, words: Sequence[str]) -> int:
+    command = [find_launcher(), "-n", str(workers), sys.executable, "-m", "netbuilder", *words]
+    # In a session of its own, mpiexec gets one Ctrl-C, from us. A second would make it end the job unsaved.
+    tie = _die_with_parent if sys.platform == "linux" else None
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tie) as process:
+        while True:
+            try:
+                return process.wait() % 256
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGINT)
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SIGNAL_ON_DEATH_OF_PARENT, signal.SIGKILL)
