@@ -21,6 +21,7 @@ from netbuilder.errors import ArgumentError, DistributedError, MissingExtraError
 from netbuilder.training.strategy import Strategy
 
 _SIGNAL_ON_DEATH_OF_PARENT = 1
+_END = "the end of the command"
 
 
 @dataclass(frozen=True)
@@ -59,23 +60,25 @@ def crew_of(workers: int | None, words: Sequence[str]) -> Iterator[Crew]:
             raise ArgumentError(f"--workers is {workers}, but the launcher started {joined.size} processes.")
         yield Crew(AllReduce(), joined.gather("the command", secrets.randbits(31))[0], joined.rank == 0)
     except (Exception, KeyboardInterrupt) as error:
-        is_common = isinstance(error, DistributedError) or hasattr(error, "is_on_every_rank")
+        is_common = isinstance(error, DistributedError)
         with contextlib.suppress(DistributedError):
-            is_common = is_common or bool(joined.gather("an error", None))
+            is_common = all(joined.gather(_END, True))
         if joined.rank == 0 or not is_common:
             raise
+    else:
+        joined.gather(_END, False)
 
 
 def _launch(workers: int, words: Sequence[str]) -> int:
     command = [find_launcher(), "-n", str(workers), sys.executable, "-m", "netbuilder", *words]
-    # In a session of its own, mpiexec gets one Ctrl-C, from us. A second would make it end the job unsaved.
+    # In a session of its own, mpiexec gets no Ctrl-C, about which it would print. Ranks take SIGTERM for one.
     tie = _die_with_parent if sys.platform == "linux" else None
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tie) as process:
         while True:
             try:
                 return process.wait() % 256
             except KeyboardInterrupt:
-                process.send_signal(signal.SIGINT)
+                process.terminate()
 
 
 def _die_with_parent() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dis
+import faulthandler
 import functools
 import gc
 import os
@@ -28,6 +29,7 @@ from netbuilder.runtime.limits import available_cores
 T = TypeVar("T")
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_JOIN_VARIABLE = "NETBUILDER_JOIN_SECONDS"
 _SLOT_BYTES = 256
 """A message that fits here is gathered in one round."""
 _VOTE_SECONDS = 2.0
@@ -61,7 +63,7 @@ def _is_helper() -> bool:
 
 @functools.cache
 def _joined() -> Job | None:
-    mpi = require("mpi4py.MPI", "distributed")
+    mpi = _wait_for_all_ranks_to_start()
     if mpi.COMM_WORLD.size > 1:
         return Job(mpi)
     if any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES):
@@ -70,6 +72,18 @@ def _joined() -> Job | None:
             "Use the mpiexec of the MPI that mpi4py loads: the one beside this Python, with the distributed extra."
         )
     return None
+
+
+def _wait_for_all_ranks_to_start() -> Any:
+    """A launcher overlooks a rank that ends before MPI_Init. That call holds the GIL, so Python cannot time it."""
+    setting = os.environ.get(_JOIN_VARIABLE, "120")
+    if not setting.isdecimal() or not int(setting):
+        raise DistributedError(f"{_JOIN_VARIABLE} is {setting!r}, but must be a whole number of seconds.")
+    faulthandler.dump_traceback_later(int(setting), file=2, exit=True)
+    try:
+        return require("mpi4py.MPI", "distributed")
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Job:

@@ -13,8 +13,8 @@ from typing import Any
 from netbuilder.distributed.stepping import SharedStepper
 from netbuilder.errors import DistributedError
 from netbuilder.training.fitting import Fit
-from netbuilder.training.sources import Source
-from netbuilder.training.state import RATE_SCALE
+from netbuilder.training.sources import ArraySource, Source
+from netbuilder.training.state import CURSOR, RATE_SCALE
 
 
 class LockstepSource(Source):
@@ -33,6 +33,8 @@ class LockstepSource(Source):
 
     def advance(self, most: int) -> int | None:
         job = self.stepper.job
+        if isinstance(self.inner, ArraySource) and self.state.count(CURSOR) >= self.inner.data.rows:
+            return None
         # A gradient callback may call stop, which holds from the very next step.
         wish = 1 if self.stepper.variant.hooked else most, float(self.state.memory[RATE_SCALE])
         wishes, scales = zip(*job.gather("a step of fit", wish), strict=True)

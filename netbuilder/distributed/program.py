@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +57,12 @@ def block_of(name: str, operators: Iterable[OperatorDef]) -> NetDef:
     return block
 
 
-def describe(op: OperatorDef) -> str:
+def describe(op: OperatorDef, renamed: Mapping[str, str] = {}) -> str:
     """One line, as in `y = FC(x, w, b, axis=1)`."""
     shown = {name: value for name, value in arguments_of(op).items() if not name.startswith("derived_")}
-    listed = ", ".join([*op.input, *(f"{name}={_short(value)}" for name, value in shown.items())])
-    return f"{', '.join(op.output)}{' = ' if op.output else ''}{op.type}({listed})"
+    inputs, outputs = ([renamed.get(name, name) for name in names] for names in (op.input, op.output))
+    listed = ", ".join([*inputs, *(f"{name}={_short(value)}" for name, value in shown.items())])
+    return f"{', '.join(outputs)}{' = ' if outputs else ''}{op.type}({listed})"
 
 
 def _short(value: Any) -> str:

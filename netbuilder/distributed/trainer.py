@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,9 +29,6 @@ from netbuilder.training.sources import ArraySource, Source
 from netbuilder.training.state import CURSOR, PENDING_STEPS
 from netbuilder.training.tasks import LOSS, Settings, Variant, last
 
-_OPTIMIZER_NUMBER = re.compile(r"_\d+(?=_\S*_cpu)")
-"""In the name of a rate. It counts the optimizers that a process has made, for other models too."""
-
 
 class SharedTrainer(Trainer):
     """One rank's part of a trainer. A call that changes it is made by all ranks; one that only reads it, by any."""
@@ -54,9 +50,8 @@ class SharedTrainer(Trainer):
     def _start(
         self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int | None, threads: int | None
     ) -> None:
-        facts = {"the strategy": self._strategy, "the seed": seed, "the loss": recipe.loss, **vars(settings)}
-        facts |= _listed("the model's operator", recipe.operators)
-        facts |= _listed("the model's initializer", program.param_init_net.Proto().op)
+        facts = {"the strategy": self._strategy, "the seed": seed, **vars(settings)}
+        facts |= _described(recipe, program.param_init_net.Proto().op)
         self._job.agree("Trainer(...)", facts)
         self._job.release_unused("Trainer(...)")
         if settings.accumulate > 1:
@@ -165,9 +160,15 @@ class SharedTrainer(Trainer):
         super()._resume(contents)
 
 
-def _listed(kind: str, operators: Sequence[OperatorDef]) -> dict[str, str]:
-    lines = (f"{_OPTIMIZER_NUMBER.sub('', describe(op))} #{_digest(op)}" for op in operators)
-    return {f"{kind} {number}": line for number, line in enumerate(lines)}
+def _described(recipe: Recipe, fills: Sequence[OperatorDef]) -> dict[str, str]:
+    """A line for each operator. Results are numbered, since generated names count all that a process has built."""
+    held = {name for op in fills for name in op.output}
+    results = dict.fromkeys(name for op in recipe.operators for name in op.output if name not in held)
+    numbers = {name: f"%{number}" for number, name in enumerate(results)}
+    lines = {f"the model's initializer {n}": f"{describe(op)} #{_digest(op)}" for n, op in enumerate(fills)}
+    for number, op in enumerate(recipe.operators):
+        lines[f"the model's operator {number}"] = f"{describe(op, numbers)} #{_digest(op)}"
+    return lines | {"the loss": numbers.get(str(recipe.loss), "")}
 
 
 def _digest(op: OperatorDef) -> str:

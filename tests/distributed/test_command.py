@@ -1,6 +1,8 @@
 """`netbuilder train --workers`."""
 
 import json
+import signal
+import time
 
 import pytest
 
@@ -23,3 +25,13 @@ def test_workers_train_as_one_process_does_and_resume_its_run(tmp_path):
     assert json.loads(resumed)["epochs"] == 4
     status, lines = train(*table, "train.batch_size=0", "--workers", "2")
     assert (status, sum(line.startswith("error:") for line in lines)) == (2, 1), lines
+
+
+def test_ctrl_c_saves_the_run(tmp_path):
+    words = [ROOT / "examples" / "spirals.yaml", "--epochs", "100000", "--out", "run", "--workers", "2"]
+    process = start(None, "-m", "netbuilder", "train", *words, folder=tmp_path)
+    while process.poll() is None and not (tmp_path / "run" / "history.csv").exists():
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    status, output = finish(process)
+    assert (status, output.count("To resume: netbuilder train run")) == (130, 1), output

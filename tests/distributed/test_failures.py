@@ -5,7 +5,7 @@ import pytest
 
 import netbuilder
 from netbuilder.optimizer import AdamOptimizer
-from tests.support.ranks import needs_mpi, nets, run
+from tests.support.ranks import finish, needs_mpi, nets, run, start
 
 pytestmark = [needs_mpi, pytest.mark.usefixtures("reference_engine")]
 
@@ -33,6 +33,14 @@ def test_one_rank_ends_the_job(servers, rank, way, moment, cause, tmp_path):
         alone = netbuilder.Trainer(nets.classifier(), "loss", optimizer=AdamOptimizer(0.01), seed=1)
         losses = [trainer.fit(nets.points(20), batch_size=4, epochs=2)["loss"] for trainer in (resumed, alone)]
         np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+def test_a_rank_that_never_joins_is_not_awaited_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setenv("NETBUILDER_JOIN_SECONDS", "1")
+    script = "import os; assert os.getenv('PMI_RANK', os.getenv('PMIX_RANK')) == '0'; import netbuilder.distributed"
+    status, output = finish(start(2, "-c", script, folder=tmp_path))
+    assert status != 0
+    assert "AssertionError" in output
 
 
 def test_ctrl_c_on_one_rank_interrupts_all_after_the_same_step(tmp_path):

@@ -15,7 +15,7 @@ ALL = "everything weights_steps_and_streams losses recorded_updates large_layers
     ("workers", "servers", "engine", "checks"),
     [
         (2, 0, "jit", "large_layers"),
-        (2, 0, "reference", "everything reading"),
+        (2, 0, "reference", "everything reading overriders"),
         (3, 0, "reference", ALL),
         (2, 1, "reference", "everything recorded_updates reading"),
         (3, 1, "reference", "everything"),

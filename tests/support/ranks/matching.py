@@ -10,7 +10,7 @@ import pytest
 from mpi4py import MPI
 
 import netbuilder
-from netbuilder import Trainer, UseRegularizer, brew, distributed, optimizer, regularizer
+from netbuilder import Trainer, UseRegularizer, brew, compression, distributed, optimizer, regularizer
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, DistributedError, DivergenceError
 from netbuilder.optimizer import AdamOptimizer, SgdOptimizer
 from netbuilder.training import Checkpoint, CsvLog, EarlyStopping, OnGradients, OnStep, ReduceRateOnPlateau
@@ -88,6 +88,12 @@ def losses():
         total = net.Scale(net.SumElements(distances(net, logits), "sum"), "part", scale=0.3)
         return net.Add([total, net.SoftmaxWithLoss([logits, "label", "weight"], ["softmax", "mean"])[1]], "loss")
 
+    def pixels(net, logits):
+        image = net.Tile(net.ExpandDims(logits, "dot", dims=[2, 3]), "image", tiles=2, axis=3)
+        return net.SpatialSoftmaxWithLoss([image, "pixels"], ["softmax", "loss"])[1]
+
+    data["pixels"] = rng.integers(-1, 3, (11, 1, 2))
+    check(pixels)
     check(distances)
     check(mixed)
     check(mixed, sample_weights=np.arange(11.0))
@@ -151,6 +157,13 @@ def callbacks():
     assert trainer.steps == 11
 
 
+def overriders():
+    with netbuilder.UseOverrider({"WEIGHT": compression.MagnitudePruner(density=0.5)}):
+        model = nets.classifier(units=22000)
+    data, update = nets.points(12), compression.UpdateOverriders(every_epochs=1, stop=1)
+    compare(model, lambda t: t.fit(data, batch_size=4, epochs=2, callbacks=[update]), optimizer=SgdOptimizer(0.001))
+
+
 def batch_norm():
     """Workers normalize their own rows, and their running statistics are averaged."""
     data, model = nets.points(12), nets.classifier(norm=True)
@@ -197,6 +210,9 @@ def refusals():
     data, options = nets.points(9), {"optimizer": SgdOptimizer(0.1), "strategy": STRATEGY}
     with pytest.raises(DistributedError, match=r"model's initializer 0 is .*\[8, 6\].* on rank 0, but .*\[9, 6\]"):
         Trainer(nets.classifier(units=8 + (RANK == 1)), "loss", **options)
+    for _ in range(RANK):
+        Trainer(nets.classifier(), "loss", optimizer=SgdOptimizer(0.1))  # Other models are no difference.
+    Trainer(nets.recommender(), "loss", strategy=STRATEGY)
     with pytest.raises(DistributedError, match="the seed is 0 on rank 0, but 1 on rank 1"):
         Trainer(nets.classifier(), "loss", seed=RANK, **options)
     with pytest.raises(ArgumentError, match="does not support accumulate="):
