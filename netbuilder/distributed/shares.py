@@ -149,7 +149,15 @@ def _run_lengths(*indices: g.Tensor) -> g.Tensor:
 
 def _seed_of_sum(seed: g.Tensor, rows: g.Tensor, factor: g.Tensor) -> g.Tensor:
     """A loss that still has its rows gets the gradient of its sum."""
-    return _weighed(seed, factor) if seed.ndim and seed.size >= (g.static_value(rows) or 1) else seed
+    if seed.ndim and seed.size >= (g.static_value(rows) or 1):
+        return _weighed(seed, factor)
+    warnings.warn(
+        "It is not known whether the loss is a mean or a sum over rows, so the workers' losses are averaged. "
+        "If it is a sum, make it with SumElements; if it is a mean, AveragedLoss ends this warning.",
+        NetBuilderWarning,
+        stacklevel=2,
+    )
+    return seed
 
 
 def _backward(phases: Phases, builder: StepBuilder, by_row: Collection[str]) -> list[ex.Step]:

@@ -102,6 +102,27 @@ def losses():
     trainer = Trainer(model, root, optimizer=SgdOptimizer(0.1), strategy=STRATEGY)
     with pytest.warns(netbuilder.NetBuilderWarning, match="Sqrt.*ties the rows"):
         trainer.step({name: data[name] for name in trainer.inputs})
+    model, logits = nets.mlp()
+    unknown = model.net.ReduceBackSum(distances(model.net, logits), "loss")
+    trainer = Trainer(model, unknown, optimizer=SgdOptimizer(0.1), strategy=STRATEGY)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.step({name: data[name] for name in trainer.inputs})
+    assert any("mean or a sum" in str(each.message) for each in caught) == (distributed.size() - SERVERS > RANK)
+
+
+def odd_tables():
+    """One that is tied to the output, one that is frozen, and one under a rule that needs all of it."""
+    data = {"ids": np.array([[0, 4], [4, 4], [1, 3], [0, 2], [4, 0]]), "label": np.arange(5)}
+    for rule, is_tied in ((AdamOptimizer(0.1), True), (optimizer.LambOptimizer(0.1), False)):
+        model = netbuilder.ModelHelper("tables")
+        with netbuilder.UseOptimizer(optimizer.Frozen()):
+            fixed = brew.embedding(model, "ids", "fixed", 5, 5)
+        rows = model.net.Add([brew.embedding(model, "ids", "rows", 5, 5), fixed], "both")
+        logits = model.net.ReduceMean(rows, "mean", axes=[1], keepdims=False)
+        logits = model.net.MatMul([logits, "rows_w"], "logits", trans_b=True) if is_tied else logits
+        model.net.SoftmaxWithLoss([logits, "label"], ["softmax", "loss"])
+        compare(model, lambda t: t.fit(data, batch_size=3, epochs=2), optimizer=rule, max_gradient_norm=0.1)
 
 
 def recorded_updates():
