@@ -23,7 +23,7 @@ VARIANTS = {
     "utf-32": CLEAN.encode("utf-32"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "semicolons": SEMICOLONS.encode(),
     "excel's hint": f"sep=;\n{SEMICOLONS}".encode(),
     "tabs in utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
@@ -110,7 +110,7 @@ def test_lines_count_titles_gaps_and_breaks_within_cells(read):
         ("a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: the text is not valid utf-8"),
         ("a,b\n1,2\n3,\0\n", "line 3: there is a NUL"),
         (b"PK\x03\x04rest", "workbook"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("alpha,b\n1,2\n", "no column 'a'"),
     ],
 )

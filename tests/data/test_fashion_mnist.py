@@ -56,7 +56,7 @@ def test_missing_files_are_downloaded_once(tmp_path, mirror):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(gzip.compress(b"other"), "checksum"), (b"<html>", "downloaded"), (None, "404")]
+    ("content", "message"), [(gzip.compress(b"other", mtime=0), "checksum"), (b"<html>", "downloaded"), (None, "404")]
 )
 def test_a_bad_download_is_not_kept(tmp_path, mirror, content, message):
     (tmp_path / "served" / IMAGES).unlink()
