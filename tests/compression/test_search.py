@@ -1,5 +1,8 @@
 """The search: its order, its backing off, and its resumption."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -89,6 +92,13 @@ def test_an_interrupted_search_resumes_to_the_same_bits(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
     with pytest.raises(netbuilder.NetBuilderError, match="other tolerance"):
         run(resumed, folder=tmp_path, tolerance=0.5)
+
+
+def test_a_search_stored_in_version_1_goes_on(tmp_path):
+    folder, seen = shutil.copytree(Path(__file__).with_name("search_v1"), tmp_path / "search"), []
+    result = run(dense(), folder=folder, max_steps=4, on_trial=seen.append)
+    assert [trial.number for trial in result.trials] == [0, 1, 2, 3, 4]
+    assert seen == result.trials[3:]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ import sys, netbuilder
 from netbuilder.optimizer import AdamOptimizer
 from tests.support.training import classifier_trainer, points
 
-built = classifier_trainer(AdamOptimizer(0.01), net={"dropout": 0.25, "batch_norm": True}, seed=5)
+noisy = {"dropout": 0.25, "batch_norm": True}
+built = classifier_trainer(AdamOptimizer(0.01), net=noisy, seed=5, accumulate=int(sys.argv[2]))
 built.load(sys.argv[1])
 for name, trainer in ("built", built), ("loaded", netbuilder.load(sys.argv[1])):
     trainer.fit(points(), batch_size=8, epochs=2)
@@ -73,11 +74,12 @@ for name, trainer in ("built", built), ("loaded", netbuilder.load(sys.argv[1])):
 """
 
 
-def test_a_new_process_resumes_to_the_same_bits(engine, tmp_path):
-    whole = classifier_trainer(AdamOptimizer(0.01), net=NOISY)
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_new_process_resumes_to_the_same_bits(engine, tmp_path, accumulate):
+    whole = classifier_trainer(AdamOptimizer(0.01), net=NOISY, accumulate=accumulate)
     stopped_in_the_second_epoch(copy.deepcopy(whole), points()).save(tmp_path / "run")
     whole.fit(points(), batch_size=8, epochs=3)
-    result = run_python(RESUME, tmp_path / "run")
+    result = run_python(RESUME, tmp_path / "run", str(accumulate))
     assert result.returncode == 0, result.stderr
     for name in ("runbuilt", "runloaded"):
         assert_same_bits(netbuilder.load(tmp_path / name).get_state(), whole.get_state())
