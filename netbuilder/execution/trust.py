@@ -8,9 +8,12 @@ from netbuilder.errors import ArgumentError
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
 from netbuilder.proto.values import arguments_of
 
-_OUTWARD = frozenset(
-    {"Checkpoint", "CreateDB", "DBExists", "Load", "Python", "Save", "Snapshot", "TensorProtosDBInput"}
-)
+FILE_OPERATORS = frozenset({"Checkpoint", "CreateDB", "DBExists", "Load", "Save", "Snapshot"})
+_OUTWARD = FILE_OPERATORS | {"Python", "TensorProtosDBInput"}
+
+
+def prints_to_file(op: OperatorDef) -> bool:
+    return any(arg.name == "to_file" for arg in op.arg) and bool(arguments_of(op)["to_file"])
 
 
 def require_self_contained(nets: Iterable[NetDef], reader: str | None = None) -> None:
@@ -35,4 +38,4 @@ def _reaches_out(op: OperatorDef, reader: str | None) -> bool:
         return True
     if op.type == "Load" and op.input == [reader] and "load_all" not in names:
         return False
-    return op.type in _OUTWARD or ("to_file" in names and bool(arguments_of(op)["to_file"]))
+    return op.type in _OUTWARD or prints_to_file(op)

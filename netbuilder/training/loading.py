@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderWarning
+from netbuilder.execution.trust import FILE_OPERATORS, prints_to_file
 from netbuilder.ops.registry import UnknownOperatorError
-from netbuilder.proto import arguments_of
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.proto.values import nested_operators
 from netbuilder.training import checkpoint
 from netbuilder.training.archive import Archive, PathLike, read_archive
 from netbuilder.training.trainer import Trainer
-
-_FILE_OPERATORS = {"Save", "Load", "Checkpoint", "Snapshot", "DBExists", "CreateDB"}
 
 
 def _read_checkpoint(archive: Archive, path: str, threads: int | None) -> Trainer:
@@ -51,8 +49,7 @@ def without_file_access(operators: Iterable[OperatorDef], path: str) -> list[Ope
 
 def _reaches_files(op: OperatorDef) -> bool:
     return any(
-        each.type.removesuffix("Gradient") in _FILE_OPERATORS
-        or (any(arg.name == "to_file" for arg in each.arg) and bool(arguments_of(each)["to_file"]))
+        each.type.removesuffix("Gradient") in FILE_OPERATORS or prints_to_file(each)
         for each in (op, *nested_operators(op))
     )
 
