@@ -1,10 +1,11 @@
-"""Caffe2's numbers for element types."""
+"""Caffe2's numbers for element types, and the type that float16 is computed in."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from netbuilder.errors import ArgumentError
+from netbuilder.graph import Tensor
 
 _TYPES = {
     (1, "FLOAT"): np.float32,
@@ -27,3 +28,8 @@ def element_type(code: int | str) -> np.dtype:
             return np.dtype(dtype)
     known = ", ".join(f"{name} ({number})" for number, name in _TYPES)
     raise ArgumentError(f"{code!r} is not a numeric element type. Choose one of {known}.")
+
+
+def widened(x: Tensor) -> Tensor:
+    """Values may be stored as float16, but their sums and products are taken in float32."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x

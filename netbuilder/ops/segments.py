@@ -24,6 +24,7 @@ from netbuilder.ops.checks import (
     require_shape,
     require_size,
 )
+from netbuilder.ops.element_types import widened
 from netbuilder.ops.ragged import positions_in_segments
 from netbuilder.ops.registry import OpContext, operator
 
@@ -51,12 +52,7 @@ def _averaged(sums: Tensor, counts: Tensor) -> Tensor:
 
 def _look_up(table: Tensor, indices: Tensor, blob: str) -> Tensor:
     require_rank(indices, f"The indices in {blob!r}", 1, 1)
-    return _widened(g.gather(table, checked_indices(indices, _rows(table), blob)))
-
-
-def _widened(rows: Tensor) -> Tensor:
-    """A table may be stored as float16, but its rows are added up in float32."""
-    return rows.astype(np.float32) if rows.dtype == np.float16 else rows
+    return widened(g.gather(table, checked_indices(indices, _rows(table), blob)))
 
 
 def _bags(table: Tensor, indices: Tensor, lengths: Tensor, op: OpContext) -> tuple[Tensor, Tensor]:
@@ -70,7 +66,7 @@ def _bags(table: Tensor, indices: Tensor, lengths: Tensor, op: OpContext) -> tup
     count = g.where(g.equal(indices, -1), 0, positions + 1).max()
     ok = ((indices >= 0) & (indices < _rows(table))) | (positions >= count)
     rows = g.gather(table, g.check(indices, ok, range_message(_rows(table), indices_blob)))
-    return _widened(rows), checked_lengths(lengths, indices.size, lengths_blob, count)
+    return widened(rows), checked_lengths(lengths, indices.size, lengths_blob, count)
 
 
 @operator("SparseLengthsSum", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,))

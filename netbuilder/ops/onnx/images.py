@@ -12,7 +12,8 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.graph import Tensor
 from netbuilder.graph.windows import Window
-from netbuilder.ops.onnx.table import defines, widened
+from netbuilder.ops.element_types import widened
+from netbuilder.ops.onnx.table import defines
 from netbuilder.ops.registry import OpContext
 
 Sizes = Sequence[int]

@@ -9,7 +9,8 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
-from netbuilder.ops.onnx.table import defines, element_type, widened
+from netbuilder.ops.element_types import widened
+from netbuilder.ops.onnx.table import defines, element_type
 
 
 @defines("MatMul")

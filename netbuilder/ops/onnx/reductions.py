@@ -11,7 +11,8 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.ops.onnx.table import defines, integers, widened
+from netbuilder.ops.element_types import widened
+from netbuilder.ops.onnx.table import defines, integers
 from netbuilder.ops.registry import OpContext
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]

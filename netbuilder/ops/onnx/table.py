@@ -67,8 +67,3 @@ def element_type(number: int) -> np.dtype:
     if number not in ELEMENT_TYPES:
         raise ArgumentError(f"the element type number {number} is not supported")
     return ELEMENT_TYPES[number]
-
-
-def widened(x: Tensor) -> Tensor:
-    """Sums and products of float16 are taken in float32."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
