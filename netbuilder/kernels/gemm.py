@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, transposed, unravel
+from netbuilder.kernels.lookahead import LINE_BYTES
 from netbuilder.kernels.loops import finish
 from netbuilder.kernels.prefetching import Prefetcher, Wishes
 from netbuilder.kernels.stealing import claimed_units
@@ -16,6 +17,7 @@ from netbuilder.kernels.target import Target
 from netbuilder.kernels.values import I64, Pointer, Value
 
 _ROWS_AHEAD = 8  # How far packing prefetches: the hardware does not follow a stride across pages.
+_TALLEST_TILE = 8  # More rows run out of pointers.
 
 
 def tile_vectors(target: Target) -> int:
@@ -24,8 +26,8 @@ def tile_vectors(target: Target) -> int:
 
 
 def tile_rows(target: Target, vectors: int) -> int:
-    """As many rows as leave registers for one row of B and one element of A; more than 8 run out of pointers."""
-    return min(8, (target.registers - vectors - 1) // vectors)
+    """As many rows as leave registers for one row of B and one element of A."""
+    return min(_TALLEST_TILE, (target.registers - vectors - 1) // vectors)
 
 
 class Tile:
@@ -35,9 +37,12 @@ class Tile:
         self.lanes = k.target.lanes(dtype.itemsize)
         self.sums = [[Variable(k.constant(0, dtype, self.lanes)) for _ in range(vectors)] for _ in range(rows)]
 
-    def add(self, elements: Sequence[Pointer], b: Pointer) -> None:
-        """Add the outer product of one element for each row and the vectors at `b`."""
+    def add(self, elements: Sequence[Pointer], b: Pointer, copy: Pointer | None = None) -> None:
+        """Add the outer product of one element for each row and the vectors at `b`, which also go to `copy`."""
         vectors = [(b + j * self.lanes).load(self.lanes) for j in range(len(self.sums[0]))]
+        if copy is not None:
+            for j, vector in enumerate(vectors):
+                (copy + j * self.lanes).store(vector)
         for element, row in zip(elements, self.sums, strict=True):
             factor = element.load().splat(self.lanes)
             for vector, total in zip(vectors, row, strict=True):
@@ -51,29 +56,44 @@ class Tile:
 
 @dataclass(frozen=True)
 class Multiply(Kernel):
-    """Rows [begin, end) of A times one panel of B, `vectors` wide, into a block of sums. Called by `Gemm`."""
+    """Rows [begin, end) of A times one panel of B, `vectors` wide, into a block of sums. Called by `Gemm`.
+
+    Unless `copy` is 0, the first tile packs the panel there as it reads it, behind its arithmetic, for the other tiles.
+    """
 
     dtype: np.dtype
 
     def write(self, k: Builder) -> None:
-        a, a_row, a_depth, b, b_depth, c, c_row, depth, vectors, resume, *wishes = k.fields(13)
-        prefetcher = Prefetcher(k, *wishes)
+        a, a_row, a_depth, b, b_depth, copy, c, c_row, depth, vectors, resume, *wishes = k.fields(14)
+        prefetcher, lanes = Prefetcher(k, *wishes), k.target.lanes(self.dtype.itemsize)
+        source, packed, copies = k.at(b, self.dtype), k.at(copy, self.dtype), copy.ne(0)
+
+        @contextlib.contextmanager
+        def summing(first: Value, height: int, width: int) -> Iterator[tuple[Tile, list[Pointer]]]:
+            tile, sums = Tile(k, height, width, self.dtype), k.at(c, self.dtype) + first * c_row
+            with k.when(resume.ne(0)):
+                for total, place in tile.places(sums, c_row):
+                    total.set(place.load(lanes))
+            yield tile, [(k.at(a, self.dtype) + (first + i) * a_row).pinned() for i in range(height)]
+            for total, place in tile.places(sums, c_row):
+                place.store(total.get())
+
         for width in range(1, tile_vectors(k.target) + 1):
             with k.when(vectors.eq(width)):
-                row = Variable(k.begin)
-                most = tile_rows(k.target, width)
+                most, columns = tile_rows(k.target, width), width * lanes
+                with k.when(copies), summing(k.begin, most, width) as (tile, rows), k.loop(0, depth) as d:
+                    for column in range(0, columns, LINE_BYTES // self.dtype.itemsize):
+                        (source + (d + _ROWS_AHEAD) * b_depth + column).prefetch()
+                    tile.add([start + d * a_depth for start in rows], source + d * b_depth, packed + d * columns)
+                row = Variable(k.begin + copies.select(most, 0))
+                panel, stride = k.at(copies.select(copy, b), self.dtype), copies.select(columns, b_depth)
                 for height in (most, *(h for h in (4, 2, 1) if h < most)):
-                    with self._while_rows_fit(k, row, height) as first:
-                        tile = Tile(k, height, width, self.dtype)
-                        sums = k.at(c, self.dtype) + first * c_row
-                        with k.when(resume.ne(0)):
-                            for total, place in tile.places(sums, c_row):
-                                total.set(place.load(tile.lanes))
-                        rows = [(k.at(a, self.dtype) + (first + i) * a_row).pinned() for i in range(height)]
-                        with prefetcher.loop(depth) as d:
-                            tile.add([start + d * a_depth for start in rows], k.at(b, self.dtype) + d * b_depth)
-                        for total, place in tile.places(sums, c_row):
-                            place.store(total.get())
+                    with (
+                        self._while_rows_fit(k, row, height) as first,
+                        summing(first, height, width) as (tile, rows),
+                        prefetcher.loop(depth) as d,
+                    ):
+                        tile.add([start + d * a_depth for start in rows], panel + d * stride)
 
     @staticmethod
     @contextlib.contextmanager
@@ -157,7 +177,10 @@ class Gemm(Kernel):
         a_fields = [
             packs_a.select(*pair) for pair in ((packed_a.address, a.address), (packed_row, a_row), (1, a_depth))
         ]
-        panels = (block.columns + panel - 1) / panel
+        panels, copied = (block.columns + panel - 1) / panel, Variable(k.constant(0))
+        with k.when(is_new_b & k.integer("packs_by_rows").ne(0)):
+            copied.set(block.columns / panel * panel)
+            _pack(k, "copy", (b, k.integer("b_depth")), (sums + k.integer("packed_b"), panel), span, copied.get())
         with k.loop(0, panels) as done:
             # Last panel first: in a flat block its spare lanes spill onto the start of the next row.
             column = (panels - 1 - done) * panel
@@ -171,11 +194,15 @@ class Gemm(Kernel):
             packs = is_across | (is_raw & (k.integer("always_pack").ne(0) | is_ragged))
             with k.when(is_new_b & is_across):
                 _pack(k, "transpose", (source, k.integer("b_column")), (packed, width), span, count)
-            with k.when(is_new_b & packs & ~is_across):
+            copies = is_new_b & packs & ~is_across & (column >= copied.get())
+            tile_copies = copies & ~is_ragged & (block.rows >= _TALLEST_TILE)
+            with k.when(copies & ~tile_copies):
                 _pack(k, "copy", (source, k.integer("b_depth")), (packed, width), span, count)
-            b_fields = [packs.select(packed.address, source.address), packs.select(width, k.integer("b_depth"))]
+            is_ready = packs & ~tile_copies
+            b_fields = [is_ready.select(packed.address, source.address), is_ready.select(width, k.integer("b_depth"))]
+            b_fields.append(tile_copies.select(packed.address, 0))
             fields = [*a_fields, *b_fields, (sums + column).address, k.integer("sums_row"), span, width / lanes, start]
-            tiles = (block.rows - 1) / tile_rows(k.target, tile_vectors(k.target)) + 1
+            tiles = (block.rows - 1) / tile_rows(k.target, tile_vectors(k.target)) + (~tile_copies).to(I64)
             fields += wishes.take(panels - done, tiles, span)
             k.call_kernel("multiply", k.constant(0), block.rows, k.record(fields))
 
@@ -191,7 +218,10 @@ def _pack(
 
 @dataclass(frozen=True)
 class Pack(Kernel):
-    """Copies or transposes a block so that tiles can stream it. The target's rows are filled up to whole vectors."""
+    """Copies or transposes a block so that tiles can stream it. The target's rows are filled up to whole vectors.
+
+    A copy of more columns than the target's rows hold fills one such panel after another.
+    """
 
     dtype: np.dtype
     transposes: bool
@@ -201,10 +231,11 @@ class Pack(Kernel):
         start, stride, target_start, width, columns = k.fields(5)
         source, target, rows = k.at(start, self.dtype), k.at(target_start, self.dtype), k.end
         if not self.transposes:
-            with k.loop(0, rows) as row:
-                for column, mask in k.vectors(columns, lanes):
-                    (source + (row + _ROWS_AHEAD) * stride + column).prefetch()
-                    (target + row * width + column).store((source + row * stride + column).load(lanes, mask))
+            with k.loop(0, rows) as row, k.loop(0, columns, width) as first:
+                for column, mask in k.vectors(width.min(columns - first), lanes):
+                    place = source + row * stride + first + column
+                    (place + _ROWS_AHEAD * stride).prefetch()
+                    (target + first * rows + row * width + column).store(place.load(lanes, mask))
             return
         with k.loop(0, columns, lanes) as column:
             for row, mask in k.vectors(rows, lanes):

@@ -22,6 +22,8 @@ from netbuilder.runtime.tape import Address, Buffer, Call
 
 _ROWS_THAT_REPAY_PACKING = 24
 _UNITS_THAT_REPAY_STEALING = 3  # For each thread.
+_NEAR_BYTES = 16384  # A block that spans no more stays in the first-level cache as it lies.
+_HALF_A_PAGE = 2048  # With rows so far apart, going down one panel at a time would visit each page again and again.
 _FAR_STRIDE = 512  # Rows this many bytes apart crowd into a few sets of the cache, and defeat its prefetcher.
 
 
@@ -79,9 +81,11 @@ def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Stride
     """The arguments that say where A and B lie, and which of them are copied to where in the scratch memory."""
     b_address, (b_depth, b_column) = b.address, (b.strides[2], 1) if product.n == 1 else b.strides[2:]
     always_pack = product.m >= _ROWS_THAT_REPAY_PACKING and b_depth > blocks.panel
+    always_pack &= blocks.depth * b_depth * product.itemsize > _NEAR_BYTES
     if once:
         b_address, b_depth, b_column = _packed_once(e, b, blocks.panel).address, blocks.panel, product.depth
     keeps_b = blocks.depth == product.depth and blocks.rows < product.m
+    packs_by_rows = always_pack and keeps_b and b_column == 1 and not once and b_depth * product.itemsize >= _HALF_A_PAGE
     packs_a = a.strides[2] == 1 and a.strides[3] * product.itemsize >= _FAR_STRIDE and blocks.columns > blocks.panel
     packed_b = blocks.rows * blocks.columns
     packed_a = packed_b + blocks.depth * (blocks.columns if keeps_b else blocks.panel)
@@ -93,6 +97,7 @@ def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Stride
         **dict(zip(("b_outer", "b_inner", "b_depth", "b_column"), (*b.strides[:2], b_depth, b_column), strict=True)),
         "b_is_packed": int(once),
         "always_pack": int(always_pack),
+        "packs_by_rows": int(packs_by_rows),
         "keeps_b": int(keeps_b),
         "packed_b": packed_b,
         "packed_a": packed_a if packs_a else 0,
