@@ -114,10 +114,11 @@ class _Block:
     def __init__(self, k: Builder, dtype: np.dtype, unit: Value) -> None:
         self._k, self._dtype = k, dtype
         self.of_b, i = unravel(unit, [k.end, k.integer("row_blocks")])
-        self.batch, j = unravel(self.of_b, [k.end, k.integer("column_blocks")])
-        m, n, rows, columns = k.integers("m n block_rows block_columns")
-        self.row, self.column = i * rows, j * columns
-        self.rows, self.columns = rows.min(m - self.row), columns.min(n - self.column)
+        self.batch, band, j = unravel(self.of_b, [k.end, *k.integers("bands column_blocks")])
+        m, n, rows, columns, band_rows = k.integers("m n block_rows block_columns band_rows")
+        self.row, self.column = band * band_rows + i * rows, j * columns
+        self.rows = rows.min(band_rows - i * rows).min(m - self.row).max(0)
+        self.columns = columns.min(n - self.column)
 
     def a(self, start: Value) -> Pointer:
         return self._matrix("a") + self.row * self._k.integer("a_row") + start * self._k.integer("a_depth")
@@ -137,7 +138,8 @@ class Gemm(Kernel):
     """epilogue(A @ B) for a stack of matrices. A may have any strides; one of B's two strides is 1.
 
     A unit of work is a block of `block_rows` by `block_columns`, rows fastest, so that a thread that `keeps_b` packs
-    each block of B once. Scratch memory holds the sums, and more at the offsets `packed_b`, `packed_a` and `wishes`.
+    each block of B once. Slowest come the `bands` of `band_rows`, of which the last may end in empty blocks.
+    Scratch memory holds the sums, and more at the offsets `packed_b`, `packed_a` and `wishes`.
     A block that `is_flat` holds whole rows with no gaps, and goes to the epilogue as one long row. One that
     `steals` takes its units from `claimed_units`.
     """
@@ -146,26 +148,28 @@ class Gemm(Kernel):
     steals: bool
 
     def write(self, k: Builder) -> None:
-        depth, block_depth = k.integers("depth block_depth")
-        sums = k.scratch.of(self.dtype)
-        wishes = Wishes(k, (sums + k.integer("wishes")).of(I64))
+        wishes = Wishes(k, (k.scratch.of(self.dtype) + k.integer("wishes")).of(I64))
         packed = Variable(k.constant(-1))
         with claimed_units(k) if self.steals else k.loop(k.begin, k.end) as unit:
             block = _Block(k, self.dtype, unit)
-            is_new_b = block.of_b.ne(packed.get()) | k.integer("keeps_b").eq(0)
-            with k.loop(0, depth, block_depth) as start:
-                is_last = start + block_depth >= depth
-                following, next_start = is_last.select(unit + 1, unit), is_last.select(0, start + block_depth)
-                with k.when(k.integer("wishes_a").ne(0) & (following < (k.integer("units") if self.steals else k.end))):
-                    after, span = _Block(k, self.dtype, following), block_depth.min(depth - next_start)
-                    wishes.add_matrix(after.a(next_start), (after.rows, span), k.integers("a_row a_depth"))
-                with k.when(is_last & k.integer("streams").ne(0)):
-                    wishes.add_streams(block.batch, (block.row, block.rows), (block.column, block.columns))
-                self._slice(k, block, start, block_depth.min(depth - start), is_new_b, wishes)
-            packed.set(block.of_b)
-            is_flat = k.integer("is_flat").ne(0)
-            rows, columns = is_flat.select(1, block.rows), is_flat.select(block.rows * block.columns, block.columns)
-            finish(k, sums, k.integer("sums_row"), block.batch, (block.row, rows), (block.column, columns))
+            with k.when(block.rows > 0):
+                self._block(k, unit, block, block.of_b.ne(packed.get()) | k.integer("keeps_b").eq(0), wishes)
+                packed.set(block.of_b)
+
+    def _block(self, k: Builder, unit: Value, block: _Block, is_new_b: Value, wishes: Wishes) -> None:
+        depth, block_depth = k.integers("depth block_depth")
+        with k.loop(0, depth, block_depth) as start:
+            is_last = start + block_depth >= depth
+            following, next_start = is_last.select(unit + 1, unit), is_last.select(0, start + block_depth)
+            with k.when(k.integer("wishes_a").ne(0) & (following < (k.integer("units") if self.steals else k.end))):
+                after, span = _Block(k, self.dtype, following), block_depth.min(depth - next_start)
+                wishes.add_matrix(after.a(next_start), (after.rows, span), k.integers("a_row a_depth"))
+            with k.when(is_last & k.integer("streams").ne(0)):
+                wishes.add_streams(block.batch, (block.row, block.rows), (block.column, block.columns))
+            self._slice(k, block, start, block_depth.min(depth - start), is_new_b, wishes)
+        is_flat, sums = k.integer("is_flat").ne(0), k.scratch.of(self.dtype)
+        rows, columns = is_flat.select(1, block.rows), is_flat.select(block.rows * block.columns, block.columns)
+        finish(k, sums, k.integer("sums_row"), block.batch, (block.row, rows), (block.column, columns))
 
     def _slice(self, k: Builder, block: _Block, start: Value, span: Value, is_new_b: Value, wishes: Wishes) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)

@@ -10,6 +10,9 @@ from netbuilder.kernels.target import second_level_cache_bytes
 
 _BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
 _BLOCK_COLUMNS = 256
+_WIDE_B_BYTES = 1 << 19  # Where the second-level cache is smaller than this, the third is quick.
+_WIDE_COLUMNS = 1024
+_SHALLOW = 32  # With no more depth, storing the result is most of the work.
 _DEEPEST_BLOCK = 1024
 _LEAST_SLICED_DEPTH = 512
 _SLICE_DEPTH = 128  # A panel of this depth stays in the first-level cache.
@@ -26,12 +29,16 @@ def _even_block(count: int, most: int, multiple: int = 1, parts: int = 1) -> int
 
 
 class Blocks(NamedTuple):
-    """The sums of `rows` by `columns` are built up in slices of `depth`, one `panel` of columns at a time."""
+    """The sums of `rows` by `columns` are built up in slices of `depth`, one `panel` of columns at a time.
+
+    The rows are first cut into `bands`, one for each thread.
+    """
 
     rows: int
     columns: int
     depth: int
     panel: int
+    bands: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,14 @@ class Product:
     widest: int
     shares: int
 
-    def blocks(self, is_a_transposed: bool, is_b_packed: bool) -> Blocks:
+    def blocks(self, is_a_transposed: bool, is_b_packed: bool, updates: bool) -> Blocks:
+        """A product `updates` if its epilogue changes arrays in place, as that of a weight's gradient does."""
         is_deep = self.depth >= _LEAST_SLICED_DEPTH and max(self.m, self.n) >= self.shares * self.widest
         if is_deep and is_a_transposed and self.count == 1 and not is_b_packed:
             return self._square_blocks()
+        is_banded = self.count == 1 and self.m >= 4 * self.shares and self.depth <= _DEEPEST_BLOCK and not is_b_packed
+        if is_banded and (updates or self.depth <= _SHALLOW):
+            return self._wide_blocks()
         return self._low_blocks(is_b_packed)
 
     @property
@@ -64,6 +75,18 @@ class Product:
         columns = _even_block(self.n, _BLOCK_COLUMNS, self.lanes, 1 if self.m > self.n else self.shares)
         fitting_rows = max(_BLOCK_ROWS, self._cache * 3 // 4 // (columns + 2 * depth))
         return self._with_rows(fitting_rows, columns, depth, _even_block(columns, self.widest, self.lanes))
+
+    def _wide_blocks(self) -> Blocks:
+        """Each thread has a band of whole rows. Cores that write parts of one row prefetch each other's lines away."""
+        fitting_columns = max(self._cache * 2 // 5, _WIDE_B_BYTES // self.itemsize) // self.depth
+        columns = _even_block(self.n, min(max(fitting_columns, self.widest), _WIDE_COLUMNS), self.widest)
+        columns = min(columns, round_up(self.n, self.lanes))
+        most, band = _BLOCK_ROWS // (1 + (columns > _BLOCK_COLUMNS)), self.band_rows(self.shares)
+        rows = most if band >= 4 * most else min(band, _even_block(band, most, 2))
+        return Blocks(rows, columns, self.depth, _even_block(columns, self.widest, self.lanes), self.shares)
+
+    def band_rows(self, bands: int) -> int:
+        return min(self.m, round_up(-(-self.m // bands), 2))
 
     def _low_blocks(self, is_b_packed: bool) -> Blocks:
         """A block of B stays in the cache, and a few rows of A at a time pass over it."""

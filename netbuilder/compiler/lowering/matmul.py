@@ -53,7 +53,7 @@ def _packed_once(e: Emitter, b: Strided, panel: int) -> Strided:
 def _streams(places: Sequence[Strided], shape: tuple[int, int, int]) -> list[Strided]:
     """Those of an epilogue's places that it reads or writes along their rows, as (batch, rows, columns)."""
     shaped = (place.reshape(shape) for place in places if place.buffer is not None)
-    return list(dict.fromkeys(place for place in shaped if place and place.strides[1] and place.strides[2] == 1))
+    return [place for place in shaped if place and place.strides[1] and place.strides[2] == 1]
 
 
 def _listing(streams: Sequence[Strided]) -> Call | None:
@@ -74,7 +74,8 @@ def _prefetching(product: Product, blocks: Blocks, a: Strided, streams: list[Str
     a_shape = (blocks.rows, blocks.depth) if a.strides[3] == 1 else (blocks.depth, blocks.rows)
     room = wish_bytes(*a_shape, product.itemsize)
     room += sum(wish_bytes(blocks.rows, blocks.columns, x.dtype.itemsize) for x in streams)
-    return {"wishes_a": int(1 in a.strides[2:]), "streams": _listing(streams) or 0}, room
+    has_room = 4 * product.itemsize * blocks.depth * (2 * blocks.rows + blocks.columns) <= 3 * second_level_cache_bytes()
+    return {"wishes_a": int(has_room and 1 in a.strides[2:]), "streams": _listing(streams) or 0}, room
 
 
 def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Strided, once: bool) -> dict[str, Any]:
@@ -123,17 +124,20 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
 
     is_b_steady = e.is_steady(node.inputs[1]) and b.buffer is e.place(node.inputs[1]).buffer
     packs_once = is_b_steady and count == 1 and not e.is_steady(node)
-    blocks = product.blocks(a.strides[2] == 1, packs_once)
-    row_blocks, column_blocks = -(-m // blocks.rows), -(-n // blocks.columns)
     epilogue, places = e.epilogue(node, (count, m, n))
+    streams = _streams(places, (count, m, n))
+    blocks = product.blocks(a.strides[2] == 1, packs_once, updates=len(set(streams)) < len(streams))
+    band_rows = product.band_rows(blocks.bands)
+    row_blocks, column_blocks = -(-band_rows // blocks.rows), -(-n // blocks.columns)
     is_flat = epilogue.arguments["is_flat"] and column_blocks == 1 and blocks.depth == depth
-    prefetching, wish_room = _prefetching(product, blocks, a, _streams(places, (count, m, n)))
+    prefetching, wish_room = _prefetching(product, blocks, a, list(dict.fromkeys(streams)))
     arguments = {
         "m": m,
         "n": n,
         "depth": depth,
         "inner_batch": stack[1],
-        **dict(zip(("block_rows", "block_columns", "block_depth", "panel"), blocks, strict=True)),
+        **dict(zip(("block_rows", "block_columns", "block_depth", "panel", "bands"), blocks, strict=True)),
+        "band_rows": band_rows,
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
         "is_flat": int(is_flat),
@@ -143,7 +147,7 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
         **prefetching,
         **_packing(e, product, blocks, a, b, packs_once),
     }
-    units = count * column_blocks * row_blocks
+    units = count * blocks.bands * column_blocks * row_blocks
     steals = product.shares > 1 and units >= _UNITS_THAT_REPAY_STEALING * product.shares
     if steals:
         claims = Buffer(product.shares * CLAIM_BYTES, data=bytes(product.shares * CLAIM_BYTES))
