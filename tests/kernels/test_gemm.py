@@ -70,6 +70,22 @@ def test_prefetching_stays_inside_its_scratch_memory(vector_width, sizes, monkey
         assert_engines_agree({"y": y, "total": placeholders(feeds)[-1] + y}, feeds, steps=2)
 
 
+@pytest.mark.parametrize("sizes", [(65, 40, 1100), (13, 130, 70), (197, 300, 530), (66, 3, 2100)])
+def test_an_update_in_place_is_cut_into_bands(vector_width, sizes):
+    """With 16 threads, the last bands of 65 and 66 rows are short or empty."""
+    for case in range(4):
+        rng = np.random.default_rng(7)
+        y, feeds = product(rng, *sizes, np.float32, case & 1, case & 2)
+        feeds["total"] = rng.standard_normal(y.shape, np.float32)
+        assert_engines_agree({"total": placeholders(feeds)[-1] * 0.5 + y}, feeds, threads=(2, 3, 16), steps=2)
+
+
+@pytest.mark.parametrize("n", [512, 520, 1030])
+def test_rows_that_are_pages_apart_are_packed_row_by_row(vector_width, n):
+    y, feeds = product(np.random.default_rng(8), 110, 70, n, np.float32, False, False)
+    assert_engines_agree([y], feeds)
+
+
 def test_the_gradient_of_transposed_keys():
     rng = np.random.default_rng(6)
     feeds = {name: rng.standard_normal((2, 3, size, 5)) for name, size in (("q", 4), ("k", 6))}

@@ -74,7 +74,9 @@ def _prefetching(product: Product, blocks: Blocks, a: Strided, streams: list[Str
     a_shape = (blocks.rows, blocks.depth) if a.strides[3] == 1 else (blocks.depth, blocks.rows)
     room = wish_bytes(*a_shape, product.itemsize)
     room += sum(wish_bytes(blocks.rows, blocks.columns, x.dtype.itemsize) for x in streams)
-    has_room = 4 * product.itemsize * blocks.depth * (2 * blocks.rows + blocks.columns) <= 3 * second_level_cache_bytes()
+    has_room = (
+        4 * product.itemsize * blocks.depth * (2 * blocks.rows + blocks.columns) <= 3 * second_level_cache_bytes()
+    )
     return {"wishes_a": int(has_room and 1 in a.strides[2:]), "streams": _listing(streams) or 0}, room
 
 
@@ -86,7 +88,9 @@ def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Stride
     if once:
         b_address, b_depth, b_column = _packed_once(e, b, blocks.panel).address, blocks.panel, product.depth
     keeps_b = blocks.depth == product.depth and blocks.rows < product.m
-    packs_by_rows = always_pack and keeps_b and b_column == 1 and not once and b_depth * product.itemsize >= _HALF_A_PAGE
+    packs_by_rows = (
+        always_pack and keeps_b and b_column == 1 and not once and b_depth * product.itemsize >= _HALF_A_PAGE
+    )
     packs_a = a.strides[2] == 1 and a.strides[3] * product.itemsize >= _FAR_STRIDE and blocks.columns > blocks.panel
     packed_b = blocks.rows * blocks.columns
     packed_a = packed_b + blocks.depth * (blocks.columns if keeps_b else blocks.panel)
