@@ -32,6 +32,7 @@ class Lowering(NamedTuple):
     has_epilogue: bool
     totals_columns: bool
     may_fail: bool
+    fills_rows: bool
     overwrites: Callable[[Tensor, int], int | None]
     takes_prologue: Callable[[Tensor, int], bool]
 
@@ -44,6 +45,7 @@ def lowers(
     has_epilogue: bool = False,
     totals_columns: bool = False,
     may_fail: bool = False,
+    fills_rows: bool = False,
     overwrites: Callable[[Tensor, int], int | None] = lambda node, position: None,
     takes_prologue: Callable[[Tensor, int], bool] = lambda node, position: False,
 ) -> Callable[[Lower], Lower]:
@@ -52,13 +54,13 @@ def lowers(
     With `has_epilogue` it hands its sums to `emitter.epilogue`; otherwise it fills `emitter.output`. State is not
     written before the last node that `may_fail`. `overwrites` says which input a result may replace in memory.
     One that `totals_columns` uses `emitter.column_epilogue`, which also runs reductions over all axes but the last.
+    One that `fills_rows` can write a matrix whose rows lie any distance apart.
     An input for which it `takes_prologue` may be left to compute: see `emitter.prologue`.
     """
 
     def register(lower: Lower) -> Lower:
-        _LOWERINGS.update(
-            dict.fromkeys(kinds, Lowering(lower, has_epilogue, totals_columns, may_fail, overwrites, takes_prologue))
-        )
+        lowering = Lowering(lower, has_epilogue, totals_columns, may_fail, fills_rows, overwrites, takes_prologue)
+        _LOWERINGS.update(dict.fromkeys(kinds, lowering))
         return lower
 
     return register
@@ -76,6 +78,11 @@ def _lowering(node: Tensor) -> Lowering:
 
 def _takes_prologue(node: Tensor, position: int) -> bool:
     return type(node.primitive) in _LOWERINGS and _lowering(node).takes_prologue(node, position)
+
+
+def _can_be_a_part(x: Tensor) -> bool:
+    fills_rows = type(x.primitive) in _LOWERINGS and _lowering(x).fills_rows
+    return isinstance(x.primitive, Map) or (fills_rows and x.ndim == 2)
 
 
 def emit_graph(
@@ -133,7 +140,7 @@ class Emitter:
         return x in self._steady
 
     def output(self, node: Tensor) -> Strided:
-        """The dense place that `node` is to be written to. Element-wise work may get part of a concatenation."""
+        """Where to write `node`: a dense place, or for element-wise work and `fills_rows` part of a concatenation."""
         if node in self._parts and node not in self._places:
             whole, starts = self._parts[node]
             self._places[node] = self.output(whole).slice(starts, node.shape)
@@ -232,7 +239,7 @@ class Emitter:
                 self._steady.add(node)
 
     def _find_parts(self, nodes: Sequence[Tensor], state: set[Buffer | None]) -> None:
-        """Note the element-wise results that only a concatenation reads: they are written in their places in it."""
+        """Note the results that only a concatenation reads: they are written in their places in it."""
         reads = Counter(x for node in nodes for x in node.inputs)
         for node in nodes:
             is_state = node in self._homes and self._homes[node].buffer in state
@@ -240,7 +247,7 @@ class Emitter:
                 starts = [0] * node.ndim
                 for x in node.inputs:
                     is_own = reads[x] == 1 and x not in self._homes and x not in self._steady
-                    if isinstance(x.primitive, Map) and is_own:
+                    if _can_be_a_part(x) and is_own:
                         self._parts[x] = node, tuple(starts)
                     starts[node.primitive.axis] += x.shape[node.primitive.axis]
 

@@ -10,11 +10,13 @@ import numpy as np
 from netbuilder.kernels.builder import Builder, Kernel, Variable
 from netbuilder.kernels.chain import Access, Chain, read, write
 from netbuilder.kernels.functions import Accumulator, apply
+from netbuilder.kernels.lookahead import LINE_BYTES
 from netbuilder.kernels.values import I32, I64, U8, U32, U64, Pointer, Value
 
 _AHEAD = 24  # Rows prefetched: about as many misses as the second-level cache keeps in flight.
 _PREFETCHED_BYTES = 512  # The hardware follows on along a longer row.
-_SORTED_AT_ONCE = 512
+_SORTED_AT_ONCE = 2048
+_SUMMED_AT_ONCE = 32  # Columns, in one pass over a bag.
 
 
 def _index(indices: Pointer, position: Value) -> Value:
@@ -26,7 +28,7 @@ def _inside(index: Value, count: Value) -> Value:
 
 
 def _prefetch_row(k: Builder, row: Pointer, columns: Value) -> None:
-    with k.loop(0, (columns * row.dtype.itemsize).min(_PREFETCHED_BYTES), 64) as offset:
+    with k.loop(0, (columns * row.dtype.itemsize).min(_PREFETCHED_BYTES), LINE_BYTES) as offset:
         (row.of(U8) + offset).prefetch(level=2)
 
 
@@ -83,25 +85,33 @@ class SumBags(Kernel):
         def row_at(position: Value) -> Value:
             return position if self.index_type is None else _index(k.pointer("indices", self.index_type), position)
 
-        cursor = Variable(k.constant(0))
+        def add_up(first: Value, last: Value, out: Pointer, column: Value, vectors: int, mask: Value | None) -> None:
+            sums = [Accumulator(k, "sum", self.dtype, lanes) for _ in range(vectors)]
+            with k.loop(first, last) as position:
+                coming = table + row_at((position + _AHEAD).min(total - 1)) * stride + column
+                for offset in range(0, vectors * lanes, LINE_BYTES // self.dtype.itemsize):
+                    (coming + offset).prefetch(level=2)
+                (coming + (columns - column).min(vectors * lanes) + -1).prefetch(level=2)
+                index = row_at(position)
+                with k.when(_inside(index, k.integer("rows"))):
+                    weight = read(k.pointer("weights", self.dtype) + position) if self.weighted else None
+                    for j, accumulator in enumerate(sums):
+                        values = read(table + index * stride + column + j * lanes, lanes, mask)
+                        accumulator.add(values if weight is None else values * weight, None)
+            for j, accumulator in enumerate(sums):
+                write(out + column + j * lanes, accumulator.by_lane(), mask)
+
+        cursor, vectors = Variable(k.constant(0)), _SUMMED_AT_ONCE // lanes
         with k.loop(0, k.end) as bag:
             first = cursor.get()
             last = first + _index(lengths, bag).max(0).min(total - first)
             cursor.set(last)
             with k.when(bag >= k.begin):
-                with k.loop(first + _AHEAD, (last + _AHEAD).min(total)) as position:
-                    _prefetch_row(k, table + row_at(position) * stride, columns)
-                out = k.pointer("out", self.dtype) + bag * columns
-                for column, mask in k.vectors(columns, lanes):
-                    sums = Accumulator(k, "sum", self.dtype, lanes)
-                    with k.loop(first, last) as position:
-                        index = row_at(position)
-                        with k.when(_inside(index, k.integer("rows"))):
-                            values = read(table + index * stride + column, lanes, mask)
-                            if self.weighted:
-                                values = values * read(k.pointer("weights", self.dtype) + position)
-                            sums.add(values, None)
-                    write(out + column, sums.by_lane(), mask)
+                out, whole = k.pointer("out", self.dtype) + bag * k.integer("out_stride"), columns & -_SUMMED_AT_ONCE
+                with k.loop(0, whole, _SUMMED_AT_ONCE) as column:
+                    add_up(first, last, out, column, vectors, None)
+                for column, mask in k.vectors(columns - whole, lanes):
+                    add_up(first, last, out, whole + column, 1, mask)
 
 
 @dataclass(frozen=True)
@@ -129,12 +139,11 @@ class UpdateRowsInPlace(Kernel):
                 is_mine = _inside(index, k.integer("rows")) & (owner >= k.begin) & (owner < k.end)
                 found.set(found.get() + is_mine.to(I64))
             ahead = max(4, _AHEAD // len(self.chain.stores))
-            with k.loop(-ahead, found.get()) as turn:
-                with k.when(turn + ahead < found.get()):
-                    self._prefetch(k, _index(indices, (mine + (turn + ahead)).load()))
-                with k.when(turn >= 0):
-                    position = (mine + turn).load()
-                    self._update(k, _index(indices, position), position)
+            with k.loop(0, found.get().min(ahead)) as turn:
+                self._prefetch(k, _index(indices, (mine + turn).load()))
+            with k.loop(0, found.get()) as turn:
+                position, later = (mine + turn).load(), (mine + (turn + ahead).min(found.get() - 1)).load()
+                self._update(k, _index(indices, position), position, _index(indices, later))
 
     def _row(self, k: Builder, operand: int, row: Value) -> Pointer:
         return k.pointer(f"in{operand}", self.chain.operands[operand].dtype) + row * k.integer(f"in{operand}.0")
@@ -143,7 +152,8 @@ class UpdateRowsInPlace(Kernel):
         for table in range(len(self.chain.stores)):
             _prefetch_row(k, self._row(k, table, index), k.integer(f"in{table}.0"))
 
-    def _update(self, k: Builder, index: Value, position: Value) -> None:
+    def _update(self, k: Builder, index: Value, position: Value, coming: Value) -> None:
+        """Update one row, and prefetch the row `coming` at the same pace."""
         operands, steps, stores = self.chain
         lanes, columns = k.target.lanes(), k.integer("columns")
         rows = [self._source(k, i, index if i < len(stores) else position) for i in range(len(operands))]
@@ -168,9 +178,12 @@ class UpdateRowsInPlace(Kernel):
         wide = [table for table in range(len(stores)) if operands[table].access is Access.VECTOR]
         for column, mask in k.vectors(columns, lanes):
             known = dict(numbers)
+            for table in wide:
+                (self._row(k, table, coming) + column).prefetch(level=2)
             for table, updated in [(t, value(stores[t].value, known, column, mask)) for t in wide]:
                 write(rows[table] + column, updated.splat(lanes), mask)
         for table, store in enumerate(stores):
+            (self._row(k, table, coming + 1) + -1).prefetch(level=2)  # The row may end in one more line.
             if table not in wide:
                 write(rows[table], numbers[store.value])
 

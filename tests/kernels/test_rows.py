@@ -17,7 +17,7 @@ def table_feeds(row, index_type=np.int32, count=700):
     }
 
 
-@pytest.mark.parametrize("row", [(), (1,), (5,), (32,), (3, 13)])
+@pytest.mark.parametrize("row", [(), (1,), (5,), (32,), (3, 13), (77,)])
 def test_indices_outside_the_table_touch_nothing(vector_width, row):
     feeds = table_feeds(row)
     table, ids, values, lengths = placeholders(feeds)
@@ -35,6 +35,20 @@ def test_lengths_beyond_the_data_are_cut_off():
     feeds["lengths"][4] = 2**62
     table, ids, _, lengths = placeholders(feeds)
     assert_engines_agree([g.segment_sum(g.gather(table, ids), lengths), g.segment_ids(lengths, 200)], feeds)
+
+
+def test_bags_are_summed_into_their_places_in_a_concatenation(vector_width):
+    feeds = table_feeds((37,))
+    table, ids, values, lengths = placeholders(feeds)
+    bags = [g.segment_sum(g.gather(table[:, :columns], ids), lengths) for columns in (37, 1, 33)]
+    stacked = g.concatenate([g.segment_sum(x, lengths) for x in (values, values * values)], 0)
+    assert_engines_agree([g.concatenate(bags, 1), stacked], feeds)
+
+
+def test_an_update_of_more_rows_than_are_sorted_at_once():
+    feeds = table_feeds((9,), count=5000)
+    table, ids, values, _ = placeholders(feeds)
+    assert_engines_agree([g.scatter(table, ids, values, mode) for mode in ("add", "set")], feeds)
 
 
 def test_gathering_along_other_axes_and_from_views():

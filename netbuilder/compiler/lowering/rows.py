@@ -88,7 +88,7 @@ def _fold_into_bags(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor
     return s.make(Bags(bool(indices), bool(weights)), [table, lengths, *indices, *weights], node.shape, node.dtype)
 
 
-@lowers(Bags)
+@lowers(Bags, fills_rows=True)
 def _bags(e: Emitter, node: Tensor, bags: Bags) -> None:
     table = as_matrix(e, node.inputs[0])
     lengths, *others = map(e.dense, node.inputs[1:])
@@ -98,6 +98,7 @@ def _bags(e: Emitter, node: Tensor, bags: Bags) -> None:
         "table": table.address,
         "lengths": lengths.address,
         "out": e.output(node).address,
+        "out_stride": e.output(node).strides[0],
         "rows": table.shape[0],
         "row_stride": table.strides[0],
         "columns": columns,
