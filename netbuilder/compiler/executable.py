@@ -73,22 +73,27 @@ class Executable:
         return self._places[name]
 
     def _allocate(self, result_bytes: int) -> None:
+        """Constants and the results of the setup get space of their own. All else goes in the arena."""
         program = self.program
         rows = program.setup + program.rows
         share_bytes = -(-max((row.scratch_bytes for row in rows), default=0) // ALIGNMENT) * ALIGNMENT
         scratch = Buffer(share_bytes * max((row.shares for row in rows), default=1))
         spans = {scratch: (0, len(rows)), **arena.lifetimes(program.setup, program.rows)}
-        self._offsets, self.arena_bytes = arena.pack(spans)
+        lasting = {buffer: span for buffer, span in spans.items() if span == (0, len(rows)) and buffer is not scratch}
+        self._lasting, lasting_bytes = arena.pack(lasting)
+        self._passing, passing_bytes = arena.pack({x: span for x, span in spans.items() if x not in lasting})
+        self.arena_bytes = lasting_bytes + passing_bytes
         reserve(self.arena_bytes + result_bytes, "One step of this net")
-        self._arena = allocate([self.arena_bytes], np.dtype(np.uint8))
+        self._own = allocate([lasting_bytes], np.dtype(np.uint8))
+        self._arena, self._arena_start = self._memory.arena_for(self, passing_bytes), 0
         self.setup, self.tape = (
             Tape(part, program.target, scratch, share_bytes) for part in (program.setup, program.rows)
         )
-        start = self._arena.ctypes.data
-        for buffer, offset in self._offsets.items():
+        start = self._own.ctypes.data
+        for buffer, offset in self._lasting.items():
             self._place(buffer, start + offset)
             if buffer.data is not None:
-                self._arena[offset : offset + buffer.nbytes] = np.frombuffer(buffer.data, np.uint8)
+                self._own[offset : offset + buffer.nbytes] = np.frombuffer(buffer.data, np.uint8)
 
     def _place(self, buffer: Buffer, address: int) -> None:
         self.setup.place(buffer, address)
@@ -96,7 +101,11 @@ class Executable:
 
     def attach(self) -> bool:
         """Point the tapes at the arrays that the memory holds now. False if one is laid out in another way for good."""
-        memory = self._memory
+        memory, start = self._memory, self._arena.space.ctypes.data
+        if start != self._arena_start:
+            self._arena_start = start
+            for buffer, offset in self._passing.items():
+                self._place(buffer, start + offset)
         for name in self._written:
             memory.writable(name, self._places[name].shape, self._places[name].dtype)
         for name, place in self._places.items():
@@ -120,8 +129,10 @@ class Executable:
     def _read(self, place: Strided) -> np.ndarray:
         assert place.buffer is not None
         itemsize = place.dtype.itemsize
-        if place.buffer.name is None:
-            start = self._arena[self._offsets[place.buffer] :][:itemsize].view(place.dtype)
+        if place.buffer in self._lasting:
+            start = self._own[self._lasting[place.buffer] :][:itemsize].view(place.dtype)
+        elif place.buffer in self._passing:
+            start = self._arena.space[self._passing[place.buffer] :][:itemsize].view(place.dtype)
         else:
             start = self._memory[place.buffer.name]
         strides = [place.offset * itemsize, *(stride * itemsize for stride in place.strides)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,13 +25,32 @@ def allocate(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None 
     return raw[start : start + nbytes].view(dtype).reshape([shape[axis] for axis in order]).transpose(inverse(order))
 
 
+class Arena:
+    """Space for the temporaries of plans that never run at the same time. It is as large as the largest needs."""
+
+    def __init__(self) -> None:
+        self.space = np.empty(0, np.uint8)
+        self._needs = weakref.WeakKeyDictionary[object, int]()
+
+    def fit(self, user: object, nbytes: int) -> bool:
+        """Provide `nbytes` for as long as `user` lives. True if the space has moved."""
+        needed = max([nbytes, *self._needs.values()])
+        moves = not needed <= self.space.nbytes <= 2 * needed
+        if moves:
+            self.space = allocate([needed], self.space.dtype)  # Its pages are not touched before the old ones go.
+        self._needs[user] = nbytes
+        return moves
+
+
 class Memory(Mapping[str, np.ndarray]):
     """The state of a workspace or a trainer. `memory[name]` is the live array, in whatever layout suits the kernels.
 
     Compiling a plan may move an array, so look it up again after `version` has changed.
+    With `takes_turns`, the owner sees to it that one plan runs at a time, and all of them share one arena.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, takes_turns: bool = False) -> None:
+        self._arena = Arena() if takes_turns else None
         self._arrays: dict[str, np.ndarray] = {}
         self._borrowed: set[str] = set()
         self._orders: dict[str, tuple[int, ...]] = {}
@@ -55,7 +75,7 @@ class Memory(Mapping[str, np.ndarray]):
         self.version += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), dict(self._arrays)
+        return type(self), (self._arena is not None,), dict(self._arrays)
 
     def __setstate__(self, arrays: dict[str, np.ndarray]) -> None:
         for name, array in arrays.items():
@@ -104,6 +124,13 @@ class Memory(Mapping[str, np.ndarray]):
         if name in self._borrowed:
             self.put(name, held)
         return self._arrays[name]
+
+    def arena_for(self, user: object, nbytes: int) -> Arena:
+        """Space that keeps nothing from one run of `user` to the next."""
+        arena = self._arena or Arena()
+        if arena.fit(user, nbytes) and arena is self._arena:
+            self.version += 1
+        return arena
 
     def _replace(self, name: str, array: np.ndarray) -> np.ndarray:
         self._arrays[name] = array

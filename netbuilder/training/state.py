@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from netbuilder import execution as ex
+from netbuilder.compiler import Memory
 from netbuilder.errors import ArgumentError, DataError, ShapeError, did_you_mean
 from netbuilder.execution.steps import HIDDEN
 
@@ -35,7 +36,7 @@ CLOCK = ex.Clock(SEED, STEPS)
 _SMALL = 1 << 16
 
 MAX_RUNNERS = 24
-"""Each holds an arena, so the least recently used one makes room."""
+"""Each holds plans and the arrays of a batch, so the least recently used one makes room."""
 
 
 def hidden(purpose: str, name: str = "") -> str:
@@ -56,7 +57,7 @@ class State:
     def __init__(self, values: dict[str, Any], seed: int, threads: int | None) -> None:
         """Takes the arrays out of `values` one by one, so that no two copies of all of them exist."""
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
-        self.store = ex.Store()
+        self.store = ex.Store(Memory(takes_turns=True))
         self.memory = self.store.memory
         self.threads = threads
         self.names = dict.fromkeys(values)

@@ -138,6 +138,33 @@ def test_a_deep_chain_reuses_its_buffers():
     assert plan.prepare().arena_bytes < 8 * memory["y"].nbytes
 
 
+def sums_of_squares(memory, rows):
+    """A plan with a large temporary, a constant, and a steady result of its setup."""
+    memory.put(f"x{rows}", np.full((rows, 64), 2, np.float32))
+    x, w = (g.placeholder(name, memory[name].shape, np.float32) for name in (f"x{rows}", "w"))
+    hidden = x @ (w + g.constant(np.eye(64), np.float32))
+    return compile_plan({f"y{rows}": (hidden.T @ hidden).max()}, memory, steady=["w"], engine="jit")
+
+
+def test_plans_that_take_turns_share_an_arena_as_it_grows_and_shrinks():
+    memory = Memory(takes_turns=True)
+    memory.put("w", 3 * np.eye(64, dtype=np.float32))
+    plans = {rows: sums_of_squares(memory, rows) for rows in (16, 16384, 1024)}
+    for rows in [16, 16384, 16, 1024, 16384, 16]:
+        memory.writable(f"y{rows}", (), np.dtype(np.float32))[...] = 0
+        plans[rows].run()
+        assert memory[f"y{rows}"] == rows * 8**2
+    shared = memory.arena_for(plans[16], 0)
+    assert 16384 * 64 * 4 < shared.space.nbytes <= plans[16384].prepare().arena_bytes
+
+    del plans[16384]
+    memory.arena_for(plans[16], 0)
+    assert shared.space.nbytes <= plans[1024].prepare().arena_bytes
+    memory["y16"][...] = 0
+    plans[16].run()
+    assert memory["y16"] == 16 * 8**2
+
+
 def test_a_plan_too_large_for_the_machine_is_refused(engine):
     memory, (x,) = filled(x=np.ones(2_000_000))
     square = x[:, None] * x

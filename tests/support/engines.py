@@ -34,15 +34,21 @@ def guarded():
         layouts.append(dict(zip(spans, np.cumsum([0, *sizes]).tolist(), strict=False)))
         return layouts[-1], sum(sizes)
 
-    def allocate_arena(shape, dtype):
-        space = allocate(shape, dtype)
-        guards.extend(space[offset + buffer.nbytes :][:GUARD_BYTES] for buffer, offset in layouts[-1].items())
+    def with_guards(space, layout):
+        guards.extend(space[offset + buffer.nbytes :][:GUARD_BYTES] for buffer, offset in layout.items())
         return space
+
+    def arena_for(_, user, nbytes):
+        unshared = memory.Arena()
+        unshared.fit(user, nbytes)
+        with_guards(unshared.space, layouts[-1])
+        return unshared
 
     with (
         mock.patch.object(memory, "allocate", allocate),
         mock.patch.object(arena, "pack", pack),
-        mock.patch.object(executable, "allocate", allocate_arena),
+        mock.patch.object(executable, "allocate", lambda *given: with_guards(allocate(*given), layouts[-2])),
+        mock.patch.object(Memory, "arena_for", arena_for),
         mock.patch.object(program, "_CYCLES_PER_SHARE", 1),
     ):
         yield
