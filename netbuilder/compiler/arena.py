@@ -46,29 +46,44 @@ def pack(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
         born[first].append(buffer)
         dying[last].append(buffer)
     offsets: dict[Buffer, int] = {}
-    gaps: list[tuple[int, int]] = []  # (start, end), in order.
-    total = 0
+    space = _Space()
     for moment in sorted({*born, *dying}):
         for buffer in born[moment]:
-            size = _padded(buffer.nbytes)
-            gap = min((gap for gap in gaps if gap[1] - gap[0] >= size), key=lambda gap: gap[1] - gap[0], default=None)
-            if gap is None:
-                start = gaps.pop()[0] if gaps and gaps[-1][1] == total else total
-                total = start + size
-            else:
-                start, position = gap[0], gaps.index(gap)
-                gaps[position : position + 1] = [(start + size, gap[1])] * (start + size < gap[1])
-            offsets[buffer] = start
+            offsets[buffer] = space.take(_padded(buffer.nbytes))
         for buffer in dying[moment]:
-            _release(gaps, offsets[buffer], offsets[buffer] + _padded(buffer.nbytes))
-    return offsets, total
+            space.release(offsets[buffer], offsets[buffer] + _padded(buffer.nbytes))
+    return offsets, space.total
 
 
-def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    position = bisect.bisect(gaps, (start, end))
-    if position < len(gaps) and gaps[position][0] == end:
-        end = gaps.pop(position)[1]
-    if position and gaps[position - 1][1] == start:
-        position -= 1
-        start = gaps.pop(position)[0]
-    gaps.insert(position, (start, end))
+class _Space:
+    """`total` bytes, which grow on demand, and the gaps in them."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._gaps: list[tuple[int, int]] = []  # (size, start), in order.
+        self._ends: dict[int, int] = {}  # Of the gaps, by their starts.
+        self._starts: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        position = bisect.bisect(self._gaps, (size, -1))
+        start = self._gaps[position][1] if position < len(self._gaps) else self._starts.get(self.total, self.total)
+        if (end := self._close(start)) > start + size:
+            self._open(start + size, end)
+        self.total = max(self.total, start + size)
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        if start in self._starts:
+            self._close(start := self._starts[start])
+        self._open(start, self._close(end))
+
+    def _open(self, start: int, end: int) -> None:
+        self._ends[start], self._starts[end] = end, start
+        bisect.insort(self._gaps, (end - start, start))
+
+    def _close(self, start: int) -> int:
+        """Remove the gap at `start`, if there is one, and return its end."""
+        end = self._ends.pop(start, start)
+        if end > start:
+            del self._starts[end], self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        return end
