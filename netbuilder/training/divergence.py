@@ -27,9 +27,13 @@ _LARGEST_SPARSE_STEP = 1e30
 
 def require_finite(token: g.Tensor, *values: g.Tensor) -> g.Tensor:
     """`token`, provided that all `values` are finite. They do not pass through, so that they stay free to fuse."""
+    greatest: dict[np.dtype, g.Tensor] = {}
     for value in values:
         if value.dtype.kind == "f" and value.size:
-            token = g.check(token, g.isfinite(greatest_magnitude(value)), "not finite")
+            size = greatest_magnitude(value)
+            greatest[value.dtype] = g.maximum(greatest[value.dtype], size) if value.dtype in greatest else size
+    for size in greatest.values():
+        token = g.check(token, g.isfinite(size), "not finite")
     return token
 
 
