@@ -17,7 +17,6 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.kernels.target import current_target
-from netbuilder.runtime.collector import collector_paused
 from netbuilder.runtime.limits import reserve
 from netbuilder.runtime.tape import Buffer, Row, Tape
 
@@ -34,7 +33,6 @@ def _lies_as(array: np.ndarray, place: Strided) -> bool:
 class Executable:
     """Compiled for the layouts that the arrays have now. `attach` says whether it still fits them."""
 
-    @collector_paused()
     def __init__(
         self,
         nodes: Sequence[Tensor],
@@ -129,10 +127,10 @@ class Executable:
     def _read(self, place: Strided) -> np.ndarray:
         assert place.buffer is not None
         itemsize = place.dtype.itemsize
-        if place.buffer in self._lasting:
-            start = self._own[self._lasting[place.buffer] :][:itemsize].view(place.dtype)
-        elif place.buffer in self._passing:
-            start = self._arena.space[self._passing[place.buffer] :][:itemsize].view(place.dtype)
+        if place.buffer.name is None:
+            is_own = place.buffer in self._lasting
+            space, offsets = (self._own, self._lasting) if is_own else (self._arena.space, self._passing)
+            start = space[offsets[place.buffer] :][:itemsize].view(place.dtype)
         else:
             start = self._memory[place.buffer.name]
         strides = [place.offset * itemsize, *(stride * itemsize for stride in place.strides)]

@@ -33,8 +33,9 @@ class Group:
     @property
     def operands(self) -> list[Tensor]:
         """What it reads from outside."""
-        inside = set(self.members)
-        return list(dict.fromkeys(x for node in self.members for x in node.inputs if x not in inside))
+        members = self.members
+        inside = set(members)
+        return list({x: None for node in members for x in node.inputs if x not in inside})
 
 
 def root(x: Tensor) -> Tensor:
@@ -45,12 +46,13 @@ def root(x: Tensor) -> Tensor:
 
 
 def producer(x: Tensor) -> Tensor:
-    x = root(x)
+    while isinstance(x.primitive, View):
+        x = x.inputs[0]
     return x.inputs[0] if isinstance(x.primitive, Result) else x
 
 
 def _is_loop(node: Tensor) -> bool:
-    return isinstance(node.primitive, Map | Reduce)
+    return isinstance(node.primitive, (Map, Reduce))
 
 
 def _scalars_first(nodes: Sequence[Tensor]) -> list[Tensor]:
@@ -85,14 +87,15 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
         if has_epilogue(node) or (isinstance(node.primitive, Map) and not after_product.isdisjoint(node.inputs)):
             after_product.add(node)
     for position, node in reversed(list(enumerate(nodes))):
-        group = min((group for group, _ in readers[node]), key=lambda group: group.position, default=None)
+        own_readers = readers.pop(node, [])
+        group = min((group for group, _ in own_readers), key=lambda group: group.position, default=None)
         fits = (
             group is not None
             and group.is_open
             and len(group.body) < _LONGEST_CHAIN
-            and all(is_direct for reader, is_direct in readers[node] if reader is group)
+            and all(is_direct for reader, is_direct in own_readers if reader is group)
             # A value that is stored anyway costs less in a product's epilogue than in a reduction's pass.
-            and not (group.axes and node in after_product and any(reader is not group for reader, _ in readers[node]))
+            and not (group.axes and node in after_product and any(reader is not group for reader, _ in own_readers))
             and (node in steady) == (group.body[0] in steady)
         )
         if group and fits and isinstance(node.primitive, Map):
@@ -107,7 +110,8 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
                 group = Group(node.shape, position, head=node, is_open=has_epilogue(node))
             groups.append(group)
         for x in node.inputs:
-            readers[producer(x)].append((group, _is_loop(node) and x is producer(x)))
+            source = producer(x)
+            readers[source].append((group, x is source and _is_loop(node)))
     return groups[::-1]
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from netbuilder.compiler.program import Program
 from netbuilder.compiler.strided import Strided
@@ -41,14 +45,14 @@ class Loop:
     outputs: Sequence[Output]
     axes: Shape = ()
 
-    @property
+    @functools.cached_property
     def places(self) -> list[Strided]:
         return [*self.operands, *(output.place.broadcast(self.shape) for output in self.outputs)]
 
     def traffic(self) -> int:
         """The bytes read and written."""
         return sum(
-            place.dtype.itemsize * math.prod(n for n, stride in zip(place.shape, place.strides, strict=True) if stride)
+            place.dtype.itemsize * math.prod(itertools.compress(place.shape, place.strides))
             for place in self.places
             if place.buffer is not None
         )
@@ -77,33 +81,51 @@ def _merged_axes(loop: Loop, places: Sequence[Strided]) -> list[_Axis]:
     return axes
 
 
-def _stream_names(loop: Loop) -> list[str]:
-    return [f"in{i}" for i in range(len(loop.operands))] + [f"out{i}" for i in range(len(loop.outputs))]
-
-
 def _bind(
     loop: Loop, places: Sequence[Strided], outer: Sequence[_Axis], inner: _Axis, given: int | None = None
 ) -> tuple[Chain, dict[str, Any]]:
     """The chain, specialised to how each place lies along `inner`, and the arguments of its streams."""
-    streams, arguments = [], dict[str, Any]()
-    for i, (name, place) in enumerate(zip(_stream_names(loop), places, strict=True)):
-        is_input, stride = i < len(loop.operands), inner.strides[i]
+    chain, names, strides = _specialised(
+        loop.steps,
+        tuple([(place.dtype, place.buffer is None) for place in places]),
+        tuple([(output.value, output.reduction) for output in loop.outputs]),
+        tuple([axis.strides for axis in outer]),
+        inner.strides,
+        inner.size == 1,
+        given,
+    )
+    starts = {name: places[i].offset if places[i].buffer is None else places[i].address for i, name in names}
+    return chain, strides | starts
+
+
+@functools.lru_cache(1024)  # The layers of a deep net differ only in their addresses.
+def _specialised(
+    steps: tuple[Step, ...],
+    places: tuple[tuple[np.dtype, bool], ...],
+    outputs: tuple[tuple[int, str | None], ...],
+    outer: tuple[Shape, ...],
+    inner: Shape,
+    is_single: bool,
+    given: int | None,
+) -> tuple[Chain, list[tuple[int, str]], dict[str, Any]]:
+    """The chain, the streams in memory by number and name, and their strides."""
+    inputs, streams, names, strides = len(places) - len(outputs), [], [], dict[str, Any]()
+    for i, ((dtype, is_position), stride) in enumerate(zip(places, inner, strict=True)):
         if i == given:
-            streams.append(Operand(place.dtype, Access.GIVEN))
+            streams.append(Operand(dtype, Access.GIVEN))
             continue
-        if place.buffer is None:
+        if is_position:
             access = Access.POSITION
-        elif is_input and not stride:
-            access = Access.REPEATED if any(axis.strides[i] for axis in outer) else Access.SCALAR
+        elif i < inputs and not stride:
+            access = Access.REPEATED if any(axis[i] for axis in outer) else Access.SCALAR
         else:
-            access = Access.VECTOR if stride in (0, 1) or inner.size == 1 else Access.STRIDED
-        streams.append(Operand(place.dtype, access))
-        arguments[name] = place.offset if place.buffer is None else place.address
-        arguments[f"{name}.inner"] = stride
-        arguments.update({f"{name}.{position}": axis.strides[i] for position, axis in enumerate(outer)})
-    operands, targets = streams[: len(loop.operands)], streams[len(loop.operands) :]
-    stores = (Store(out.value, target, out.reduction) for out, target in zip(loop.outputs, targets, strict=True))
-    return Chain(tuple(operands), loop.steps, tuple(stores)), arguments
+            access = Access.VECTOR if stride in (0, 1) or is_single else Access.STRIDED
+        streams.append(Operand(dtype, access))
+        name = f"in{i}" if i < inputs else f"out{i - inputs}"
+        names.append((i, name))
+        strides |= {f"{name}.inner": stride} | {f"{name}.{position}": axis[i] for position, axis in enumerate(outer)}
+    stores = (Store(value, target, kind) for (value, kind), target in zip(outputs, streams[inputs:], strict=True))
+    return Chain(tuple(streams[:inputs]), steps, tuple(stores)), names, strides
 
 
 def epilogue_call(loop: Loop, given: int, shape: tuple[int, int, int]) -> Call | None:
@@ -160,7 +182,8 @@ def emit_loop(program: Program, loop: Loop) -> None:
     lanes = program.target.lanes()
     kept, reduced = ([axis for axis in outer if axis.is_reduced == flag] for flag in (False, True))
     cycles = math.prod(axis.size for axis in outer) * (2 + -(-inner.size // lanes) * loop.cycles_per_vector())
-    cycles += loop.traffic() / BYTES_PER_CYCLE
+    traffic = loop.traffic()
+    cycles += traffic / BYTES_PER_CYCLE
     if any(abs(stride) > 1 for stride in inner.strides):
         cycles += math.prod(loop.shape)
     limits = {"all_rows": 0, "row_step": 0, "all_columns": inner.size, "column_step": 0}
@@ -195,7 +218,7 @@ def emit_loop(program: Program, loop: Loop) -> None:
         units=math.prod(axis.size for axis in kept),
         cycles=cycles,
         flops=math.prod(loop.shape) * (len(loop.steps) + sum(bool(out.reduction) for out in loop.outputs)),
-        traffic=loop.traffic(),
+        traffic=traffic,
     )
     if second_stage:
         emit_loop(program, second_stage)
@@ -205,7 +228,7 @@ def _with_partial_results(
     program: Program, loop: Loop, kept: list[_Axis], inner: _Axis, stages: list[int], limits: dict[str, int]
 ) -> tuple[Loop, list[Strided], list[_Axis], _Axis]:
     """Send the reductions to temporaries that keep the `stages` axes; returns the loop that finishes them, too."""
-    places = loop.places
+    places = list(loop.places)
     is_chunked = bool(limits["column_step"]) and not inner.is_reduced
     axes = kept[: len(kept) - is_chunked] + [inner] * (not inner.is_reduced)
     shape = tuple(axis.size for axis in axes)

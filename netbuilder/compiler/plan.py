@@ -12,6 +12,7 @@ from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError
 from netbuilder.graph.reference import run
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Tensor, toposort
+from netbuilder.runtime.collector import collector_paused
 from netbuilder.runtime.limits import available_cores, reserve
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ class JittedPlan(Plan):
     def refresh(self) -> None:
         self._version = -1
 
+    @collector_paused()
     def prepare(self) -> Executable:
         """Compile if need be, follow the arrays that have moved, and do the work on the steady inputs."""
         from netbuilder.compiler.executable import Executable

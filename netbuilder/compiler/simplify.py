@@ -6,6 +6,7 @@ element-wise work until they cancel: NCHW operators in a row become one channels
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -51,6 +52,7 @@ def rewrites(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
     return register
 
 
+@functools.lru_cache(1024)
 def _long_axes(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
@@ -138,11 +140,11 @@ class Simplifier:
         return x if x.shape == shape else self.make(Reshape(), [x], shape, x.dtype)
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        shape = tuple(x.shape[axis] for axis in axes)
         if isinstance(x.primitive, Transpose):
             axes, x = [x.primitive.axes[axis] for axis in axes], x.inputs[0]
         if tuple(axes) == tuple(range(x.ndim)):
             return x
+        shape = tuple([x.shape[axis] for axis in axes])
         if isinstance(x.primitive, Broadcast):
             (source,) = x.inputs
             return self.broadcast(self.transpose(source, axes) if source.ndim else source, shape)

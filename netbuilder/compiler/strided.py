@@ -15,14 +15,20 @@ from netbuilder.graph.views import Broadcast, Slice, Transpose, inverse
 from netbuilder.runtime.tape import Address, Buffer
 
 
-def dense_strides(shape: Sequence[int]) -> Shape:
+@functools.lru_cache(1024)  # The layers of a deep net repeat a few shapes.
+def dense_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
     return tuple(strides)
 
 
-@functools.lru_cache(1024)  # The layers of a deep net repeat a few shapes.
+@functools.lru_cache(1024)
+def _is_packed(shape: Shape, strides: Shape) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+
+
+@functools.lru_cache(1024)
 def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
     if math.prod(old_shape) <= 1:
         return dense_strides(shape)
@@ -69,8 +75,7 @@ class Strided(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether it is in memory, in row-major order, with no gaps."""
-        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return self.buffer is not None and all(size == 1 or stride == packed for size, stride, packed in axes)
+        return self.buffer is not None and _is_packed(self.shape, self.strides)
 
     @property
     def order(self) -> Shape:
@@ -81,14 +86,16 @@ class Strided(NamedTuple):
         return tuple(sorted(axes, key=lambda axis: (-abs(self.strides[axis]), self.shape[axis] == 1)))
 
     def transpose(self, axes: Sequence[int]) -> Strided:
-        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+        buffer, shape, strides, dtype, offset = self
+        return Strided(buffer, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), dtype, offset)
 
     def broadcast(self, shape: Shape) -> Strided:
         """From a scalar, or from the same rank."""
         if shape == self.shape:
             return self
         axes = zip(self.shape or (1,) * len(shape), self.strides or shape, shape, strict=True)
-        return self._replace(shape=shape, strides=tuple(stride if old == new else 0 for old, stride, new in axes))
+        strides = tuple([stride if old == new else 0 for old, stride, new in axes])
+        return Strided(self.buffer, shape, strides, self.dtype, self.offset)
 
     def slice(self, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None) -> Strided:
         offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
 _serials = itertools.count()
+_is_static, _serial = operator.attrgetter("is_static"), operator.attrgetter("serial")
 _origin: ContextVar[Any] = ContextVar("origin", default=None)
 
 
@@ -57,31 +59,25 @@ class Primitive:
 class Tensor:
     """An immutable value of known shape and type: one node of the primitive graph."""
 
-    __slots__ = ("dtype", "inputs", "is_static", "origin", "primitive", "serial", "shape")
+    __slots__ = ("dtype", "inputs", "is_static", "ndim", "origin", "primitive", "serial", "shape", "size")
     __array_ufunc__ = None  # Makes `array * tensor` call our reflected operator.
 
     def __init__(self, primitive: Primitive, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype) -> None:
         self.primitive = primitive
         self.inputs = tuple(inputs)
         self.shape = shape
+        self.ndim = len(shape)
+        self.size: int = math.prod(shape)
         self.dtype = dtype
         self.origin: Any = _origin.get()
         self.serial = next(_serials)
-        self.is_static: bool = not primitive.is_variable and all(x.is_static for x in self.inputs)
+        self.is_static: bool = not primitive.is_variable and all(map(_is_static, self.inputs))
 
     def with_inputs(self, inputs: Iterable[Tensor]) -> Tensor:
         """The same computation on other inputs of the same shapes."""
         twin = Tensor(self.primitive, inputs, self.shape, self.dtype)
         twin.origin = self.origin
         return twin
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def T(self) -> Tensor:
@@ -211,4 +207,4 @@ def toposort(outputs: Iterable[Tensor], since: int = 0) -> list[Tensor]:
             if source not in seen and source.serial >= since:
                 seen.add(source)
                 pending.append(source)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=_serial)

@@ -103,10 +103,12 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """The same elements in row-major order; one size may be -1."""
     sizes = tuple(map(int, shape))
+    if sizes == x.shape:
+        return x
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known > 0:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-    if math.prod(sizes) != x.size or any(size < 0 for size in sizes):
+    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
         raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {tuple(shape)}")
     return x if sizes == x.shape else Tensor(Reshape(), [x], sizes, x.dtype)
 
@@ -132,7 +134,7 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
+    if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     rank = max(map(len, shapes))
     columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]

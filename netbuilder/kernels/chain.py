@@ -13,7 +13,7 @@ from netbuilder.kernels.functions import apply, narrow_half, widen_half
 from netbuilder.kernels.values import F16, U16, Pointer, Value
 
 
-class Access(enum.Enum):
+class Access(enum.IntEnum):
     """How an operand lies along the innermost axis of a loop."""
 
     VECTOR = enum.auto()  # Side by side.

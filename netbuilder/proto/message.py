@@ -97,6 +97,8 @@ class Field:
     def check(self, value: Any) -> Any:
         """`value` as this field stores it."""
         kind = self.kind
+        if kind == "string" and type(value) is str:
+            return value
         if kind == "string" and isinstance(value, str | bytes):
             return value.decode() if isinstance(value, bytes) else str(value)
         if kind == "bytes" and isinstance(value, str | bytes):
@@ -170,7 +172,15 @@ class Message:
     @classmethod
     def _copy_of(cls: type[M], other: Any, clock: list[int]) -> M:
         message = cls._blank(clock)
-        message.MergeFrom(other)
+        if type(other) is not cls:
+            message.MergeFrom(other)
+            return message
+        for field, value in other.present_fields():
+            is_plain = not field.repeated and field.kind != "message"
+            message._values[field.name] = value if is_plain else value._copy_of(value, clock)
+        for name in cls.NOTES:
+            setattr(message, name, getattr(other, name))
+        message.SetInParent()
         return message
 
     def _field(self, name: str) -> Field:

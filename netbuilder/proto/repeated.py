@@ -25,12 +25,19 @@ class Repeated(MutableSequence):
         self._clock = clock
         self._items: Any = array.array(_TYPE_CODES[field.kind]) if field.kind in _TYPE_CODES else []
 
+    @classmethod
+    def _copy_of(cls, other: Repeated, clock: list[int]) -> Repeated:
+        copy = cls.__new__(cls)
+        copy._field, copy._clock = other._field, clock
+        copy._items = copy._admit(other) if other._field.kind == "message" else other._items[:]
+        return copy
+
     def _admit(self, values: Iterable[Any]) -> Any:
         """`values`, checked, in the container that `_items` is."""
         field = self._field
         if field.kind == "message":
             return [field.message_class()._copy_of(value, self._clock) for value in values]
-        if isinstance(values, Repeated) and values._field.kind == field.kind:
+        if type(values) is Repeated and values._field.kind == field.kind:
             return values._items[:]
         if field.kind not in _TYPE_CODES:
             return [field.check(value) for value in values]

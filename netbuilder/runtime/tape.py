@@ -117,11 +117,10 @@ class Tape:
 
     def _write_call(self, call: Call, header: int) -> int:
         native, start = load(call.kernel, self._target), len(self._words)
-        self._words += [native.address] + [0] * (header - 1 + len(native.arguments))
-        for position, name in enumerate(native.arguments, start + header):
-            if type(value := call.arguments[name]) is int:  # Most are, and a deep net has millions.
-                self._words[position] = value
-            else:
+        values = [call.arguments[name] for name in native.arguments]
+        self._words += [native.address, *[0] * (header - 1), *values]
+        for position, value in enumerate(values, start + header):
+            if type(value) is not int:  # Few are not, and a deep net has millions.
                 self._set(position, value)
         return start
 
@@ -139,10 +138,10 @@ class Tape:
 
     def _write_row(self, row: Row, scratch: Buffer, share_bytes: int) -> int:
         start = self._write_call(row.call, layout.HEADER)
-        self._set(start + layout.UNITS, row.units)
-        self._set(start + layout.SHARES, row.shares)
+        self._words[start + layout.UNITS] = row.units
+        self._words[start + layout.SHARES] = row.shares
+        self._words[start + layout.SCRATCH_BYTES] = share_bytes
         self._set(start + layout.SCRATCH, Address(scratch))
-        self._set(start + layout.SCRATCH_BYTES, share_bytes)
         return start
 
     def place(self, buffer: Buffer, address: int) -> None:

@@ -15,6 +15,7 @@ from netbuilder import execution as ex
 from netbuilder.compiler.profiler import Profile
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning
 from netbuilder.optimizer.program import TrainingProgram
+from netbuilder.runtime.collector import collector_paused
 from netbuilder.runtime.limits import reserve
 from netbuilder.training import objective
 from netbuilder.training import progress as progress_bar
@@ -54,6 +55,7 @@ class Trainer(Resumable):
         strategy: How the processes of an MPI job share the work. See `netbuilder.distributed`.
     """
 
+    @collector_paused()
     def __init__(
         self,
         model: Any,
