@@ -195,6 +195,11 @@ def emit_input_gradient(layer: Layer) -> None:
     runs = features[::length].tolist()
     panels = [p._replace(b=i * run_size + p.b, c=run + p.c) for i, run in enumerate(runs) for p in panels]
     rows = offsets(source.box.extents, source.pitches), offsets(source.box.extents, _window_steps(window, sums))
+    if channels % layer.lanes:
+        # A load that overlaps part of a recent store waits for it, so neighbouring pixels take their turns far apart.
+        apart = ceil_div(layer.padded(length), channels * window.strides[-1])
+        order = np.argsort(np.arange(len(rows[0])) % apart, kind="stable")
+        rows = rows[0][order], rows[1][order]
     stretch = depth if depth % _STRETCH else _STRETCH
     work = _products(layer, panels, rows, np.arange(0, depth, stretch), stretch, adds=True)
     blocks = [
