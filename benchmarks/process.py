@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -86,13 +86,17 @@ class Worker:
         return answer.get("value")
 
 
-def time_in_turns(workers: Iterable[Worker], action: str, settings: Settings) -> dict[Worker, float]:
+def time_in_turns(
+    workers: Iterable[Worker], action: str, settings: Settings, each_round: Callable[[], object] = lambda: None
+) -> dict[Worker, float]:
     """The median seconds of one "epoch", "step" or "predict", for each worker that lasts."""
     turn = settings.seconds / settings.rounds
     trials = {worker: _trial(worker, action, turn) for worker in workers}
     # An engine whose one epoch outlasts a turn gets fewer turns, and its trial counts as the first.
     turns = {worker: [trial] if trial > turn else [] for worker, trial in trials.items()}
     for _ in range(settings.rounds):
+        time.sleep(_SETTLE_SECONDS)
+        each_round()
         for worker, times in turns.items():
             if sum(times) < 2 * settings.seconds:
                 time.sleep(_SETTLE_SECONDS)

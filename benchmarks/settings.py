@@ -17,8 +17,8 @@ class Settings:
     workloads: Sequence[str] = ()  # empty: each suite's own choice, as for `engines`
     engines: Sequence[str] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
-    seconds: float = 1.5
-    rounds: int = 5
+    seconds: float = 3.0
+    rounds: int = 15
     timeout: float = 180
     caffe2_python: str | None = None
     cache: Path | None = None

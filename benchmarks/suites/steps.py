@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -19,35 +20,42 @@ _HEADINGS = {
     "microseconds": "µs a step",
     "speed": "speed, best peer = 1",
     "percent_of_peak": "% of FMA peak",
+    "peak_gigaflops": "peak GFLOP/s",
     "start_seconds": "start, s",
     "peak_megabytes": "peak MB",
     "note": "loss",
 }
 _TOLERANCE = 0.005
+_PEAK_SECONDS = 0.03
 
 
 def steps(settings: Settings) -> Report:
     """Time a step, share of the FMA peak, start-up time and peak memory."""
-    peak = measure_peak(settings.threads)
-    report = Report(f"Training steps (threads: {settings.threads}, FMA peak: {peak / 1e9:.0f} GFLOP/s)", _HEADINGS)
+    report = Report(f"Training steps (threads: {settings.threads})", _HEADINGS)
     for workload in settings.choose_workloads():
-        report.rows += measure(workload, settings, peak)
+        report.rows += measure(workload, settings)
     return report
 
 
-def measure(workload: str, settings: Settings, peak: float) -> list[dict[str, Any]]:
+def measure(workload: str, settings: Settings) -> list[dict[str, Any]]:
     """One row for each engine."""
     rows: dict[Worker, dict[str, Any]] = {}
+    peaks: list[float] = []
+
+    def take_peak() -> None:
+        peaks.append(measure_peak(settings.threads, _PEAK_SECONDS))
+
     with ExitStack() as stack:
         for engine in settings.choose_engines():
             print(f"{workload}: starting {ENGINES[engine].label}", file=sys.stderr)
             worker = stack.enter_context(Worker(engine, workload, settings))
             rows[worker] = {"workload": settings.title_of(workload), "engine": engine, "label": ENGINES[engine].label}
             rows[worker].update(version=worker.version, losses=worker.call("warm_up"))
-        for worker, seconds in time_in_turns(rows, "epoch", settings).items():
-            step = seconds / worker.workload.steps
+        for worker, seconds in time_in_turns(rows, "epoch", settings, take_peak).items():
+            step, peak = seconds / worker.workload.steps, statistics.median(peaks)
             rows[worker].update(
                 microseconds=step * 1e6,
+                peak_gigaflops=peak / 1e9,
                 percent_of_peak=100 * worker.workload.flops / step / peak,
                 start_seconds=worker.start_seconds,
                 peak_megabytes=(worker.call("peak_memory") or 0) / 1e6,
