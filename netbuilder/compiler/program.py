@@ -14,12 +14,19 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.tensor import Shape
 from netbuilder.kernels.builder import Kernel
 from netbuilder.kernels.jitted import Jitted
+from netbuilder.kernels.stealing import CLAIM_BYTES
 from netbuilder.kernels.target import Target
-from netbuilder.runtime.tape import Buffer, Call, Row
+from netbuilder.runtime.tape import Address, Buffer, Call, Row
 
 _CYCLES_PER_SHARE = 8000  # Less work than this does not repay waking another core and moving the data to it.
 
 Failure = Callable[[Callable[[Strided], np.ndarray]], Exception]
+
+
+def claims(units: int, shares: int) -> dict[str, Any]:
+    """The arguments of a kernel that takes its `units` from `claimed_units`."""
+    ranges = Buffer(shares * CLAIM_BYTES, data=bytes(shares * CLAIM_BYTES))
+    return {"units": units, "shares": shares, "claims": Address(ranges)}
 
 
 @dataclass

@@ -177,14 +177,14 @@ class Gemm(Kernel):
         packs_a, packed_a = k.integer("packed_a").ne(0), sums + k.integer("packed_a")
         a_row, a_depth, packed_row = k.integers("a_row a_depth packed_a_row")
         with k.when(packs_a):
-            _pack(k, "transpose", (a, a_depth), (packed_a, packed_row), block.rows, span)
+            pack(k, "transpose", (a, a_depth), (packed_a, packed_row), block.rows, span)
         a_fields = [
             packs_a.select(*pair) for pair in ((packed_a.address, a.address), (packed_row, a_row), (1, a_depth))
         ]
         panels, copied = (block.columns + panel - 1) / panel, Variable(k.constant(0))
         with k.when(is_new_b & k.integer("packs_by_rows").ne(0)):
             copied.set(block.columns / panel * panel)
-            _pack(k, "copy", (b, k.integer("b_depth")), (sums + k.integer("packed_b"), panel), span, copied.get())
+            pack(k, "copy", (b, k.integer("b_depth")), (sums + k.integer("packed_b"), panel), span, copied.get())
         with k.loop(0, panels) as done:
             # Last panel first: in a flat block its spare lanes spill onto the start of the next row.
             column = (panels - 1 - done) * panel
@@ -197,11 +197,11 @@ class Gemm(Kernel):
             is_ragged = count.ne(width)  # Tiles read whole vectors.
             packs = is_across | (is_raw & (k.integer("always_pack").ne(0) | is_ragged))
             with k.when(is_new_b & is_across):
-                _pack(k, "transpose", (source, k.integer("b_column")), (packed, width), span, count)
+                pack(k, "transpose", (source, k.integer("b_column")), (packed, width), span, count)
             copies = is_new_b & packs & ~is_across & (column >= copied.get())
             tile_copies = copies & ~is_ragged & (block.rows >= _TALLEST_TILE)
             with k.when(copies & ~tile_copies):
-                _pack(k, "copy", (source, k.integer("b_depth")), (packed, width), span, count)
+                pack(k, "copy", (source, k.integer("b_depth")), (packed, width), span, count)
             is_ready = packs & ~tile_copies
             b_fields = [is_ready.select(packed.address, source.address), is_ready.select(width, k.integer("b_depth"))]
             b_fields.append(tile_copies.select(packed.address, 0))
@@ -211,7 +211,7 @@ class Gemm(Kernel):
             k.call_kernel("multiply", k.constant(0), block.rows, k.record(fields))
 
 
-def _pack(
+def pack(
     k: Builder, how: str, source: tuple[Pointer, Value], target: tuple[Pointer, Value], rows: Value, columns: Value
 ) -> None:
     """Call a `Pack`. `source` and `target` are (start, stride); `rows` and `columns` are the target's."""

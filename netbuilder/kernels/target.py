@@ -51,10 +51,19 @@ def _target(cpu: str | None, features: str | None, bits: str | None) -> Target:
 
 
 @functools.cache
+def _cache_bytes(index: int, least: int, guess: int) -> int:
+    try:
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip()
+        return max(int(size.removesuffix("K")), least) * 1024
+    except (OSError, ValueError):
+        return guess * 1024
+
+
+def first_level_cache_bytes() -> int:
+    """The size of one core's L1 data cache, or a cautious guess."""
+    return _cache_bytes(0, least=16, guess=32)
+
+
 def second_level_cache_bytes() -> int:
     """The size of one core's L2 cache, or a cautious guess. It steers blocking, which never changes a result."""
-    try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
-        return max(int(size.removesuffix("K")), 256) * 1024
-    except (OSError, ValueError):
-        return 512 * 1024
+    return _cache_bytes(2, least=256, guess=512)

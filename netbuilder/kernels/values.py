@@ -104,6 +104,10 @@ class Value:
         """The same bits, as another type of the same size."""
         return self._convert("bitcast", dtype)
 
+    def as_word(self) -> Value:
+        """For booleans: an int64 whose low bits are the lanes."""
+        return self.k.value(f"zext i{self.lanes} {self.k.emit(f'bitcast {self} to i{self.lanes}')} to i64", I64)
+
     def to(self, dtype: np.dtype) -> Value:
         """Convert as C does; a float must be in the range of the integer type."""
         source, wider = self.dtype, dtype.itemsize > self.dtype.itemsize

@@ -22,7 +22,7 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _even_block(count: int, most: int, multiple: int = 1, parts: int = 1) -> int:
+def even_block(count: int, most: int, multiple: int = 1, parts: int = 1) -> int:
     """A size of about `most` or less that cuts `count` into equal blocks, a multiple of `parts` of them."""
     blocks = round_up(-(-count // most), parts)
     return round_up(-(-count // blocks), multiple)
@@ -71,19 +71,19 @@ class Product:
 
     def _square_blocks(self) -> Blocks:
         """For a weight's gradient over many rows: large blocks of sums stay in the cache as A and B stream by."""
-        depth = _even_block(self.depth, _SLICE_DEPTH)
-        columns = _even_block(self.n, _BLOCK_COLUMNS, self.lanes, 1 if self.m > self.n else self.shares)
+        depth = even_block(self.depth, _SLICE_DEPTH)
+        columns = even_block(self.n, _BLOCK_COLUMNS, self.lanes, 1 if self.m > self.n else self.shares)
         fitting_rows = max(_BLOCK_ROWS, self._cache * 3 // 4 // (columns + 2 * depth))
-        return self._with_rows(fitting_rows, columns, depth, _even_block(columns, self.widest, self.lanes))
+        return self._with_rows(fitting_rows, columns, depth, even_block(columns, self.widest, self.lanes))
 
     def _wide_blocks(self) -> Blocks:
         """Each thread has a band of whole rows. Cores that write parts of one row prefetch each other's lines away."""
         fitting_columns = max(self._cache * 2 // 5, _WIDE_B_BYTES // self.itemsize) // self.depth
-        columns = _even_block(self.n, min(max(fitting_columns, self.widest), _WIDE_COLUMNS), self.widest)
+        columns = even_block(self.n, min(max(fitting_columns, self.widest), _WIDE_COLUMNS), self.widest)
         columns = min(columns, round_up(self.n, self.lanes))
         most, band = _BLOCK_ROWS // (1 + (columns > _BLOCK_COLUMNS)), self.band_rows(self.shares)
-        rows = most if band >= 4 * most else min(band, _even_block(band, most, 2))
-        return Blocks(rows, columns, self.depth, _even_block(columns, self.widest, self.lanes), self.shares)
+        rows = most if band >= 4 * most else min(band, even_block(band, most, 2))
+        return Blocks(rows, columns, self.depth, even_block(columns, self.widest, self.lanes), self.shares)
 
     def band_rows(self, bands: int) -> int:
         return min(self.m, round_up(-(-self.m // bands), 2))
@@ -91,15 +91,15 @@ class Product:
     def _low_blocks(self, is_b_packed: bool) -> Blocks:
         """A block of B stays in the cache, and a few rows of A at a time pass over it."""
         m, n, shares, widest = self.m, self.n, self.shares, self.widest
-        depth = _even_block(self.depth, _DEEPEST_BLOCK)
+        depth = even_block(self.depth, _DEEPEST_BLOCK)
         # Threads split the rows, which keeps each sample on one core, unless too few would be left to repay packing.
         parts = min(-(-shares * _BLOCK_ROWS // (self.count * m)), shares, max(1, 2 * n // widest))
         if is_b_packed and m >= 8 * shares and 2 * self.depth * n <= self._cache:
             parts = 1
         fitting_columns = max(widest, self._cache * 2 // 5 // depth // widest * widest)
         most_columns = min(fitting_columns, n if n <= 2 * _BLOCK_COLUMNS else _BLOCK_COLUMNS)
-        columns = _even_block(n, most_columns, self.lanes, math.gcd(shares, parts))
-        panel = _even_block(columns, widest, self.lanes)
+        columns = even_block(n, most_columns, self.lanes, math.gcd(shares, parts))
+        panel = even_block(columns, widest, self.lanes)
         # With several slices of depth, B is packed again for each block of rows.
         most_rows = _BLOCK_ROWS if depth == self.depth else 5 * _BLOCK_ROWS
         if self.count >= 4 * shares and m <= 2 * _BLOCK_ROWS:  # The stack alone gives the threads enough units.
@@ -110,4 +110,4 @@ class Product:
         """Choose the rows so that each thread gets as many blocks as any other."""
         parts = self.shares // math.gcd(self.shares, self.count * -(-self.n // columns))
         is_even = self.m >= 16 * most or (parts == 1 and most == _BLOCK_ROWS)
-        return Blocks(min(self.m, most if is_even else _even_block(self.m, most, 2, parts)), columns, depth, panel)
+        return Blocks(min(self.m, most if is_even else even_block(self.m, most, 2, parts)), columns, depth, panel)

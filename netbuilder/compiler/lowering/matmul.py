@@ -10,15 +10,16 @@ import numpy as np
 
 from netbuilder.compiler.emitter import Emitter, lowers
 from netbuilder.compiler.lowering.blocking import Blocks, Product, round_up
+from netbuilder.compiler.lowering.skipping import emit_skipping
 from netbuilder.compiler.nests import BYTES_PER_CYCLE, dense, emit_copy
+from netbuilder.compiler.program import claims
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.tensor import Tensor
 from netbuilder.kernels.gemm import Gemm, Multiply, Pack, tile_vectors
 from netbuilder.kernels.prefetching import ListStream, wish_bytes
-from netbuilder.kernels.stealing import CLAIM_BYTES
 from netbuilder.kernels.target import second_level_cache_bytes
-from netbuilder.runtime.tape import Address, Buffer, Call
+from netbuilder.runtime.tape import Call
 
 _ROWS_THAT_REPAY_PACKING = 24
 _UNITS_THAT_REPAY_STEALING = 3  # For each thread.
@@ -33,6 +34,10 @@ def _stack(e: Emitter, x: Tensor, shape: tuple[int, ...], needs_unit_stride: boo
         place = dense(e.program, e.place(x)).reshape(shape)
     assert place is not None
     return place
+
+
+def _matrix(stack: Strided) -> Strided:
+    return stack._replace(shape=stack.shape[2:], strides=stack.strides[2:])
 
 
 def _packed_once(e: Emitter, b: Strided, panel: int) -> Strided:
@@ -123,6 +128,8 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     count, lanes = math.prod(stack), e.program.target.lanes(itemsize)
     traffic = itemsize * count * (m * depth + depth * n + m * n)
     cycles = count * m * -(-n // lanes) * (depth / 2 + 4) + traffic / BYTES_PER_CYCLE
+    if count == 1 and emit_skipping(e, node, _matrix(a), _matrix(b), cycles, traffic):
+        return
     widest = lanes * tile_vectors(e.program.target)
     product = Product(count, m, n, depth, itemsize, lanes, widest, e.program.shares(cycles))
 
@@ -154,8 +161,7 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     units = count * blocks.bands * column_blocks * row_blocks
     steals = product.shares > 1 and units >= _UNITS_THAT_REPAY_STEALING * product.shares
     if steals:
-        claims = Buffer(product.shares * CLAIM_BYTES, data=bytes(product.shares * CLAIM_BYTES))
-        arguments.update(units=units, shares=product.shares, claims=Address(claims))
+        arguments |= claims(units, product.shares)
     e.program.emit(
         Gemm(node.dtype, steals),
         arguments,

@@ -20,14 +20,14 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     pixels_of,
     table,
 )
+from netbuilder.compiler.program import claims
 from netbuilder.compiler.strided import Strided, dense_strides
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.graph.windows import Window
 from netbuilder.kernels.lookahead import LINE_BYTES, QueueSpan, queue_bytes
 from netbuilder.kernels.patches import Convolve, Correlate
-from netbuilder.kernels.stealing import CLAIM_BYTES
 from netbuilder.kernels.target import second_level_cache_bytes
-from netbuilder.runtime.tape import Address, Buffer, Call
+from netbuilder.runtime.tape import Call
 
 
 def cache_share() -> int:
@@ -160,9 +160,8 @@ class Layer:
         queue = round_up((sum(patch.size for patch in patches) + work.space) * self.dtype.itemsize, LINE_BYTES)
         units = len(blocks) * units_per_block
         shares = min(units, self.shares)
-        claims = Buffer(shares * CLAIM_BYTES, data=bytes(shares * CLAIM_BYTES))
         arguments.update(lookahead=lookahead, queue=queue, pace=pace, multiply=work.call)
-        arguments.update(units=units, shares=shares, claims=Address(claims))
+        arguments.update(claims(units, shares))
         self.program.emit(
             kernel,
             {
