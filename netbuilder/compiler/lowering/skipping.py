@@ -20,7 +20,8 @@ _LEAST_STEADY_ROWS = 128  # The dense product would pack a steady B only once.
 _ENOUGH_VECTORS = 8  # So many sums hide the latency of an FMA.
 _LEAST_VECTORS = 6
 _LEAST_DEPTH, _MOST_DEPTH = 64, 4096
-_BLOCK_ROWS, _FLIPPED_BLOCK_ROWS = 64, 256
+_BLOCK_ROWS = 64
+_FLIPPED_BLOCK_ROWS = 512  # They are the columns of a weight, and its update streams best along whole rows.
 _MOST_STEPS_BACK = 4
 
 
