@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from netbuilder.errors import ArgumentError
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
-from netbuilder.proto.values import arguments_of
+from netbuilder.proto.values import arguments_of, nested_operators
 
 FILE_OPERATORS = frozenset({"Checkpoint", "CreateDB", "DBExists", "Load", "Save", "Snapshot"})
 _OUTWARD = FILE_OPERATORS | {"Python", "TensorProtosDBInput"}
@@ -21,10 +21,7 @@ def require_self_contained(nets: Iterable[NetDef], reader: str | None = None) ->
 
     An operator that this program recorded has a location, and is trusted.
     """
-    pending = [op for net in nets for op in net.op]
-    while pending:
-        op = pending.pop()
-        pending += [inner for arg in op.arg for net in (arg.n, *arg.nets) for inner in net.op]
+    for op in (each for net in nets for outer in net.op for each in (outer, *nested_operators(outer))):
         if not op.location and _reaches_out(op, reader):
             raise ArgumentError(
                 f"The model has the operator {op.type}, which reaches files or code outside the model. "

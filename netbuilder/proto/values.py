@@ -147,8 +147,12 @@ def to_array(tensor: TensorProto) -> np.ndarray:
 
 def nested_operators(op: OperatorDef) -> Iterator[OperatorDef]:
     """The operators of all the nets among `op`'s arguments, at any depth."""
-    for arg in op.arg:
-        for net in (*arg.nets, *([arg.n] if arg.HasField("n") else [])):
-            for inner in net.op:
-                yield inner
-                yield from nested_operators(inner)
+    pending = _inner_operators(op)[::-1]
+    while pending:  # No recursion: a file may nest nets deeper than Python's stack.
+        yield (inner := pending.pop())
+        pending += _inner_operators(inner)[::-1]
+
+
+def _inner_operators(op: OperatorDef) -> list[OperatorDef]:
+    nets = (net for arg in op.arg for net in (*arg.nets, *([arg.n] if arg.HasField("n") else [])))
+    return [inner for net in nets for inner in net.op]
