@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -37,3 +38,11 @@ def engine(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> s
 def vector_width(request, monkeypatch):
     """The vectors and tiles of NEON, AVX2 and AVX-512, whatever this CPU has."""
     monkeypatch.setenv("NETBUILDER_VECTOR_BITS", request.param)
+
+
+@pytest.fixture
+def default_sigint():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

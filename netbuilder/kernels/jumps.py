@@ -18,6 +18,19 @@ class Jump(Kernel):
 
 
 @dataclass(frozen=True)
+class Periodic(Kernel):
+    """Signals on one call in every `period`, which it counts at `calls`."""
+
+    def write(self, k: Builder) -> None:
+        calls = k.pointer("calls", I64)
+        count = calls.load() + 1
+        is_due = count >= k.integer("period")
+        calls.store(is_due.select(0, count))
+        with k.when(is_due):
+            k.signal()
+
+
+@dataclass(frozen=True)
 class BeginTrip(Kernel):
     """Moves the addresses in `table` to where they belong on the trip whose number is at `trip`."""
 

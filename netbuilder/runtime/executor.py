@@ -105,7 +105,8 @@ def lead() -> Function:
                     fields[layout.KERNEL], row + 8 * layout.HEADER, 0, fields[layout.UNITS], fields[layout.SCRATCH]
                 ):
                     following = fields[layout.ON_SIGNAL]
-                    failed = 0 if following else row
+                    if not following:
+                        failed, fields[layout.STEPS_LEFT] = row, steps
                 if clock:
                     fields[layout.NANOSECONDS] += _now(team, clock) - started
                 row = following

@@ -9,7 +9,8 @@ SHARES = 4  # Into how many parts the units are split; each may go to another th
 SCRATCH = 5
 SCRATCH_BYTES = 6  # For each share.
 NANOSECONDS = 7  # The time spent so far, when profiling.
-HEADER = 8
+STEPS_LEFT = 8  # Written to a row that fails: how many steps were to follow.
+HEADER = 9
 
 # The team's state. Words that different threads write are two cache lines apart.
 SPACING = 16

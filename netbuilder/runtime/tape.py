@@ -68,7 +68,7 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Row:
-    """One call. If its kernel signals, the tape goes on at `on_signal`, or fails if that is None."""
+    """One call. If its kernel signals, the tape goes on at `on_signal`. If that is None, it `pauses` or fails."""
 
     call: Call
     units: int = 1
@@ -78,6 +78,7 @@ class Row:
     flops: int = 0
     traffic: int = 0
     origins: tuple[Any, ...] = field(default=(), repr=False)
+    pauses: bool = False
 
 
 class Tape:
@@ -150,12 +151,27 @@ class Tape:
             self._array[positions] = self._offsets[positions] + address
 
     def run(self, steps: int, clock: int = 0) -> Row | None:
-        """Walk the tape `steps` times, or until a row fails; returns that row."""
+        """Walk the tape `steps` times, or until a row fails; returns that row.
+
+        A pause only comes back to Python, which handles its signals, and then goes on.
+        """
+        row = self._walk(self._first_row, steps, clock)
+        while row is not None and row.pauses:
+            steps_left = self._field(row, layout.STEPS_LEFT)
+            while row is not None and row.pauses:
+                row = self._walk(self._field(row, layout.NEXT), 1, clock)
+            row = row or self._walk(self._first_row, steps_left, clock)
+        return row
+
+    def _field(self, row: Row, word: int) -> int:
+        return int(self._array[self._starts[row] + word])
+
+    def _walk(self, start_address: int, steps: int, clock: int) -> Row | None:
         crew = 0
         if self.threads > 1 or clock:
             team.current.wake(self.threads)
             crew = team.current.address
-        failed = self._lead(self._first_row, steps, crew, clock)
+        failed = self._lead(start_address, steps, crew, clock)
         if not failed:
             return None
         return next(row for row, start in self._starts.items() if self._first_row + 8 * start == failed)

@@ -1,10 +1,14 @@
 """Compiled branches and loops against the reference engine."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
+from netbuilder.compiler.lowering import control
 from tests.support.control_cases import CASES, build, random_case
 from tests.support.engines import assert_engines_agree, run
 
@@ -53,3 +57,39 @@ def test_one_plan_serves_every_trip_count():
         memory.put("trips", np.int32(count))
         plan.run()
         assert memory["slope"] == pytest.approx(count * 1.001 ** (count - 1), rel=1e-3)
+
+
+def counting_plan(memory, limit):
+    """Each step counts to `trips` in a loop, adds that to `total`, which must stay under `limit`, and counts itself."""
+    for name, value in {"trips": 5, "total": 0, "steps": 0}.items():
+        memory.put(name, np.int64(value))
+    trips, total, steps = (g.placeholder(name, (), np.int64) for name in ("trips", "total", "steps"))
+    (count,) = g.while_loop(lambda i: i < trips, lambda i: [i + 1], [g.constant(0, np.int64)])
+    total = g.check(total + count, total + count < limit, "{value} is too much")
+    return compile_plan({"steps": steps + 1, "total": total}, memory, engine="jit")
+
+
+@pytest.mark.parametrize("cycles", [0, 200, 700])
+def test_pauses_lose_no_trip_no_step_and_no_failure(cycles, monkeypatch):
+    monkeypatch.setattr(control, "_CYCLES_BETWEEN_PAUSES", cycles)
+    plan = counting_plan(memory := Memory(), limit=60)
+    plan.run(7)
+    assert (memory["steps"], memory["total"]) == (7, 35)
+    with pytest.raises(g.CheckError, match="60 is too much"):
+        plan.run(7)
+    assert (memory["steps"], memory["total"]) == (11, 55)
+
+
+def test_ctrl_c_ends_a_loop_and_leaves_the_state(default_sigint):
+    plan = counting_plan(memory := Memory(), limit=2**62)
+    plan.run()
+    memory["trips"][...] = 10**10  # Minutes, but not for ever if this breaks.
+    presser = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        presser.start()
+        plan.run(2)
+    presser.join()
+    assert (memory["steps"], memory["total"]) == (1, 5)
+    memory["trips"][...] = 3
+    plan.run()
+    assert (memory["steps"], memory["total"]) == (2, 8)

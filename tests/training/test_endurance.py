@@ -33,14 +33,6 @@ def compiled(monkeypatch):
     monkeypatch.delenv("NETBUILDER_ENGINE", raising=False)
 
 
-@pytest.fixture
-def default_sigint():
-    """A shell starts background jobs with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def test_ctrl_c_lands_between_two_steps_and_the_epoch_goes_on(default_sigint):
     data, whole, trainer = points(1_600_000), classifier_trainer(AdamOptimizer()), classifier_trainer(AdamOptimizer())
     history = whole.fit(data, batch_size=8, epochs=1)

@@ -8,18 +8,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter, emit_graph, lowers
-from netbuilder.compiler.nests import emit_copy
+from netbuilder.compiler.nests import BYTES_PER_CYCLE, emit_copy
 from netbuilder.compiler.program import Failure, Program
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.control import Cond, While
 from netbuilder.graph.recurrence import Scan
 from netbuilder.graph.regions import Body
 from netbuilder.graph.tensor import Tensor, toposort
-from netbuilder.kernels.jumps import BeginTrip, EndTrip, Jump
+from netbuilder.kernels.jumps import BeginTrip, EndTrip, Jump, Periodic
 from netbuilder.kernels.scans import SignalUnlessAll
-from netbuilder.runtime.tape import Address, Mentions, Row, Window
+from netbuilder.runtime.tape import Address, Buffer, Mentions, Row, Window
 
 Assignments = list[tuple[Tensor, Strided]]
+
+_CYCLES_BETWEEN_PAUSES = 30_000_000
+_CYCLES_PER_ROW, _FLOPS_PER_CYCLE = 20, 8
 
 
 def _stored(e: Emitter, x: Tensor) -> Strided:
@@ -89,6 +92,13 @@ def _emit_trip(
     return trip
 
 
+def _pause_now_and_then(program: Program, trip: Sequence[Row]) -> None:
+    """So that Ctrl-C can end a loop that does not. Like a check, a loop comes before every change of state."""
+    cycles = sum(_CYCLES_PER_ROW + row.flops / _FLOPS_PER_CYCLE + row.traffic / BYTES_PER_CYCLE for row in trip)
+    period = int(_CYCLES_BETWEEN_PAUSES / (_CYCLES_PER_ROW + cycles))
+    program.emit(Periodic(), {"calls": Address(Buffer(8, data=bytes(8))), "period": period}).pauses = True
+
+
 @lowers(While, may_fail=True)
 def _while(e: Emitter, node: Tensor, loop: While) -> None:
     program, body, count = e.program, loop.body, len(loop.body.outputs)
@@ -101,6 +111,7 @@ def _while(e: Emitter, node: Tensor, loop: While) -> None:
     program.rows += trip.rows
     program.failures.update(trip.failures)
     no_more = _jump_unless(program, states[0])
+    _pause_now_and_then(program, trip.rows)
     _jump(program).on_signal = top
     _land(program, never, no_more)
 
