@@ -8,6 +8,7 @@ from netbuilder import control_ops_util
 from netbuilder.brew.layer import Blob
 from netbuilder.brew.registry import helper
 from netbuilder.model_helper import ModelHelper
+from netbuilder.modeling.backward import require_no_own_penalty
 
 
 def _outer_scope(model: ModelHelper, external_blobs: Iterable[Blob]) -> list[str]:
@@ -34,6 +35,7 @@ def cond(
     They may read and write `external_blobs` and the parameters of `model`; their other blobs vanish with them.
     Make them with `param_model=model` if they create parameters.
     """
+    require_no_own_penalty(then_model, else_model)
     scope, else_net = _outer_scope(model, external_blobs), else_model.net if else_model else None
     control_ops_util.add_if_op(model.net, _condition(cond_blob, model), scope, then_model.net, else_net)
 
@@ -50,5 +52,6 @@ def loop(
 
     They share blobs with `model` as the branches of `cond` do.
     """
+    require_no_own_penalty(loop_model, cond_model)
     condition, scope = _condition(cond_blob, cond_model, loop_model), _outer_scope(model, external_blobs)
     control_ops_util.add_while_op(model.net, condition, scope, loop_model.net, cond_model.net if cond_model else None)

@@ -34,9 +34,9 @@ class Recordable:
     arguments: dict[str, Any]
 
     def record(self, model: ModelHelper, x: BlobReference, y: BlobReference | None = None) -> BlobReference:
-        """Record the operator. A penalty counts only in the model that has the loss, and never for a gradient."""
+        """Record the operator. A gradient has no penalty."""
         outputs = [BlobReference(self.stem, model.net) if y is None else y]
-        if self.overrider.has_penalty and self.arguments["kind"] != "gradient" and model.param_model is None:
+        if self.overrider.has_penalty and self.arguments["kind"] != "gradient":
             outputs.append(BlobReference(self.stem + "_penalty", model.net))
         getattr(model.net, OVERRIDE)([x, *map(BlobReference, self.state)], outputs, **self.arguments)
         for penalty in outputs[1:]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from netbuilder import core
-from netbuilder.errors import MissingBlobError, did_you_mean
+from netbuilder.errors import MissingBlobError, ModelError, did_you_mean
 from netbuilder.regularizer import RegularizationBy
 
 if TYPE_CHECKING:
@@ -40,6 +40,17 @@ def record_gradients(
     # Updates and weight decay overwrite a parameter's gradient, so no two may share one.
     gradients = model.net.AddGradientOperators(seeds | dict.fromkeys(penalties), skip, wrt=wrt, distinct=model.params)
     return {blob: gradient for blob, gradient in gradients.items() if str(blob) not in frozen}
+
+
+def require_no_own_penalty(*bodies: ModelHelper | None) -> None:
+    """Refuse the body of a branch, a loop or a recurrent step if a penalty of it would not reach the loss."""
+    for body in filter(None, bodies):
+        outside = {str(blob) for blob in body.param_model._penalties} if body.param_model else set()
+        if lost := [str(blob) for blob in body._penalties if str(blob) not in outside]:
+            raise ModelError(
+                f"The penalty {lost[0]!r} is inside the nested net {body.name!r}, from where it cannot reach the loss. "
+                "Compute it in the outer model. For a SlimmingPruner, pass weight=0 and put an L1Norm on the scales."
+            )
 
 
 def _sources(net: core.Net, outputs: Iterable[str]) -> set[str]:

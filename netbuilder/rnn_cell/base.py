@@ -11,6 +11,7 @@ from netbuilder.control_ops_util import reference
 from netbuilder.core import BlobReference
 from netbuilder.errors import ModelError
 from netbuilder.model_helper import ModelHelper
+from netbuilder.modeling.backward import require_no_own_penalty
 
 States = Sequence[BlobReference]
 
@@ -60,6 +61,7 @@ class RNNCell:
         input_t, timestep = step.net.AddScopedExternalInputs("input_t", "timestep")
         before = step.net.AddScopedExternalInputs(*(name + "_prev" for name in self.get_state_names()))
         after = self._checked(self._apply(step, input_t, reference(seq_lengths), before, timestep, None))
+        require_no_own_penalty(step)
         states = recurrent.recurrent_net(
             model.net,
             step.net,

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import netbuilder
 from netbuilder import ModelHelper, UseOverrider, brew, core, rnn_cell
 from netbuilder import compression as c
+from netbuilder.optimizer import SgdOptimizer
 from tests.support.compression import blobs, classifier, mlp
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
@@ -59,6 +60,56 @@ def test_a_recurrent_weight_s_penalty_counts_once():
     assert_allclose(
         penalized.gradients(SEQUENCES)[RECURRENT] - plain, 0.5 * np.sign(weight - np.round(weight)), atol=1e-6
     )
+
+
+def test_a_model_that_shares_parameters_keeps_its_penalties():
+    def gradients(param_model):
+        model = ModelHelper("net", param_model=param_model)
+        mixed = c.MixedQuantizer([c.FixedPointQuantizer(8, 8)], reg_factor=0.5)
+        with UseOverrider({"WEIGHT": mixed, "ACTIVATION": c.SlimmingPruner(0.5, 0.25)}):
+            logits = brew.spatial_bn(model, brew.fc(model, "data", "fc", 12, 3), "norm", 3)
+        model.net.SoftmaxWithLoss([logits, "label"], ["softmax", "loss"])
+        trainer = netbuilder.Trainer(model, "loss", optimizer=SgdOptimizer(0.1), seed=0)
+        trainer.set_params({"fc_w": np.linspace(-2, 2, 36).reshape(3, 12)})
+        return trainer.gradients(SEQUENCES)
+
+    alone, sharing = gradients(None), gradients(ModelHelper("base"))
+    for name, gradient in alone.items():
+        assert_array_equal(sharing[name], gradient, err_msg=name)
+
+
+def normalised_branch(model):
+    then, hidden = ModelHelper("then", param_model=model), brew.fc(model, "data", "hidden", 12, 3)
+    then.net.Copy(brew.spatial_bn(then, hidden, "norm", 3), hidden)
+    brew.cond(model, model.net.Const(True), [hidden], then)
+    return hidden
+
+
+def penalised_loop(model):
+    body = ModelHelper("body")
+    body.add_penalty(body.net.SumElements("data", "total"))
+    brew.loop(model, model.net.Const(False), ["data"], body)
+
+
+class NormalisedCell(rnn_cell.BasicRNNCell):
+    def _apply(self, model, input_t, *arguments, **options):
+        brew.spatial_bn(model, model.net.Squeeze(input_t, "rows", dims=[0]), "norm", 3)
+        return super()._apply(model, input_t, *arguments, **options)
+
+
+def normalised_steps(model):
+    NormalisedCell(3, 3, 0.0, False, activation="tanh", name="cell").apply_over_sequence(model, "data")
+
+
+@pytest.mark.parametrize("build", [normalised_branch, penalised_loop, normalised_steps])
+def test_a_penalty_that_cannot_reach_the_loss_is_refused(build):
+    with pytest.raises(netbuilder.NetBuilderError, match=r"The penalty '.*' is inside the nested net"):
+        classifier(build, {"ACTIVATION": c.SlimmingPruner(0.5)})
+
+
+def test_slimming_without_its_penalty_works_in_a_branch():
+    trainer = classifier(normalised_branch, {"ACTIVATION": c.SlimmingPruner(0.5, weight=0)})
+    assert trainer.gradients(SEQUENCES)["norm_s"].all()
 
 
 def test_an_activation_in_a_nested_net_cannot_be_measured():
