@@ -22,7 +22,9 @@ ROW_WEIGHTS = hidden("row weights")
 
 _SIGMOID_LOSSES = ("SigmoidCrossEntropyWithLogits", "WeightedSigmoidCrossEntropyWithLogits")
 _CLASSIFIERS = ("SoftmaxWithLoss", "LabelCrossEntropy", "CrossEntropy", *_SIGMOID_LOSSES)
-_REDUCTIONS = ("AveragedLoss", "SumElements", "ReduceMean", "ReduceSum", "ReduceFrontMean", "ReduceFrontSum")
+_MEANS = ("AveragedLoss", "ReduceMean", "ReduceFrontMean")
+_REDUCTIONS = (*_MEANS, "SumElements", "ReduceSum", "ReduceFrontSum", "SumSqrElements", "LpNorm", "ReduceL1")
+_SOFTMAX_LOSSES = ("SoftmaxWithLoss", "SpatialSoftmaxWithLoss")
 
 Body = Callable[..., Any]
 
@@ -56,13 +58,22 @@ def _smoothing(step: ex.Step, amount: float) -> Body:
 
 def weighted(phases: Phases, loss: str) -> Phases:
     """Weigh the rows by `ROW_WEIGHTS` where the loss sums over them. A mean becomes sum(w * loss) / sum(w)."""
-    needed, steps = {loss}, []
+    needed, steps, reading_rows = {loss}, [], _steps_that_read_rows(phases)
     for step in reversed(phases.forward):
         if not needed.isdisjoint(step.outputs):
-            is_softmax_loss = step.type == "SoftmaxWithLoss" and not needed.isdisjoint(step.outputs[1:])
+            is_softmax_loss = step.type in _SOFTMAX_LOSSES and not needed.isdisjoint(step.outputs[1:])
             needed.difference_update(step.outputs)
-            if is_softmax_loss or step.type in _REDUCTIONS:
+            if step not in reading_rows:
+                needed.update(step.inputs)
+            elif step.type in _REDUCTIONS or (is_softmax_loss and step.type == "SoftmaxWithLoss"):
+                if not reading_rows[step]:
+                    raise ArgumentError(
+                        f"{step} reads time-major values, whose rows cannot be weighted. Transpose them back before "
+                        "the loss, so that the first axis is that of the data's rows."
+                    )
                 steps.append(step)
+            elif is_softmax_loss or _joins_rows(step):
+                raise ArgumentError(f"{step} cannot weigh its rows. Take the rows' losses to AveragedLoss instead.")
             else:
                 needed.update(step.inputs)
     if not steps:
@@ -73,10 +84,43 @@ def weighted(phases: Phases, loss: str) -> Phases:
     return with_bodies(phases, {step: _weighting(step) for step in steps}, ROW_WEIGHTS)
 
 
+def _steps_that_read_rows(phases: Phases) -> dict[ex.Step, bool]:
+    """For each, whether the rows lie along its first axis, as they do not in a time-major tensor.
+
+    A penalty on parameters reads no rows, nor does the mean of what is a mean already.
+    """
+    rows_first, steps = dict.fromkeys(phases.fed, True), {}
+    for step in phases.forward:
+        read = [rows_first[name] for name in step.inputs if name in rows_first]
+        for name in step.outputs:
+            rows_first.pop(name, None)
+        if not read:
+            continue
+        first = steps[step] = any(read)
+        axes, outputs = list(step.keywords.get("axes") or ()), step.outputs
+        if step.type == "Transpose" and axes[:1] != [0]:
+            first = not first
+        elif step.type == "RecurrentNetwork":
+            first = False
+        elif step.type in _SOFTMAX_LOSSES:
+            outputs = outputs[:1]
+        elif _joins_rows(step):
+            only_time = not first and (axes == [0] or step.type.startswith("ReduceFront"))
+            first, outputs = True, outputs if only_time and step.keywords.get("num_reduce_dim", 1) == 1 else ()
+        rows_first.update(dict.fromkeys(outputs, first))
+    return steps
+
+
+def _joins_rows(step: ex.Step) -> bool:
+    return step.type in (*_REDUCTIONS, "ReduceL2") and 0 in (step.keywords.get("axes") or [0])
+
+
 def _weighting(step: ex.Step) -> Body:
     def body(x: g.Tensor, *others: g.Tensor, op: Any, **keywords: Any) -> Any:
         *rest, weights = others
         weights = g.where(weights > 0, weights / weights.mean(), 0).astype(x.dtype)
+        if step.type == "SumSqrElements" or (step.type == "LpNorm" and keywords.get("p", 2) == 2):
+            weights = g.sqrt(weights)
         if step.type != "SoftmaxWithLoss":
             return call_body(step, [x * _spread(weights, x.shape), *rest], op, keywords)
         weights = _spread(weights, as_matrix(x, keywords.get("axis", 1)).shape[:1])
@@ -113,9 +157,7 @@ def with_bodies(phases: Phases, bodies: Mapping[ex.Step, Body], *extra: str) -> 
             and dataclasses.replace(step.derivation, inputs=step.derivation.inputs + len(extra)),
         )
 
-    return Phases(
-        [changed(step) for step in phases.forward], [changed(step) for step in phases.backward], phases.update
-    )
+    return phases._replace(forward=list(map(changed, phases.forward)), backward=list(map(changed, phases.backward)))
 
 
 class RowWeights:
@@ -125,6 +167,8 @@ class RowWeights:
         self.key = sample_weights if isinstance(sample_weights, str) else None
         self.samples = None if self.key or sample_weights is None else _valid("sample_weights", sample_weights)
         self.classes: tuple[np.ndarray, np.ndarray] | None = None
+        if hasattr(class_weights, "to_dict"):  # A pandas series, which `value_counts` sorts by count and not by class.
+            class_weights = class_weights.to_dict()
         self.lists_all_classes = not isinstance(class_weights, Mapping)
         if class_weights is not None:
             if len(labels) != 1:

@@ -33,6 +33,8 @@ class Phases(NamedTuple):
     forward: list[ex.Step]
     backward: list[ex.Step]
     update: list[ex.Step]
+    fed: Collection[str] = ()
+    """The blobs that come from the data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +107,12 @@ class Recipe:
 
     @cached_property
     def phases(self) -> Phases:
-        steps, phases = ex.snapshot(self.operators), Phases([], [], [])
+        steps = ex.snapshot(self.operators)
+        phases: tuple[list[ex.Step], list[ex.Step], list[ex.Step]] = [], [], []
         flow = ((step.role, step.inputs, step.outputs) for step in steps)
         for step, phase in zip(steps, _phases(flow, self.parameters), strict=True):
             phases[phase].append(step)
-        return phases
+        return Phases(*phases)
 
     @cached_property
     def blobs(self) -> set[str]:

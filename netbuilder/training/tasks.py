@@ -82,7 +82,7 @@ class StepBuilder:
         self.untouched = {*frozen, *(slot for name in frozen for slot in recipe.slots.get(name, ()))}
         self.is_sparse = any(blobs.indices for blobs in self.trained.values())
         self.listeners: list[Callable[[gradients.Gradients], object]] = []
-        self.phases = recipe.phases
+        self.phases = recipe.phases._replace(fed=tuple(inputs))
         if settings.label_smoothing:
             self.phases = objective.smoothed(self.phases, self.loss, settings.label_smoothing)
         self._tasks: dict[Variant | None, Task] = {}

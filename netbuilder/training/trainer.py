@@ -258,7 +258,21 @@ class Trainer(Resumable):
         reserve(16 * dataset.rows, f"The order of {dataset.rows:,} rows")
         source = ArraySource(stepper, self._snapshot, dataset, batch_size, shuffle)
         self._audit(task, dataset, batch_size, source.compiled.unscanned if source.compiled else ())
+        if weights is not None and weights.classes is not None:
+            self._require_class(task, dataset, batch_size, weights.label, int(weights.classes[0][-1]))
         return source
+
+    def _require_class(self, task: Task, data: Dataset, batch_size: int, label: str, number: int) -> None:
+        """Only the net's own check of a label knows how many classes there are."""
+        if number > data.columns[label].max():
+            batch = data.take(slice(batch_size))
+            batch[label] = np.full(batch[label].shape, number)
+            try:
+                self._auditors[task].audit(Dataset(batch, task.inputs), batch_size, unscanned=batch)
+            except DataError:
+                raise ArgumentError(
+                    f"class_weights has a weight for the class {number}, which the net has not. Classes count from 0."
+                ) from None
 
     def _validator(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> Callable[[], dict[str, float]]:
         task = self._evaluation_task(metrics)

@@ -1,5 +1,7 @@
 """What a step can do besides the plain update: clipping, accumulation, weights, smoothing, averages, norms."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -128,6 +130,8 @@ def test_sigmoid_targets_are_smoothed_towards_a_half():
         ({"sample_weights": np.r_[np.ones(19), -1]}, "-1.0 in row 19"),
         ({"class_weights": [1, 2]}, "class_weights has 2"),
         ({"class_weights": {"cat": 2}}, "class numbers"),
+        ({"class_weights": {1: 2, 2: 1, 3: 4}}, "the class 3, which the net has not"),
+        ({"class_weights": [1, 1, 1, 4]}, "the class 3, which the net has not"),
     ],
 )
 def test_bad_weights_are_refused(weights, message):
@@ -162,3 +166,73 @@ def test_a_schedule_warms_up_and_falls_under_the_rate_scale():
         points(6), batch_size=1, epochs=1, callbacks=[OnStep(lambda t, logs: rates.append(logs["learning_rate"]))]
     )
     np.testing.assert_allclose(rates, [0.05, *(0.05 * (1 + np.cos(np.pi * np.arange(5) / 4)))], atol=1e-7)
+
+
+def squares(net, x):
+    return net.Sqr(x, "squares")
+
+
+@pytest.mark.parametrize("rows", [8, 5])  # With 8, each of these tensors has as many rows as the batch.
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        (lambda net: net.SumElements(squares(net, "fc1_w"), "term"), lambda p, h, mean: (p["fc1_w"] ** 2).sum()),
+        (lambda net: net.AveragedLoss("loss", "term"), None),
+        (
+            lambda net: net.AveragedLoss(net.ReduceFrontMean(squares(net, "hidden"), "columns"), "term"),
+            lambda p, h, mean: mean(h**2),
+        ),
+        (lambda net: net.SumSqrElements("hidden", "term", average=True), lambda p, h, mean: mean(h**2)),
+        (lambda net: net.LpNorm("hidden", "term", p=1, average=True), lambda p, h, mean: mean(abs(h))),
+        (lambda net: net.LpNorm("hidden", "term", average=True), lambda p, h, mean: mean(h**2)),
+    ],
+)
+def test_weights_reach_each_term_of_the_loss_once_and_no_penalty(term, expected, rows):
+    model, data, weights = classifier(), points(rows), np.arange(rows)
+    model.net.Add([term(model.net), "loss"], "total", broadcast=1)
+    trainer = Trainer(model, "total", optimizer=plain_sgd(), seed=0)
+    before = trainer.get_params()
+
+    def total(params):
+        loss, hidden = numpy_loss(params, data, weights), np.tanh(data["data"] @ params["fc1_w"].T + params["fc1_b"])
+        return loss + (expected(params, hidden, lambda x: np.average(x.mean(1), weights=weights)) if expected else loss)
+
+    history = trainer.fit(data, batch_size=rows, epochs=1, sample_weights=weights)
+    gradients = finite_differences(total, before)
+    assert history["loss"] == [pytest.approx(total(before), rel=1e-5)]
+    assert_close(trainer.get_params(), {name: before[name] - 0.1 * gradients[name] for name in before})
+
+
+@pytest.mark.parametrize("end", ["transposed back", "mean over time", "time-major"])
+def test_weights_never_go_to_time_steps_in_place_of_rows(end):
+    model, x, weights = ModelHelper("sequences"), np.random.default_rng(0).normal(size=(4, 8, 2)), np.arange(4)
+    losses = squares(model.net, brew.fc(model, model.net.Transpose("x", "steps", axes=[1, 0, 2]), "y", 2, 1, axis=2))
+    if end == "transposed back":
+        losses = model.net.Transpose(losses, "rows", axes=[1, 0, 2])
+    elif end == "mean over time":
+        losses = model.net.ReduceFrontMean(losses, "rows")
+    trainer = Trainer(model, model.net.AveragedLoss(losses, "loss"), optimizer=plain_sgd())
+    expected = np.average(trainer.predict({"x": x}, "squares").mean((0, 2)), weights=weights)
+    with pytest.raises(ArgumentError, match="time-major") if end == "time-major" else contextlib.nullcontext():
+        assert trainer.fit({"x": x}, batch_size=4, epochs=1, sample_weights=weights)["loss"] == [
+            pytest.approx(expected)
+        ]
+
+
+def test_a_term_that_cannot_weigh_its_rows_is_refused():
+    model = classifier()
+    model.net.Add([model.net.ReduceL2("hidden", "norm", keepdims=False), "loss"], "total")
+    with pytest.raises(ArgumentError, match=r"ReduceL2.*cannot weigh its rows"):
+        Trainer(model, "total", optimizer=plain_sgd()).fit(points(), batch_size=4, epochs=1, class_weights={0: 2})
+
+
+def test_a_series_of_class_weights_is_read_by_its_index():
+    weights, trainer, data = pytest.importorskip("pandas").Series({2: 5, 0: 1, 1: 2}), classifier_trainer(), points()
+    expected = numpy_loss(trainer.get_params(), data, np.array([1, 2, 5])[data["label"]])
+    assert trainer.fit(data, batch_size=20, epochs=1, class_weights=weights)["loss"] == [pytest.approx(expected)]
+
+
+def test_a_class_with_a_weight_need_not_be_in_the_data():
+    trainer, data = classifier_trainer(), {**points(), "label": points()["label"] % 2}
+    expected = numpy_loss(trainer.get_params(), data)
+    assert trainer.fit(data, batch_size=20, epochs=1, class_weights={2: 9})["loss"] == [pytest.approx(expected)]
