@@ -136,7 +136,7 @@ def fed_call(state: State, task: Task, batch: Columns) -> Call:
     padded = _padded(task, batch)
     arrays = batch if padded is None else padded
     key = (task, padded is None, *((array.shape, array.dtype) for array in arrays.values()))
-    call = state.cached(key, lambda: Call(state, task, arrays, padded is not None))
+    call = state.cached(key, lambda: Call(state, task, arrays, padded is not None), not task.keep)
     call.feed(arrays)
     return call
 

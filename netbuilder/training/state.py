@@ -57,6 +57,7 @@ class State:
     def __init__(self, values: dict[str, Any], seed: int, threads: int | None) -> None:
         """Takes the arrays out of `values` one by one, so that no two copies of all of them exist."""
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self._readers: set[Hashable] = set()
         self.store = ex.Store(Memory(takes_turns=True))
         self.memory = self.store.memory
         self.threads = threads
@@ -74,16 +75,21 @@ class State:
         self.forget_runners()
 
     def forget_runners(self) -> None:
+        self._readers.clear()
         while self._cache:
             self._cache.popitem()[1].close()
 
-    def cached(self, key: Hashable, make: Callable[[], Cached]) -> Cached:
+    def cached(self, key: Hashable, make: Callable[[], Cached], only_reads: bool = False) -> Cached:
+        """One that `only_reads` may be wanted by a gradient callback, and must not close the step that waits for it."""
         if key in self._cache:
             self._cache.move_to_end(key)
         else:
+            self._readers.intersection_update(self._cache)
+            spared = [each for each in self._cache if only_reads and each not in self._readers][-1:]
             while len(self._cache) >= MAX_RUNNERS:
-                self._cache.popitem(last=False)[1].close()
+                self._cache.pop(next(each for each in self._cache if each not in spared)).close()
             self._cache[key] = make()
+            self._readers.update([key] if only_reads else ())
         return self._cache[key]
 
     def count(self, name: str) -> int:

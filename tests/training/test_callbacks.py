@@ -169,3 +169,19 @@ def test_gradients_that_a_callback_returns_are_used():
         points(), batch_size=8, epochs=1, callbacks=[OnGradients(lambda _, given: {"fc1_w": 0 * given["fc1_w"]})]
     )
     assert [name for name, x in trainer.get_params().items() if np.array_equal(x, before[name])] == ["fc1_w"]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("data", [points(8), [points(4), points(4, seed=1)]], ids=["arrays", "batches"])
+def test_a_gradient_callback_may_use_the_trainer_without_losing_its_step(data, accumulate, monkeypatch):
+    monkeypatch.setattr("netbuilder.training.state.MAX_RUNNERS", 3)
+
+    def look_around(trainer, gradients):
+        for rows in range(1, 5):
+            trainer.predict(points(rows), "softmax")
+        trainer.gradients(points())
+
+    plain, curious = (classifier_trainer(accumulate=accumulate) for _ in range(2))
+    plain.fit(data, batch_size=4, epochs=1, callbacks=[OnGradients(lambda trainer, gradients: None)])
+    curious.fit(data, batch_size=4, epochs=1, callbacks=[OnGradients(look_around)])
+    assert_same_bits(curious.get_state(), plain.get_state())
