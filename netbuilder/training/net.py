@@ -150,7 +150,7 @@ class TrainedNet:
     def _in_chunks(self, task: Task, columns: Columns, batch_size: int | None) -> list[np.ndarray] | None:
         """The results, computed a few rows at a time; None if the rows are few, or cannot be taken apart."""
         size = self._chunk_size(task, columns, batch_size)
-        if size is None:
+        if size is None or not _all_depend_on_inputs(task):
             return None
         data = Dataset(columns, task.inputs)
 
@@ -173,6 +173,8 @@ class TrainedNet:
         results = [np.empty((data.rows, *array.shape[1:]), array.dtype) for array in first]
         for start in range(0, data.rows, size):
             for result, array in zip(results, chunk(start) if start else first, strict=True):
+                if array.shape != result[start : start + size].shape:
+                    return None
                 result[start : start + size] = array
         return results
 
@@ -218,7 +220,8 @@ class TrainedNet:
     def _batches(self, task: Task, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
         size = self._chunk_size(task, columns, batch_size)
         if size is not None and batch_size is None and task not in self._splits:
-            self._splits[task] = gives_means(self._trial(task, Dataset(columns, task.inputs)), size)
+            data = Dataset(columns, task.inputs)
+            self._splits[task] = gives_means(self._trial(task, data), data.rows, size)
         if size is None or (batch_size is None and not self._splits[task]):
             yield 0, columns
         else:
@@ -365,6 +368,14 @@ def is_stream(data: object) -> bool:
     if isinstance(data, list | tuple) and data:
         return is_table(data[0])
     return isinstance(data, Iterable) and not is_table(data) and not isinstance(data, np.ndarray | str | bytes)
+
+
+def _all_depend_on_inputs(task: Task) -> bool:
+    """A result that does not, such as a parameter, has no rows, even if it is as long as a piece."""
+    fed = set(task.inputs)
+    for step in task.steps:
+        (fed.difference_update if fed.isdisjoint(step.inputs) else fed.update)(step.outputs)
+    return fed.issuperset(task.results)
 
 
 def _joined(name: str, pieces: Collection[np.ndarray]) -> np.ndarray:

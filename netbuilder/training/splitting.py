@@ -20,11 +20,16 @@ def keeps_rows_apart(run: Run, rows: int, size: int) -> bool | None:
     return None if any(np.array_equal(a, b) for a, b in zip(first, second, strict=True)) else True
 
 
-def gives_means(run: Run, size: int) -> bool:
+def gives_means(run: Run, rows: int, size: int) -> bool:
     """Whether each result for some rows is the mean of those for their two halves, as a sum over rows is not."""
-    rows = np.arange(size)
-    whole, first, second = (np.array(run(part), np.float64) for part in (rows, *np.split(rows, 2)))
-    return bool(np.allclose(whole, (first + second) / 2, rtol=0.02, atol=0, equal_nan=True))
+    spread = np.linspace(0, rows - 1, size).astype(np.int64)
+    # Large halves are much alike, which hides a root or a ratio of means. Copies of two single rows are not.
+    for chosen in (spread, np.repeat(spread[[0, -1]], size // 2)):
+        whole, first, second = (np.array(run(part), np.float64) for part in (chosen, *np.split(chosen, 2)))
+        with np.errstate(invalid="ignore"):
+            if (abs(whole - (first + second) / 2) > 1e-7 + 1e-4 * (abs(first) + abs(second))).any():
+                return False
+    return True
 
 
 def _agree(a: np.ndarray, b: np.ndarray) -> bool:

@@ -86,6 +86,34 @@ def test_a_loss_that_sums_over_rows_is_evaluated_on_all_of_them():
     assert TrainedNet(net.Proto().op, {}, loss="loss").evaluate({"x": np.ones((3000, 1))}) == {"loss": 3000}
 
 
+def test_a_root_of_a_mean_is_evaluated_on_all_rows():
+    net = core.Net("rmse")
+    net.Sqrt(net.AveragedLoss(net.Sqr("x", "squares"), "mean"), "loss")
+    x = np.random.default_rng(0).normal(size=(4096, 1))
+    x[2001:2008] *= 100
+    loss = TrainedNet(net.Proto().op, {}, loss="loss").evaluate({"x": x})["loss"]
+    assert loss == pytest.approx(np.sqrt(np.mean(x**2)), rel=1e-5)
+
+
+def test_a_mean_is_still_evaluated_in_pieces():
+    trainer, data = classifier_trainer(), points(3000)
+    assert trainer.evaluate(data, ["accuracy"])["loss"] == pytest.approx(numpy_loss(trainer.get_params(), data))
+    assert list(trainer._splits.values()) == [True]
+
+
+@pytest.mark.parametrize("rows", [16, 17, 20])
+def test_a_parameter_as_long_as_a_piece_is_not_taken_for_rows(rows):
+    trainer = classifier_trainer()
+    _, weights = trainer.predict(points(rows), ["softmax", "fc1_w"], batch_size=8)
+    np.testing.assert_array_equal(weights, trainer.get_params()["fc1_w"], strict=True)
+
+
+def test_a_result_whose_width_is_the_number_of_rows_is_not_joined_from_pieces():
+    net, x = core.Net("gram"), points(9)["data"]
+    net.MatMul(["x", "x"], "y", trans_b=1)
+    np.testing.assert_allclose(TrainedNet(net.Proto().op, {}).predict({"x": x}, "y", batch_size=8), x @ x.T, atol=1e-5)
+
+
 def test_the_forward_net_predicts_on_its_own_and_pickles():
     trainer, data = classifier_trainer(net={"dropout": 0.5}, average=0.9), points()
     trainer.fit(data, batch_size=4, epochs=1)
