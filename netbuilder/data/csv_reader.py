@@ -8,7 +8,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice, zip_longest
+from itertools import islice, pairwise, zip_longest
 
 from netbuilder.data import layout
 from netbuilder.data.columns import warn
@@ -61,6 +61,8 @@ def read_csv(
     rows = list(_records(text, delimiter, first.line, path))
     names = _names(rows[0]) if has_header else [""] * len(rows[0].cells)
     body = _body(rows, has_header, path)
+    if len(names) == 1:
+        _warn_of_blank_line(body, path)
     kept, cells = _columns(names, body, first.line, path, has_header)
     return Table(kept, cells, [row.line for row in body], source=str(path), delimiter=delimiter, decimal=decimal)
 
@@ -78,15 +80,21 @@ def _find_start(sample: list[Row], expected: Collection[str], header: bool | Non
     """The table's first row, and whether it is a header."""
     if header is False:
         widest = len(layout.find_first_row(sample).cells)
-        return next(row for row in sample if len(row.cells) >= widest), False
+        return layout.with_data_above(next(row for row in sample if len(row.cells) >= widest), sample), False
     if named := layout.find_named_row(sample, expected):
         return named, True
     first = layout.find_first_row(sample)
-    above = [row for row in sample if row.line < first.line]
-    if header or not layout.looks_like_data(first, sample):
+    is_data = layout.looks_like_data(first, sample)
+    if is_data and not header:
+        first = layout.with_data_above(first, sample)
+    if (above := next((row for row in reversed(sample) if row.line < first.line), None)) and above.extent > 1:
+        # A header may lack names. If it lacks their cells too, the rows below it are refused by line.
+        is_as_wide = len(above.cells) == len(first.cells) <= above.extent + 1
+        is_series = is_as_wide and len(first.cells) == 2 and not any(is_number(row.cells[-1]) for row in sample)
+        if is_series or (is_data and (is_as_wide or not header)):
+            return above, True
+    if header or not is_data:
         return first, True
-    if above and above[-1].extent > 1:
-        return above[-1], True  # a header that lacks names; the rows below it are then refused by line
     warnings.warn(
         f"{path}, line {first.line} looks like data, not like a header, so the columns are named column1, column2 "
         "and so on. Set the option header to say which it is.",
@@ -151,6 +159,14 @@ def _body(rows: list[Row], has_header: bool, path: FilePath) -> list[Row]:
     if not body:
         raise DataError(f"{path} has a header on line {first.line}, and no rows below it.")
     return body
+
+
+def _warn_of_blank_line(body: list[Row], path: FilePath) -> None:
+    """In a table of one column, that is how a spreadsheet saves an empty cell."""
+    for row, following in pairwise(body):
+        if (line := row.line + row.cells[0].count("\n") + 1) < following.line:
+            warn(f"{path}, line {line} is empty, so it is skipped, as all such rows are. Write NA for a missing value.")
+            return
 
 
 def _spelling(row: Row) -> list[str]:

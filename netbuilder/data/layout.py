@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from netbuilder.data.numbers import is_number
+from netbuilder.data.numbers import MISSING, is_number
 from netbuilder.data.table import name_key
 
 # On a tie the comma loses, because it may be a decimal mark.
@@ -85,16 +85,27 @@ def find_first_row(rows: list[Row]) -> Row:
 
 
 def looks_like_data(first: Row, rows: list[Row]) -> bool:
-    """Whether the first row has a number wherever the rows below have one, so that it is no header."""
-    if first.cells[: first.extent] == [str(index) for index in range(first.extent)]:
-        return False  # the names that pandas gives by default
+    """Whether the first row has a number or a gap wherever the rows below have a number, so that it is no header."""
+    names = first.cells[not first.cells[0] : first.extent]
+    if names == [str(index) for index in range(len(names))]:
+        return False  # the names that pandas gives by default, perhaps after its unnamed index
     below = list(islice((row for row in rows if row.line > first.line), 20))
     numeric = [
         cell
         for index, cell in enumerate(first.cells)
-        if cell and 2 * sum(is_number(row.cells[index]) for row in below if index < len(row.cells)) >= len(below)
+        if cell.lower() not in MISSING
+        and 2 * sum(is_number(row.cells[index]) for row in below if index < len(row.cells)) >= len(below)
     ]
     return bool(numeric) and all(map(is_number, numeric))
+
+
+def with_data_above(first: Row, rows: list[Row]) -> Row:
+    """Where the data begins that `first` is part of. Rows with gaps may come before it, and are no title."""
+    for row in reversed([row for row in rows if row.line < first.line]):
+        if not (looks_like_data(row, rows) and (row.extent > 1 or len(row.cells) == len(first.cells))):
+            break
+        first = row
+    return first
 
 
 def _is_one_column_of_numbers(rows: list[Row]) -> bool:

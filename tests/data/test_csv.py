@@ -32,6 +32,7 @@ VARIANTS = {
     "empty rows": ("\n" + CLEAN.replace("\n", "\n,,\n\n")).encode(),
     "title": f'"Fish" of the lake, 2024\n\n{CLEAN}'.encode(),
     "padded title": f"Fish;;\nExported;today;\n;;\n{SEMICOLONS}".encode(),
+    "label of a group of columns": f",,Place\n{CLEAN}".encode(),
     "header's case": CLEAN.replace("length,weight", "LENGTH, Weight ").encode(),
     "trailing delimiter": CLEAN.replace("\n", ",\n").encode(),
     "aligned": CLEAN.replace("1.5,", '"1.5"  ,  ').encode(),
@@ -76,6 +77,43 @@ def test_a_file_without_a_header_keeps_its_first_row(read):
     assert read("a,x\nb,y\n", header=False).text("column2") == ["x", "y"]
     assert read("400,410\n1,2\n", header=True).columns == ("400", "410")
     assert read("0,1\n5,2\n0,1\n").text("0") == ["5", "0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*looks like data")
+@pytest.mark.parametrize("header", [None, False])
+@pytest.mark.parametrize("top", ["1.5,2,", "1.5,,", "1.5,NA,7", "1.5,,\n1.5,2,", "Title\n1.5,?,"])
+def test_gaps_in_the_first_rows_of_data_do_not_make_them_a_header_or_a_title(read, top, header):
+    table = read(f"{top}\n3,4,5\n6,7,8\n9,1,2\n", header=header)
+    assert table.numbers("column1").tolist() == [1.5] * top.count("1.5") + [3, 6, 9]
+
+
+def test_a_short_first_row_of_data_is_refused(read):
+    with pytest.raises(DataError, match="line 2 has 3 cells, but line 1 has 2"):
+        read("1.5,2\n3,4,5\n6,7,8\n", header=False)
+
+
+@pytest.mark.parametrize("header", [None, True])
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (",a\n0,5\n1,6\n", "a"),
+        (",a\nx,5\ny,6\n", "a"),
+        (",,a,b\nx,x,5,1\nx,y,6,1\n", "a"),
+        ("a,b,\n5,2,3\n6,2,3\n", "a"),
+        (",0,1\n0,5,2\n1,6,2\n", "0"),
+    ],
+)
+def test_a_header_with_unnamed_columns_is_no_title(read, text, name, header):
+    assert read(text, header=header).text(name) == ["5", "6"]
+
+
+def test_text_under_an_unnamed_index_keeps_its_header(read):
+    assert read(",a\nx,cat\ny,dog\n").text("a") == ["cat", "dog"]
+
+
+def test_an_empty_cell_of_the_only_column_is_not_skipped_in_silence(read):
+    with pytest.warns(NetBuilderWarning, match="line 5 is empty"):
+        assert read('a\n"x\ny"\nz\n\nw\n\n').text("a") == ["x\ny", "z", "w"]
 
 
 @pytest.mark.parametrize("text", [",b,y\n0,a,y\n1,n,n\n", "y,\ny,1\nn,2\n", "Target,y\na,b,y\nq,r,y\ns,t,n\n"])
