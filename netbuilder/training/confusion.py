@@ -68,6 +68,8 @@ def confusion_matrix(
     if predicted.ndim == 2 and predicted.shape[1] > 1:
         if count not in (None, predicted.shape[1]):
             raise DataError(f"There are {count} class names, but the predictions score {predicted.shape[1]} classes.")
+        for row in np.flatnonzero((predicted != predicted).any(axis=1))[:1]:
+            raise DataError(f"The scores of row {row} are NaN, so they name no class.")
         count, predicted = predicted.shape[1], predicted.argmax(axis=1)
     true, predicted = _class_indices("labels", labels, count), _class_indices("predictions", predicted, count)
     if len(true) != len(predicted):

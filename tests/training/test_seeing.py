@@ -71,3 +71,5 @@ def test_the_confusion_matrix_counts_true_classes_by_row():
     for labels, message in [([0, -1], "Row 1"), ([0.5, 1], "Row 0"), ([0], "1 labels but 2"), ([], "one class")]:
         with pytest.raises(DataError, match=message):
             confusion_matrix(labels, [0, 1])
+    with pytest.raises(DataError, match="row 1 are NaN"):
+        confusion_matrix([0, 0], [[1, 0], [float("nan"), 0]])
