@@ -30,7 +30,8 @@ class Callback:
     """`on_step_end` runs when `trainer.steps` is a multiple of this. The steps between stay in compiled code."""
 
     needs_gradient_norm = False
-    """Whether the logs of `on_step_end` must hold "gradient_norm"."""
+    """Whether the logs of `on_step_end` must hold "gradient_norm". With accumulation, only those of an update do, and
+    the update that ends an epoch early brings a call of its own."""
 
     every_rank = True
     """In a distributed job, whether all processes run it. One that only prints or writes files needs just the first."""
@@ -114,7 +115,11 @@ class Monitor(Callback):
         return name
 
     def _improved(self, logs: Logs) -> bool:
-        value = logs[self.watched(list(logs))] * (1 if self.mode == "min" else -1)
+        name = self.watched(list(logs))
+        if self.state.get("watched", [name, self.mode]) != [name, self.mode]:  # Inherited from a run with another goal.
+            self.state.clear()
+        self.state["watched"] = [name, self.mode]
+        value = logs[name] * (1 if self.mode == "min" else -1)
         improved = value < self.state.get("best", math.inf) - self.min_delta
         if improved:
             self.state["best"] = value

@@ -113,7 +113,8 @@ class Fit:
             while not self.stopping and self._advance():
                 pass
             self.source.settle()
-            self.stepper.flush()
+            if self.stepper.flush():
+                self._report_update()
             logs = self._means(self.summed)
             if self.validate is not None:
                 logs.update({f"val_{name}": value for name, value in self.validate().items()})
@@ -147,6 +148,14 @@ class Fit:
             for callback in due:
                 callback.on_step_end(self.trainer, dict(logs))
         return True
+
+    def _report_update(self) -> None:
+        """The update from the gradients left over at an epoch's end has no step, and may be the epoch's only one."""
+        names = self.stepper.builder.logged(self.stepper.variant)
+        logs = {name: float(self.state.memory[last(name)]) for name in names if last(name) in self.state.memory}
+        for callback, every in self.hooks.steps:
+            if callback.needs_gradient_norm and self.state.count(STEPS) % every == 0:
+                callback.on_step_end(self.trainer, dict(logs))
 
     def _means(self, names: Sequence[str]) -> dict[str, float]:
         sums = {

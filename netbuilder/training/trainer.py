@@ -185,8 +185,8 @@ class Trainer(Resumable):
             message = "The interrupted epoch had other data or another shuffle setting, so it starts again."
             warnings.warn(message, NetBuilderWarning, stacklevel=3)
             restart_epoch(self._state)
+        self._attach(fit.hooks.keyed(), (self._epoch_source or [])[:2] == fit.source.identity[:2])
         self._epoch_source, self._metrics = fit.source.identity, fit.stepper.variant.metrics
-        self._attach(fit.hooks.keyed())
         listeners = fit.stepper.builder.listeners
         try:
             self._fit, self._last_step = fit, None
@@ -198,12 +198,14 @@ class Trainer(Resumable):
             self._fit = None
             listeners.clear()
 
-    def _attach(self, callbacks: dict[str, Callback]) -> None:
+    def _attach(self, callbacks: dict[str, Callback], is_same_data: bool) -> None:
         """A callback goes on with its state. A new one inherits its twin's only after a load or an interruption."""
         states = {}
         for key, callback in callbacks.items():
             finished = self._finished_states.get(key)
             inherits = finished is None or finished is getattr(callback, "state", None)
+            # A best value from other data may never be beaten, and its weights would undo all of this fit.
+            inherits &= is_same_data or not isinstance(callback, Monitor)
             callback.state = states[key] = self._callback_states.get(key, {}) if inherits else {}
         self._callback_states, self._finished_states = states, {}
 
@@ -276,14 +278,16 @@ class Trainer(Resumable):
 
     def _validator(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> Callable[[], dict[str, float]]:
         task = self._evaluation_task(metrics)
-        if not (callable(data) or is_stream(data)):
-            try:
+        try:
+            if not (callable(data) or is_stream(data)):
                 data = self._columns(data, task)
                 if batch_size is not None:
                     self._audit(task, Dataset(data, task.inputs), batch_size)
-            except NetBuilderError as error:
-                error.args = (f"In the validation data: {error}",)
-                raise
+            elif isinstance(data, list | tuple):  # A slip must not wait for the end of a long epoch.
+                self._columns(next(self._tables(data)), task)
+        except NetBuilderError as error:
+            error.args = (f"In the validation data: {error}",)
+            raise
         return functools.partial(self._validate, data, metrics, batch_size if is_table(data) else None)
 
     def _validate(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> dict[str, float]:

@@ -8,7 +8,7 @@ import pytest
 
 import netbuilder
 from netbuilder import Trainer
-from netbuilder.errors import ArgumentError, ShapeError
+from netbuilder.errors import ArgumentError, MissingBlobError, ShapeError
 from netbuilder.training import (
     Callback,
     Checkpoint,
@@ -31,6 +31,7 @@ from tests.support.training import (
     interrupt_at,
     plain_sgd,
     points,
+    rows_of,
 )
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
@@ -185,3 +186,30 @@ def test_a_gradient_callback_may_use_the_trainer_without_losing_its_step(data, a
     plain.fit(data, batch_size=4, epochs=1, callbacks=[OnGradients(lambda trainer, gradients: None)])
     curious.fit(data, batch_size=4, epochs=1, callbacks=[OnGradients(look_around)])
     assert_same_bits(curious.get_state(), plain.get_state())
+
+
+@pytest.mark.parametrize(
+    ("data", "monitor"), [(rows_of(CONTRARY, slice(16)), "loss"), (CONTRARY, None)], ids=["other data", "other value"]
+)
+def test_fine_tuning_does_not_inherit_a_best_value_that_means_nothing_to_it(tmp_path, data, monitor):
+    callbacks = [EarlyStopping(), ReduceRateOnPlateau(), Checkpoint(tmp_path / "{epoch}")]
+    classifier_trainer().fit(points(), batch_size=4, epochs=6, callbacks=callbacks)
+    tuned, plain = (netbuilder.load(tmp_path / "5") for _ in range(2))
+    callbacks = [EarlyStopping(monitor), ReduceRateOnPlateau(monitor, patience=1)]
+    tuned.fit(data, batch_size=4, epochs=3, validation=data, callbacks=callbacks)
+    plain.fit(data, batch_size=4, epochs=3)
+    assert_same_bits(tuned.get_state(), plain.get_state())
+
+
+def test_the_tolerance_sees_the_update_that_ends_an_accumulating_epoch():
+    trainer = classifier_trainer(accumulate=100)
+    trainer.fit(points(), batch_size=4, epochs=3, callbacks=[GradientTolerance(1e-9)])
+    trainer.fit(points(), batch_size=4, epochs=3, callbacks=[GradientTolerance(1e9)])
+    assert trainer.epochs == 4
+
+
+def test_a_slip_in_a_list_of_validation_batches_shows_before_the_first_step():
+    trainer = classifier_trainer()
+    with pytest.raises(MissingBlobError, match="In the validation data: The data has no 'label'"):
+        trainer.fit(points(), batch_size=4, epochs=1, validation=[{"data": points()["data"]}])
+    assert trainer.steps == 0
