@@ -154,6 +154,8 @@ class _Linker:
                         "operator that works in place another output name"
                     )
                 forward = dataclasses.replace(forward, stream=None)
+            elif derivation.later_twins and derivation.overwritten:
+                raise ArgumentError("a later operator of the same type and blobs hides its forward one. Run one net")
             sources = [*self.earlier.get(signature, inputs), *(outputs if forward.host else ())]
         if unlisted := forward.inputs[count:]:
             raise ArgumentError(f"its nested net reads {unlisted[0]!r}. List that blob as an input, for its gradient")

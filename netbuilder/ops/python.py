@@ -74,12 +74,15 @@ def _functions(token: str) -> _Functions:
     return _FUNCTIONS[token]
 
 
-def _call(function: Any, token: str, arrays: Iterable[Any], outputs: list[TensorCPU], op: OpContext) -> list[Any]:
+def _copied(value: Any) -> Any:
+    return TensorCPU(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def _call(function: Any, token: str, inputs: list[Any], outputs: list[TensorCPU], op: OpContext) -> list[Any]:
     functions = _functions(token)
     if "function" not in op.state:
         built = function[0](*function[1], **function[2]) if isinstance(function, tuple) else function
         op.state["function"] = functions.wrapper(built) if functions.wrapper else built
-    inputs = [TensorCPU(x.copy()) if isinstance(x, np.ndarray) else x for x in arrays]
     op.state["function"](inputs, outputs, *([op.blobs.owner] if functions.pass_workspace else []))
     return [output.data for output in outputs]
 
@@ -102,7 +105,7 @@ def _gradient(
 ) -> list[Any]:
     places = grad_input_indices or range(len(inputs))
     given = [*inputs, *outputs, *(seeds[place] for place in grad_output_indices or range(len(seeds)))]
-    results = _call(_functions(token).backward, token, given, [TensorCPU() for _ in places], op)
+    results = _call(_functions(token).backward, token, list(map(_copied, given)), [TensorCPU() for _ in places], op)
     found = dict(zip(places, results, strict=True))
     return [found.get(place) for place in range(len(inputs))]
 
@@ -116,6 +119,8 @@ def python(
     op: OpContext,
 ) -> list[Any]:
     """Calls `f(inputs, outputs)`. Record it with `net.Python(f, grad_f)(inputs, outputs)`."""
-    before = dict(zip(op.inputs, inputs, strict=True))
-    outputs = [TensorCPU(np.array(before[name]) if name in before else None) for name in op.outputs]
-    return _call(_functions(token).forward, token, inputs, outputs, op)
+    # As in Caffe2, an output starts as its blob is, and is the very tensor of an input of its name.
+    held = {name: op.blobs.get(name) for name in op.outputs} | dict(zip(op.inputs, inputs, strict=True))
+    tensors = {name: _copied(value) for name, value in held.items()}
+    outputs = [tensors[name] if isinstance(tensors[name], TensorCPU) else TensorCPU() for name in op.outputs]
+    return _call(_functions(token).forward, token, [tensors[name] for name in op.inputs], outputs, op)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -18,12 +18,14 @@ from netbuilder.execution.steps import HIDDEN
 from netbuilder.ops import derived
 from netbuilder.ops.python import TensorCPU
 from netbuilder.proto import blob_files
-from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef
+from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef, Role
 from netbuilder.workspace import plans
 from netbuilder.workspace.nets import CreatedNet, as_net_def
 
 _RECENT = 8
 """How many nets and operators that were run once stay planned, since scripts run them again in loops."""
+_REMEMBERED = 4096
+"""For how many operators that were run once a gradient operator can still follow."""
 _NUMBERS = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 
@@ -127,7 +129,8 @@ class Workspace:
         self.store = execution.Store(folder=os.fspath(root_folder), owner=weakref.proxy(self))
         self.nets: dict[str, CreatedNet] = {}
         self._recent: OrderedDict[int, tuple[Any, int, CreatedNet]] = OrderedDict()
-        self._earlier: OrderedDict[Signature, Sequence[str]] = OrderedDict()
+        self._earlier: dict[Signature, Sequence[str]] = {}
+        self._readers: dict[str, set[Signature]] = defaultdict(set)
         self._seeds: dict[Signature, int] = {}
 
     @property
@@ -219,18 +222,28 @@ class Workspace:
         created.run()
 
     def _note_forward(self, signature: Signature, step: execution.Step, seed: int) -> None:
-        sources = list(step.inputs)
-        for place, name in enumerate(sources if step.schema.differentiable else ()):
-            if name in step.outputs and isinstance(self.store.get(name), np.ndarray):
-                sources[place] = f"{HIDDEN}before {step.type} {hash(signature)}{HIDDEN}{name}"
-                self.store[sources[place]] = self.store[name]
-        self._earlier[signature], self._seeds[signature] = sources, seed
-        self._earlier.move_to_end(signature)
-        if len(self._earlier) > _RECENT:
-            oldest, sources = self._earlier.popitem(last=False)  # type: ignore[assignment]
-            del self._seeds[oldest]
-            for name in filter(execution.is_hidden, sources):
+        """Keep the old values of what this operator overwrites, for itself and for those that have read them."""
+        if step.role is not Role.FORWARD:
+            return
+        self._forget(signature)
+        self._earlier[signature], self._seeds[signature] = list(step.inputs), seed
+        for name in step.inputs if step.schema.differentiable else ():
+            self._readers[name].add(signature)
+        for name in step.outputs:
+            for reader in self._readers.pop(name, ()) if isinstance(self.store.get(name), np.ndarray) else ():
+                kept = f"{HIDDEN}before {reader[0]} {hash(reader)}{HIDDEN}{name}"
+                self.store[kept] = self.store[name]
+                self._earlier[reader] = [kept if source == name else source for source in self._earlier[reader]]
+        if len(self._earlier) > _REMEMBERED:
+            self._forget(next(iter(self._earlier)))
+
+    def _forget(self, signature: Signature) -> None:
+        self._seeds.pop(signature, None)
+        for name in self._earlier.pop(signature, ()):
+            if execution.is_hidden(name):
                 self.store.pop(name, None)
+            else:
+                self._readers[name].discard(signature)
 
     def _recall(self, proto: NetDef | OperatorDef) -> CreatedNet | None:
         entry = self._recent.get(id(proto))
@@ -255,7 +268,7 @@ class Workspace:
         self.store.discard_all("")
         for created in [*self.nets.values(), *(entry[2] for entry in self._recent.values())]:
             created.close()
-        for table in (self.nets, self._recent, self._earlier, self._seeds):
+        for table in (self.nets, self._recent, self._earlier, self._readers, self._seeds):
             table.clear()
 
 

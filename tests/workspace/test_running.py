@@ -92,7 +92,8 @@ def test_a_created_net_is_a_snapshot_and_run_once_is_not():
         workspace.CreateNet(net)
 
 
-def test_running_many_things_once_leaves_nothing_behind():
+def test_running_many_things_once_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr("netbuilder.workspace.space._REMEMBERED", 8)
     feed(x=np.ones(2, "f"))
     sizes = []
     for index in range(60):
@@ -276,3 +277,42 @@ class TestBagsOfChangingSize:
         feed(**bad)
         with pytest.raises(NetBuilderError, match="SparseLengthsWeightedSum"):
             workspace.RunNet(net)
+
+
+def test_a_deep_net_gives_its_gradient_one_operator_at_a_time():
+    net, x = core.Net("deep"), np.float32([0.3, -0.2])
+    net.Copy("x", "y0")
+    for index in range(6):
+        net.Sin(f"y{index}", f"sine{index}")
+        net.Scale(f"y{index}", f"y{index}", scale=0.5)  # Overwrites what the sine has read.
+        net.Tanh(net.Add([f"y{index}", f"sine{index}"], f"y{index + 1}"), f"y{index + 1}")
+    net.AddGradientOperators(["y6"])
+    y, slope = x, 1
+    for _ in range(6):
+        slope, y = slope * (0.5 + np.cos(y)), np.tanh(0.5 * y + np.sin(y))
+        slope *= 1 - y**2
+    for start in (x + 1, x):
+        feed(x=start)
+        workspace.RunOperatorsOnce(net.Proto().op)
+    np.testing.assert_allclose(workspace.FetchBlob("x_grad"), slope, rtol=1e-5)
+
+
+def test_the_gradient_of_a_hidden_twin_is_refused_one_operator_at_a_time():
+    net = core.Net("twins")
+    net.AddGradientOperators([net.Copy("x", "y").Sin([], "y").Sin([], "y")])
+    feed(x=np.ones(2, "f"))
+    with pytest.raises(RuntimeError, match="Run one net"):
+        workspace.RunOperatorsOnce(net.Proto().op)
+
+
+def test_a_python_operator_finds_its_outputs_as_they_were():
+    def accumulate(inputs, outputs):
+        inputs[0].data[...] += 1
+        outputs[1].data[...] += outputs[0].data
+
+    net = core.Net("n")
+    net.Python(accumulate)(["x"], ["x", "total", "untouched"])
+    feed(x=np.zeros(2, "f"), total=np.ones(2, "f"), untouched=np.arange(3))
+    workspace.CreateNet(net)
+    workspace.RunNet(net, 3)
+    assert [x.tolist() for x in workspace.FetchBlobs(["x", "total", "untouched"])] == [[3, 3], [7, 7], [0, 1, 2]]
