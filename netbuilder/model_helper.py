@@ -54,7 +54,7 @@ class ModelHelper:
 
     Attributes:
         params: The trainable parameters; `weights` and `biases` are those with these tags.
-        param_to_grad: Each parameter's gradient, once `AddGradientOperators` has run.
+        param_to_grad: Each parameter's gradient, once `AddGradientOperators` has run. `build_*` updates these.
         gradient_hooks: Functions of the model, which are called right after its gradients are recorded.
     """
 
@@ -225,6 +225,9 @@ class ModelHelper:
         self.grad_map = record_gradients(self, ys, skip, **kwargs)
         self.gradient_ops_added = True
         self.param_to_grad = self.get_param_to_grad(self.params)
+        for param, gradient in self.param_to_grad.items():
+            info = self._record_of(param)
+            info.grad = info._listed_grad = gradient
         for hook in self.gradient_hooks:
             hook(self)
         return self.grad_map
@@ -235,15 +238,26 @@ class ModelHelper:
         return {param: self.grad_map[param] for param in params if param in self.grad_map}
 
     def GetOptimizationParamInfo(self, params: Iterable[core.BlobReference] | None = None) -> list[ParameterInfo]:
-        """The records, with their `grad`, of the parameters that an optimizer is to update."""
+        """The live records, with their `grad`, of `params` or else of all in `param_to_grad`, in any name scope."""
         self._require_gradients()
-        infos, found = self.parameter_infos(), []
-        for param in self.GetParams() if params is None else params:
-            gradient = self.param_to_grad.get(param) or self.grad_map.get(param)
-            if gradient is not None and not (self.skip_sparse_optim and isinstance(gradient, core.GradientSlice)):
-                found.append(infos.get(str(param)) or ParameterInfo(None, param))
-                found[-1].grad = gradient
+        shapes, found = net_parts.filled_shapes(self.param_init_net), []
+        for param in self.param_to_grad if params is None else params:
+            if (gradient := self.param_to_grad.get(param) or self.grad_map.get(param)) is None:
+                continue
+            info = self._record_of(param)
+            info.shape = shapes.get(info.name) if info.shape is None else info.shape
+            # Models that share a record each have their own gradient, unless the user has put one there.
+            if info.grad is info._listed_grad:
+                info.grad = info._listed_grad = gradient
+            if not (self.skip_sparse_optim and isinstance(info.grad, core.GradientSlice)):
+                found.append(info)
         return found
+
+    def _record_of(self, param: str | core.BlobReference) -> ParameterInfo:
+        """A parameter that was just appended to `params` gets its record here."""
+        if str(param) not in self._parameters_info:
+            self._parameters_info[str(param)] = ParameterInfo(None, core.BlobReference(param))
+        return self._parameters_info[str(param)]
 
     def _require_gradients(self) -> None:
         if not self.gradient_ops_added:

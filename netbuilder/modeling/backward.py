@@ -36,7 +36,9 @@ def record_gradients(
             penalties += [] if penalty is None else [penalty]
 
     if frozen:
-        wrt = [blob for blob in (model.net.external_inputs if wrt is None else wrt) if str(blob) not in frozen]
+        # Operators that were pasted into the proto read blobs that it does not list as inputs.
+        inputs = core.get_undefined_blobs(core.get_ssa(model.net)[0])
+        wrt = [blob for blob in ([*inputs, *model.params] if wrt is None else wrt) if str(blob) not in frozen]
     # Updates and weight decay overwrite a parameter's gradient, so no two may share one.
     gradients = model.net.AddGradientOperators(seeds | dict.fromkeys(penalties), skip, wrt=wrt, distinct=model.params)
     return {blob: gradient for blob, gradient in gradients.items() if str(blob) not in frozen}

@@ -58,6 +58,7 @@ class ParameterInfo:
         self.shape = shape
         self.length = max(1, length or 1)
         self.grad = grad
+        self._listed_grad = grad
         self.blob_copy = blob_copy
         self.tags: tuple[str, ...] = ()
         self.location = ""

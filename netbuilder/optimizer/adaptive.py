@@ -49,7 +49,10 @@ def _optional_outputs(update: Update, rate: bool, rate_and_step: bool) -> list[c
 
 
 class AdagradOptimizer(_AddsItsStep):
-    """Adagrad. `rowWise` keeps one sum of squares for each row of a table, and `decay` below 1 forgets old ones."""
+    """Adagrad. `rowWise` keeps one sum of squares for each row of a table, and `decay` below 1 forgets old ones.
+
+    As in Caffe2, `weight_decay` spares parameters of one axis, such as biases.
+    """
 
     def __init__(
         self,
@@ -101,7 +104,7 @@ class AdagradOptimizer(_AddsItsStep):
         param, squares = update.state[:2]
         inputs = [param, squares, *update.gradient, update.lr]
         extras = _optional_outputs(update, self.output_effective_lr, self.output_effective_lr_and_update)
-        arguments = {"epsilon": self.epsilon, "weight_decay": self.weight_decay or None}
+        arguments = {"epsilon": self.epsilon, "weight_decay": self._decay_of(update) or None}
         if not update.is_sparse:
             update.record("Adagrad", inputs, [param, squares, *extras], decay=float(self.decay), **arguments)
         elif "update_counter" not in update.slots:
@@ -112,6 +115,21 @@ class AdagradOptimizer(_AddsItsStep):
             scaling = {name: getattr(self.weight_scale, name) for name in ("stepsize", "upper_bound_iter", "scale")}
             for blob in (param, squares) if getattr(self.weight_scale, "to_aux", False) else (param,):
                 update.net.WeightScale([blob, update.iteration], blob, **scaling)
+
+    def _decay_of(self, update: Update) -> float:
+        if not self.weight_decay:
+            return 0.0
+        from netbuilder import workspace
+
+        shape = update.shape
+        if shape is None:
+            shape = workspace.InferShapesAndTypes([update.init_net])[0].get(str(update.param))
+        if shape is None:
+            raise ModelError(
+                f"Adagrad's weight_decay spares vectors, so it needs the shape of {str(update.param)!r}. "
+                "Feed that blob first, or give its shape to model.AddParameter."
+            )
+        return 0.0 if len(shape) == 1 else self.weight_decay
 
     def _record_counted(self, update: Update, inputs: list[Any], arguments: dict[str, Any]) -> None:
         counter, halflife = update.slots["update_counter"], self.counter_halflife

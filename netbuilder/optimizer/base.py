@@ -45,6 +45,8 @@ class Optimizer:
             self._instance_num = _optimizer_instance_count[type(self).__name__]
             _optimizer_instance_count[type(self).__name__] += 1
         self._lr_multiplier: core.BlobReference | None = None
+        self._multiplied_net: str | None = None
+        """If `build` set the multiplier, the name of the one net that it is for."""
         self._local_lr_multiplier: core.BlobReference | None = None
         self._model_lr_multiplier: core.BlobReference | None = None
 
@@ -105,7 +107,7 @@ class Optimizer:
         if not net.BlobIsDefined(lr):
             net.LearningRate(iteration, lr, base_lr=-float(base_learning_rate), policy=policy, **kwargs)
         for multiplier, name in (
-            (self._lr_multiplier, "scaled_lr"),
+            (self._lr_multiplier if self._multiplied_net in (None, net.Name()) else None, "scaled_lr"),
             (self._model_lr_multiplier, "scaled_lr"),
             (self._local_lr_multiplier, "local_scaled_lr"),
         ):
@@ -123,7 +125,7 @@ class Optimizer:
 
     def add_lr_multiplier(self, lr_multiplier: core.BlobReference | None) -> None:
         """Multiply the rate by this blob, in updates that are recorded afterwards."""
-        self._lr_multiplier = lr_multiplier
+        self._lr_multiplier, self._multiplied_net = lr_multiplier, None
 
     def _add_local_lr_multiplier(self, local_lr_multiplier: core.BlobReference, is_gpu_blob: bool = False) -> None:
         self._local_lr_multiplier = local_lr_multiplier

@@ -1,4 +1,4 @@
-"""Record the update of every parameter in the current name scope, with a fallback optimizer."""
+"""Record the update of every parameter of a model, with a fallback optimizer."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ def build(
     if again := [info.name for info in infos if info.name in model._updated_by]:
         warn(f"The updates of {again} are recorded already, so each run will now update them twice.")
     multiplier = _record_multiplier(model, infos, max_gradient_norm, allow_lr_injection)
-    if multiplier is not None:
-        optimizer.add_lr_multiplier(multiplier)
+    # The fallback keeps the multiplier for updates that are added to this net by hand, unless it has one of its own.
+    keeps = optimizer._lr_multiplier is None or optimizer._multiplied_net is not None
+    if keeps:
+        optimizer._lr_multiplier, optimizer._multiplied_net = multiplier, model.net.Name()
     for info in infos:
         chosen = info.optimizer or optimizer
-        if multiplier is not None and chosen is not optimizer:
-            # A context's optimizer may serve other models too, so it must not keep this model's multiplier.
-            chosen._model_lr_multiplier = multiplier
+        chosen._model_lr_multiplier = None if keeps and chosen is optimizer else multiplier
         try:
             record_update(model, info, chosen)
         finally:

@@ -83,6 +83,7 @@ def _is_frozen(info: ParameterInfo) -> bool:
 def _clone(model: ModelHelper) -> ModelHelper:
     twin = copy.copy(model)
     vars(twin).update({name: copy.copy(value) for name, value in vars(model).items() if isinstance(value, list | dict)})
+    twin._parameters_info = {name: copy.copy(info) for name, info in model._parameters_info.items()}
     twin.net, twin.param_init_net = _copy_of(model.net), _copy_of(model.param_init_net)
     return twin
 
@@ -125,7 +126,7 @@ def _complete_updates(model: ModelHelper, fallback: Optimizer | None) -> list[Pa
     """Record the updates that are missing, and return the parameters that are trained."""
     recorded = {name for op in model.net.Proto().op if op.role == core.Role.UPDATE for name in op.output}
     recorded.update(model._updated_by)
-    infos = model.GetOptimizationParamInfo(model.params)
+    infos = model.GetOptimizationParamInfo(param for param in model.params if param in model.param_to_grad)
     missing = [info for info in infos if info.name not in recorded]
     if fallback is not None and infos and not missing:
         warn("The model's updates are recorded already, so Trainer's optimizer changes nothing. Drop one of the two.")

@@ -37,6 +37,7 @@ class Update:
     lr: core.BlobReference
     iteration: core.BlobReference
     dedup: str | None
+    shape: Sequence[int] | None
 
     @property
     def is_sparse(self) -> bool:
@@ -178,7 +179,8 @@ class RuleOptimizer(Optimizer):
         slots = self._create_slots(param_init_net, param_info, sparse=indices is not None)
         self._aux_params.local.extend(slots.values())
         dedup = self.sparse_dedup_aggregator and self.sparse_dedup_aggregator.lower()
-        self._record(Update(net, param_init_net, param, slots, indices, values, lr, iteration, dedup))
+        shape = _shape_of(param_info, param_init_net)
+        self._record(Update(net, param_init_net, param, slots, indices, values, lr, iteration, dedup, shape))
 
     def _check(self, param: core.BlobReference, sparse: bool) -> None:
         """Raise if the settings do not go with this kind of gradient."""
@@ -210,7 +212,7 @@ class RuleOptimizer(Optimizer):
     def _create_slots(self, init_net: core.Net, info: ParameterInfo, sparse: bool) -> dict[str, core.BlobReference]:
         """Run the rule on placeholders to learn its slots, and record their fills."""
         rule = self._rule(sparse)
-        shape = filled_shapes(init_net).get(info.name) if info.shape is None else info.shape
+        shape = _shape_of(info, init_net)
         try:
             # Which slots a rule names hardly depends on the shape, so a matrix stands in for an unknown one.
             probed = (2, 2) if shape is None else tuple(shape)
@@ -218,6 +220,10 @@ class RuleOptimizer(Optimizer):
         except NetBuilderError as error:
             raise type(error)(f"{type(self).__name__} cannot update {info.name!r}: {error}") from error
         return {name: _fill_slot(init_net, info.blob, shape, spec) for name, spec in specs.items()}
+
+
+def _shape_of(info: ParameterInfo, init_net: core.Net) -> Sequence[int] | None:
+    return filled_shapes(init_net).get(info.name) if info.shape is None else info.shape
 
 
 def _fill_slot(init_net: core.Net, param: core.BlobReference, shape: Any, spec: SlotSpec) -> core.BlobReference:

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, UseOptimizer, brew, core, optimizer, workspace
-from netbuilder.optimizer import AdamOptimizer, Frozen, SgdOptimizer
+from netbuilder.optimizer import AdagradOptimizer, AdamOptimizer, Frozen, SgdOptimizer
 from netbuilder.optimizer.program import record_training
+from tests.support.updates import train
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
@@ -28,6 +29,12 @@ def one_step(model, injection=None):
     before = {str(param): workspace.FetchBlob(param) for param in model.params}
     workspace.RunNetOnce(model.net)
     return {name: workspace.FetchBlob(name) - value for name, value in before.items()}
+
+
+def assert_descends(model, rates, injection=None):
+    changes = one_step(model, injection)
+    for name, rate in rates.items():
+        np.testing.assert_allclose(changes[name], -rate * workspace.FetchBlob(name + "_grad"), rtol=1e-4, atol=1e-6)
 
 
 def test_the_norm_limit_and_injection_reach_every_optimizer():
@@ -85,16 +92,53 @@ def test_parameters_that_share_a_gradient_are_each_updated_by_it():
     np.testing.assert_allclose(list(one_step(model).values()), np.full((2, 2), -0.1))
 
 
-def test_build_keeps_to_the_current_name_scope():
+def test_build_reaches_beyond_the_current_name_scope():
     model = ModelHelper("halves")
     with core.NameScope("left"):
         hidden = brew.fc(model, core.BlobReference("x"), "fc", 3, 3)
     model.AddGradientOperators([model.net.SumSqrElements(brew.fc(model, hidden, "fc", 3, 3), "loss")])
     with core.NameScope("left"):
         optimizer.build_sgd(model, 0.1)
-    assert {name for name, change in one_step(model).items() if change.any()} == {"left/fc_w", "left/fc_b"}
+    assert_descends(model, dict.fromkeys(["left/fc_w", "left/fc_b", "fc_w", "fc_b"], 0.1))
     with pytest.warns(NetBuilderWarning, match="left/fc_w.*twice"):
         optimizer.build_sgd(model, 0.1)
+
+
+def test_edits_between_the_gradients_and_build_are_honoured():
+    model = two_layers()
+    model.AddGradientOperators(["loss"])
+    assert model.get_param_info("b_b").grad == "b_b_grad"
+    del model.param_to_grad["a_w"]
+    model.param_to_grad["a_b"] = model.net.Scale("a_b_grad", "doubled", scale=2.0)
+    model.get_param_info("b_w").grad = model.net.Scale("b_w_grad", "tripled", scale=3.0)
+    model.GetOptimizationParamInfo()[-1].optimizer = SgdOptimizer(0.5)
+    assert record_training(model, "loss", SgdOptimizer()).param_to_grad == {
+        "a_b": "doubled",
+        "b_w": "tripled",
+        "b_b": "b_b_grad",
+    }
+    optimizer.build_sgd(model, 0.1)
+    assert_descends(model, {"a_w": 0, "a_b": 0.2, "b_w": 0.3, "b_b": 0.5})
+
+
+@pytest.mark.parametrize("by_context", [False, True])
+def test_an_optimizer_leaves_a_norm_limit_with_its_model(by_context):
+    shared, clipped = SgdOptimizer(0.1), two_layers()
+    clipped.AddGradientOperators(["loss"])
+    optimizer.build(clipped, shared, max_gradient_norm=1e-3)
+    assert shared._lr_multiplier == "norm_clipped_grad_update/norm_ratio"
+    model = two_layers(shared if by_context else None)
+    model.AddGradientOperators(["loss"])
+    optimizer.build(model, SgdOptimizer(0.1) if by_context else shared)
+    assert_descends(model, dict.fromkeys(["a_w", "a_b", "b_w", "b_b"], 0.1))
+
+
+def test_a_multiplier_of_ones_own_joins_the_injection():
+    model, halved = two_layers(), SgdOptimizer(0.1)
+    halved.add_lr_multiplier(model.param_init_net.Const(0.5, "half"))
+    model.AddGradientOperators(["loss"])
+    optimizer.build(model, halved, allow_lr_injection=True)
+    assert_descends(model, dict.fromkeys(["a_w", "a_b", "b_w", "b_b"], 0.15), injection=3)
 
 
 def test_recording_on_a_copy_changes_neither_model_nor_optimizers():
@@ -148,3 +192,34 @@ def test_a_hand_written_update_is_refused_by_name():
     model.net.WeightedSum(["a_w", "one", "a_w_grad", "lr"], "a_w")
     with pytest.raises(NetBuilderError, match=r"WeightedSum .* 'a_w' by hand"):
         record_training(model, "loss", AdamOptimizer())
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])
+def test_adagrad_decays_no_vector(shape, sparse):
+    ones = np.ones(shape, np.float32)
+    (after,) = train(AdagradOptimizer(0.1, 1.0, weight_decay=0.5), ones, [([0, 1, 2], ones) if sparse else ones])
+    gradient = 1 if len(shape) == 1 else 1.5
+    np.testing.assert_allclose(after, 1 - 0.1 * gradient / (gradient + 1), rtol=1e-6)
+
+
+def test_adagrad_decays_the_weights_of_a_model_and_needs_to_know_shapes():
+    model = two_layers()
+    net = record_training(model, "loss", AdagradOptimizer(weight_decay=0.5)).net
+    decayed = [op.input[0] for op in net.Proto().op if any(arg.name == "weight_decay" for arg in op.arg)]
+    assert decayed == ["a_w", "b_w"]
+    with pytest.raises(NetBuilderError, match="shape of 'unknown'"):
+        AdagradOptimizer(weight_decay=0.5)(model.net, model.param_init_net, "unknown", "unknown_grad")
+
+
+def test_freezing_one_parameter_leaves_the_gradients_of_pasted_operators():
+    model, source = ModelHelper("pasted"), two_layers()
+    model.net.Proto().op.extend(source.net.Proto().op)
+    model.param_init_net.Proto().op.extend(source.param_init_net.Proto().op)
+    for param in source.params:
+        with UseOptimizer(Frozen() if param == "a_w" else {}):
+            model.AddParameter(param)
+    model.AddGradientOperators(["loss"])
+    optimizer.build_sgd(model, 0.1)
+    assert_descends(model, dict.fromkeys(["a_b", "b_w", "b_b"], 0.1))
+    assert not workspace.HasBlob("a_w_grad")
