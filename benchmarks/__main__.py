@@ -98,9 +98,9 @@ def main(suites: list[str], json_file: Path | None, chart_file: Path | None, **o
             results = {name: {"title": report.title, "rows": report.rows} for name, report in reports.items()}
             document = {"version": 1, "machine": machine, "settings": asdict(settings), "suites": results}
             json_file.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-    if chart_file:
-        caption = f"{machine}. Each library in its fastest mode."
-        chart_file.write_text(chart.draw(reports["steps"].rows, caption), encoding="utf-8")
+        if chart_file and suite == "steps":
+            caption = f"{machine}. Each library in its fastest mode."
+            chart_file.write_text(chart.draw(reports[suite].rows, caption), encoding="utf-8")
     sys.exit(any(report.has_failed for report in reports.values()))
 
 
