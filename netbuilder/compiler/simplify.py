@@ -35,7 +35,9 @@ from netbuilder.graph.views import (
 )
 
 Rule = Callable[["Simplifier", Tensor, list[Tensor]], Tensor]
+Shortcut = Callable[..., Tensor | None]
 _RULES: dict[type[Primitive], Rule] = {}
+_SHORTCUTS: dict[type[Primitive], Shortcut] = {}
 _FOLDED_ELEMENTS = 4096
 _WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
@@ -48,6 +50,16 @@ def rewrites(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, rule))
         return rule
+
+    return register
+
+
+def shortens(kind: type[Primitive]) -> Callable[[Shortcut], Shortcut]:
+    """Register `shortcut(primitive, *simplified_inputs)`, which may return a cheaper expression for such a node."""
+
+    def register(shortcut: Shortcut) -> Shortcut:
+        _SHORTCUTS[kind] = shortcut
+        return shortcut
 
     return register
 
@@ -79,9 +91,17 @@ class Simplifier:
             elif node.size == 0 and not isinstance(node.primitive, Check):
                 new[node] = self.constant(np.empty(node.shape, node.dtype))
             else:
-                rule = _RULES.get(type(node.primitive), Simplifier.keep)
-                new[node] = rule(self, node, [new[x] for x in node.inputs])
+                new[node] = self._rebuild(node, [new[x] for x in node.inputs])
         return [new[x] for x in outputs]
+
+    def _rebuild(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
+        shortcut = _SHORTCUTS.get(type(node.primitive))
+        if shortcut is None or (cheaper := shortcut(node.primitive, *inputs)) is None:
+            return _RULES.get(type(node.primitive), Simplifier.keep)(self, node, inputs)
+        new: dict[Tensor, Tensor] = {}
+        for x in toposort([cheaper], since=1 + max(x.serial for x in inputs)):
+            new[x] = self._rebuild(x, [new.get(source, source) for source in x.inputs])
+        return new[cheaper]
 
     def _bind(self, place: Strided) -> Tensor:
         stored = place.transpose(place.order)

@@ -1,3 +1,12 @@
 """How each primitive that is not element-wise becomes rows. Importing a module registers its lowerings."""
 
-from netbuilder.compiler.lowering import assembly, control, convolution, matmul, rows, scans, sparse_updates  # noqa: F401
+from netbuilder.compiler.lowering import (  # noqa: F401
+    assembly,
+    control,
+    convolution,
+    matmul,
+    rows,
+    scans,
+    small_tables,
+    sparse_updates,
+)
