@@ -11,10 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks.engines import ENGINES
 from benchmarks.settings import Settings
@@ -33,7 +34,7 @@ def usable_cores() -> list[int]:
 class Worker:
     """A process that has taken its first step. After a fault, `problem` says why, and each call returns None."""
 
-    def __init__(self, engine: str, workload: str, settings: Settings) -> None:
+    def __init__(self, engine: str, workload: str, settings: Settings, first_core: int = 0) -> None:
         self.engine = engine
         self.workload = make_workload(workload, settings.sizes_for(workload))
         self.problem: str | None = None
@@ -53,7 +54,7 @@ class Worker:
         )
         if sys.platform == "linux":  # the one limit that every library's thread pool follows
             with suppress(ProcessLookupError):
-                os.sched_setaffinity(self._process.pid, usable_cores()[: settings.threads])
+                os.sched_setaffinity(self._process.pid, usable_cores()[first_core:][: settings.threads])
         self.version = self.call("start", engine, workload, settings.sizes_for(workload), settings.threads)
         self.start_seconds = None if self.problem else time.perf_counter() - start
 
@@ -85,10 +86,34 @@ class Worker:
             print(self._log.read()[-4000:], file=sys.stderr)
         return answer.get("value")
 
+    def time(self, action: str, repeats: int) -> float:
+        """In seconds; infinite after a fault."""
+        return self.call("time", action, repeats) or math.inf
+
+
+class SideBySide:
+    """Workers that are timed at once. They share no data, so they show what the machine's cores can give."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+
+    @property
+    def problem(self) -> str | None:
+        return next((worker.problem for worker in self.workers if worker.problem), None)
+
+    def time(self, action: str, repeats: int) -> float:
+        """The seconds that one worker's task would take at the sum of their speeds."""
+        with ThreadPoolExecutor(len(self.workers)) as pool:
+            times = list(pool.map(lambda worker: worker.time(action, repeats), self.workers))
+        return math.inf if self.problem else 1 / sum(1 / seconds for seconds in times)
+
+
+Timed = TypeVar("Timed", bound=Worker | SideBySide)
+
 
 def time_in_turns(
-    workers: Iterable[Worker], action: str, settings: Settings, each_round: Callable[[], object] = lambda: None
-) -> dict[Worker, float]:
+    workers: Iterable[Timed], action: str, settings: Settings, each_round: Callable[[], object] = lambda: None
+) -> dict[Timed, float]:
     """The median seconds of one "epoch", "step" or "predict", for each worker that lasts."""
     turn = settings.seconds / settings.rounds
     trials = {worker: _trial(worker, action, turn) for worker in workers}
@@ -101,14 +126,14 @@ def time_in_turns(
             if sum(times) < 2 * settings.seconds:
                 time.sleep(_SETTLE_SECONDS)
                 repeats = max(1, round(turn / trials[worker]))
-                times.append((worker.call("time", action, repeats) or math.inf) / repeats)
+                times.append(worker.time(action, repeats) / repeats)
     return {worker: statistics.median(times) for worker, times in turns.items() if not worker.problem}
 
 
-def _trial(worker: Worker, action: str, turn: float) -> float:
+def _trial(worker: Worker | SideBySide, action: str, turn: float) -> float:
     """A rough time of one action."""
     repeats = 1
-    while (seconds := worker.call("time", action, repeats) or math.inf) < turn / 8:
+    while (seconds := worker.time(action, repeats)) < turn / 8:
         repeats *= 4
     return seconds / repeats
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from benchmarks.engines import ENGINES
-from benchmarks.process import Worker, time_in_turns
+from benchmarks.process import SideBySide, Worker, time_in_turns, usable_cores
 from benchmarks.report import Report
 from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS, make_workload
@@ -17,14 +18,40 @@ _GROWING = {"steps": "rows", "depth": "layers", "table_rows": "rows in each tabl
 
 
 def threads(settings: Settings) -> Report:
-    """A step on one thread and on all of them."""
-    headings = {"before": "1 thread, µs", "after": f"{settings.threads} threads, µs", "ratio": "speed-up"}
+    """A step on one thread and on all of them, beside what the same cores give separate processes."""
+    headings = {
+        "before": "1 thread, µs",
+        "after": f"{settings.threads} threads, µs",
+        "ratio": "speed-up",
+        "ceiling": "speed-up of separate processes",
+    }
     report = Report("Threads", {"workload": "workload", "label": "engine", **headings, "note": "note"})
     for workload in settings.choose_workloads(["wide", "lenet", "resnet"]):
         for engine in settings.choose_engines(["netbuilder"]):
-            row = _compare(engine, workload, replace(settings, threads=1), settings, whole_run=False)
-            report.rows.append({**row, "ratio": row["after"] and row["before"] / row["after"]})
+            report.rows.append(_speed_up(engine, workload, settings))
     return report
+
+
+def _speed_up(engine: str, workload: str, settings: Settings) -> dict[str, Any]:
+    cores = range(min(settings.threads, len(usable_cores())))
+    with ExitStack() as stack:
+        singles = [stack.enter_context(Worker(engine, workload, replace(settings, threads=1), core)) for core in cores]
+        team = stack.enter_context(Worker(engine, workload, settings))
+        workers = [*singles, team]
+        for worker in workers:
+            worker.call("warm_up")
+        contestants: list[Worker | SideBySide] = [singles[0], team, SideBySide(singles)]
+        times = time_in_turns(contestants, "epoch", settings)
+    row: dict[str, Any] = {
+        "workload": settings.title_of(workload),
+        "label": ENGINES[engine].label,
+        "note": next((worker.problem for worker in workers if worker.problem), None),
+        "failed": any(worker.has_failed for worker in workers),
+    }
+    if not row["note"]:
+        before, after, apart = (times[contestant] / team.workload.steps * 1e6 for contestant in contestants)
+        row.update(before=before, after=after, ratio=before / after, ceiling=before / apart)
+    return row
 
 
 def growth(settings: Settings) -> Report:

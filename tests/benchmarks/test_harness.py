@@ -1,6 +1,7 @@
 """The benchmark's own logic. Nothing here judges a time."""
 
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -9,8 +10,9 @@ from click.testing import CliRunner
 from benchmarks import chart
 from benchmarks.__main__ import main
 from benchmarks.engines import ENGINES
-from benchmarks.process import Worker
+from benchmarks.process import SideBySide, Worker
 from benchmarks.settings import Settings
+from benchmarks.suites.scaling import threads
 from benchmarks.suites.steps import losses_agree
 from benchmarks.worker import Session
 from benchmarks.workloads import WORKLOADS, make_workload, sizes_of
@@ -49,6 +51,19 @@ def test_an_engine_that_does_not_answer_is_ended():
     with Worker("netbuilder", "tiny", Settings(threads=1, timeout=1e-3)) as worker:
         assert worker.has_failed and "no answer" in worker.problem
         assert worker.call("warm_up") is None
+
+
+def test_workers_side_by_side_add_their_speeds():
+    workers = [SimpleNamespace(problem=None, time=lambda *_, seconds=seconds: seconds) for seconds in (3.0, 6.0)]
+    assert SideBySide(workers).time("epoch", 1) == pytest.approx(2.0)
+
+
+@pytest.mark.parametrize("timeout, has_failed", [(180, False), (1e-3, True)])
+def test_the_threads_suite_gives_both_ratios_or_the_fault(timeout, has_failed):
+    report = threads(Settings(2, ["tiny"], sizes={"steps": 2}, seconds=0.01, rounds=2, timeout=timeout))
+    (row,) = report.rows
+    assert report.has_failed == bool(row["note"]) == has_failed
+    assert ({"ratio", "ceiling"} <= row.keys()) != has_failed
 
 
 def test_the_command_writes_its_table_json_and_chart(tmp_path):
