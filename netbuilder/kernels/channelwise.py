@@ -1,8 +1,8 @@
 """Windows in which each channel keeps to itself: pooling and depthwise convolution, with their gradients.
 
-A unit of work is one line of pixels along x. Along z and y, tables list the links of each coordinate: where it reads,
-and with which tap. Along x, a table holds the sweep of each tap over the line. Padding is in neither, and a gradient
-is the same walk with both reversed.
+The walk takes one line of pixels along x at a time. Along z and y, tables list the links of each coordinate: where it
+reads, and with which tap. Along x, a table holds the sweep of each tap over the line. Padding is in neither, and a
+gradient is the same walk with both reversed.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import numpy as np
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
 from netbuilder.kernels.loops import finish_columns
 from netbuilder.kernels.patches import clear, table_row
+from netbuilder.kernels.stealing import claimed_units
 from netbuilder.kernels.values import I32, I64, Value
 
 
@@ -32,6 +33,13 @@ class _Sweep(NamedTuple):
     def pixels(self, k: Builder) -> Iterator[tuple[Value, Value]]:
         with k.loop(0, self.length) as i:
             yield self.x + i * k.integer("x_step"), self.source + i * k.integer("source_step")
+
+
+@contextlib.contextmanager
+def _claimed_lines(k: Builder) -> Iterator[Value]:
+    lines, units = k.integers("lines units")
+    with claimed_units(k) as unit, k.loop(lines * unit / units, lines * (unit + 1) / units) as line:
+        yield line
 
 
 @contextlib.contextmanager
@@ -63,7 +71,7 @@ class WindowSums(Kernel):
         lanes = k.target.lanes(self.dtype.itemsize)
         width, channels, pitch = k.integers("size.2 channels pitch")
         sums = k.scratch.of(self.dtype)
-        with k.loop(k.begin, k.end) as line:
+        with _claimed_lines(k) as line:
             clear(k, sums, width * pitch)
             with _sweeps(k, line) as sweep:
                 for channel, mask in k.vectors(channels, lanes):
@@ -92,7 +100,7 @@ class WindowMaxima(Kernel):
         width, channels, pitch = k.integers("size.2 channels pitch")
         maxima = k.scratch.of(self.dtype)
         winners = (maxima + width * pitch).of(I32)
-        with k.loop(k.begin, k.end) as line:
+        with _claimed_lines(k) as line:
             with k.loop(0, width * pitch, lanes) as position:
                 (maxima + position).fill(k.constant(-np.inf, self.dtype, lanes))
                 (winners + position).fill(k.constant(-1, I32, lanes))

@@ -171,6 +171,27 @@ def test_sixteen_threads_all_get_work(batch, side, stride):
     assert all(row.shares == 16 and row.call.arguments["units"] >= 16 for row in heavy)
 
 
+@pytest.mark.parametrize("threads", THREADS[1:])
+@pytest.mark.parametrize("kernel", ["WindowMaxima", "WindowSums", "Correlate"])
+def test_spare_units_for_a_faster_thread_change_no_bit(kernel, threads):
+    rng = np.random.default_rng(13)
+    if kernel == "Correlate":
+        results, feeds = convolution(rng, 181, (23, 27), (4, 4), 2, 21)
+    else:
+        feeds = {"x": rng.standard_normal((37, 23, 27, 21), np.float32)}
+        results, feeds = with_gradients(rng, g.max_pool(*placeholders(feeds), (3, 3), 2, 1), feeds)
+    plan, memory = planned(results, feeds, threads)
+    rows = plan.prepare().program.rows
+    row = rows[kernels(rows).index(kernel)]
+    assert row.call.arguments["units"] > row.shares > 1
+    assert_engines_agree(results, feeds, threads=(threads,))
+    outcomes = set()
+    for _ in range(10):
+        plan.run()
+        outcomes.add(b"".join(memory[f"result{i}"].tobytes() for i in range(len(results))))
+    assert len(outcomes) == 1
+
+
 def pooled(image, *window):
     """The max pool of one plane, and the gradient of its sum."""
     feeds = {"x": np.array(image, np.float32)[None, :, :, None]}

@@ -17,6 +17,7 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     pixels_of,
     table,
 )
+from netbuilder.compiler.program import claims
 from netbuilder.compiler.simplify import Simplifier, rewrites
 from netbuilder.compiler.strided import dense_strides
 from netbuilder.graph.blocks import Result
@@ -26,6 +27,7 @@ from netbuilder.kernels.channelwise import DepthwiseCorrelate, WindowMaxima, Win
 from netbuilder.kernels.values import I32
 
 _CYCLES_PER_LINK = 4
+_UNITS_PER_SHARE = 16
 
 
 @dataclass(frozen=True)
@@ -102,18 +104,24 @@ def _cycles(e: Emitter, window: Window, outputs: Shape) -> float:
     return vectors * math.prod(window.kernel) * _CYCLES_PER_LINK
 
 
+def _claims_on_lines(e: Emitter, lines: int, cycles: float) -> dict[str, Any]:
+    shares = min(lines, e.program.shares(cycles))
+    return {"lines": lines, **claims(min(lines, shares * _UNITS_PER_SHARE), shares)}
+
+
 def emit_window_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_reversed: bool) -> None:
     source, *other = node.inputs
     width, itemsize = node.shape[-2], node.dtype.itemsize
     lines = math.prod(node.shape[:-2])
     outputs = source if is_reversed else node
     arguments = _walk(e, window, source, node.shape, is_reversed)
-    arguments.update(other=e.dense(other[0]).address if other else 0)
+    cycles = _cycles(e, window, outputs.shape)
+    arguments.update(_claims_on_lines(e, lines, cycles), other=e.dense(other[0]).address if other else 0)
     e.program.emit(
         WindowSums(node.dtype, terms),
         {**arguments, "epilogue": e.column_epilogue(node, lines)[0]},
-        units=lines,
-        cycles=_cycles(e, window, outputs.shape),
+        units=arguments["shares"],
+        cycles=cycles,
         scratch_bytes=width * arguments["pitch"] * itemsize,
         flops=outputs.size * math.prod(window.kernel) * (2 if terms == "weighted" else 1),
         traffic=itemsize * sum(x.size for x in (node, *node.inputs)),
@@ -155,11 +163,13 @@ def _lower_max_pool(e: Emitter, node: Tensor, pool: MaxPool) -> None:
     shape = (x.shape[0], *pool.window.output_space(x.shape), x.shape[-1])
     maxima, winners = e.result(node, 0) or e.program.temporary(shape, x.dtype), e.result(node, 1)
     arguments = _walk(e, pool.window, x, shape, is_reversed=False)
+    cycles = _cycles(e, pool.window, shape)
+    arguments.update(_claims_on_lines(e, math.prod(shape[:-2]), cycles))
     e.program.emit(
         WindowMaxima(x.dtype, winners is not None),
         {**arguments, "maxima": maxima.address, "winners": winners.address if winners else 0},
-        units=math.prod(shape[:-2]),
-        cycles=_cycles(e, pool.window, shape),
+        units=arguments["shares"],
+        cycles=cycles,
         scratch_bytes=shape[-2] * arguments["pitch"] * (x.dtype.itemsize + I32.itemsize),
         flops=maxima.size * math.prod(pool.window.kernel),
         traffic=x.dtype.itemsize * (x.size + maxima.size) + (4 * maxima.size if winners else 0),

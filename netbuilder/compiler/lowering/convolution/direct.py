@@ -213,7 +213,7 @@ def emit_input_gradient(layer: Layer) -> None:
 def emit_filter_gradient(layer: Layer) -> None:
     """A tile is some elements of the window by some filters, and the depth runs through the pixels of a piece."""
     (images, window), (blocks, width) = _pixels_that_count(layer), _column_blocks(layer)
-    pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, layer.parts(len(blocks)))
+    pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, layer.parts(len(blocks), layer.features * width))
     is_crowded = layer.channels * layer.dtype.itemsize % _CONFLICTING_BYTES == 0
     source = Patch(pieces.box.seen_through(window), layer.channels, layer.channels + is_crowded * layer.lanes)
     *steps, a_step = _window_steps(window, source)

@@ -29,6 +29,9 @@ from netbuilder.kernels.patches import Convolve, Correlate
 from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Call
 
+_MOST_PARTS_PER_SHARE = 8
+_CYCLES_PER_SPARE_SUM = 64  # Clearing a sum and adding it to the others takes about one.
+
 
 def cache_share() -> int:
     """The bytes that may count on staying in the second-level cache while other data streams through it."""
@@ -100,12 +103,16 @@ class Layer:
         spans = Images.of(streams).spans(pieces.box, is_next=False) + images.spans(source.box, is_next=True)
         self._emit(Convolve(self.dtype), arguments, pieces, blocks, pieces.total, patches, work, spans)
 
-    def parts(self, blocks: int) -> int:
+    def parts(self, blocks: int, sum_count: int) -> int:
         """Into how many partial sums to split a filter gradient, so that each thread gets as many units.
 
         Small blocks all visit a part in turn, so it should fit the cache, as long as the sums stay far smaller.
+        Where the `sum_count` sums of a part cost little, there are spare parts for a faster thread to take.
         """
         least = self.shares // math.gcd(self.shares, blocks)
+        if self.shares > 1:
+            affordable = int(self.cycles / (_CYCLES_PER_SPARE_SUM * sum_count * blocks * least))
+            least *= max(1, min(affordable, _MOST_PARTS_PER_SHARE // blocks))
         if blocks == 1 or self.filter_bytes > cache_share():
             return least
         image_bytes = (self.x.size + self.y.size) * self.dtype.itemsize
@@ -122,7 +129,8 @@ class Layer:
     ) -> None:
         """`patches` are those of x and y. Sums in another form come first in `space`, with a call to `restore`."""
         (source, gradients), dy = patches, self.images(1)
-        parts = min(self.parts(len(blocks)), pieces.total)
+        sum_count = restore[1] if restore else self.features * gradients.pitch
+        parts = min(self.parts(len(blocks), sum_count), pieces.total)
         partials = self.program.temporary((len(blocks), parts, self.features, gradients.pitch), self.dtype)
         arguments = {
             "stage": images.stage(source, self.dtype),
@@ -133,7 +141,7 @@ class Layer:
             "part_size": self.features * gradients.pitch,
         }
         if restore:
-            arguments.update(restore=restore[0], sum_count=restore[1], sums=source.size + gradients.size)
+            arguments.update(restore=restore[0], sum_count=sum_count, sums=source.size + gradients.size)
         spans = images.spans(source.box, is_next=True) + dy.spans(gradients.box, is_next=True)
         self._emit(Correlate(self.dtype, restore is not None), arguments, pieces, blocks, parts, patches, work, spans)
         emit_sum_of_parts(self.e, self.node, partials, blocks)
