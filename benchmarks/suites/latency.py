@@ -29,7 +29,7 @@ def latency(settings: Settings) -> Report:
             workers = [stack.enter_context(Worker(engine, workload, settings)) for engine in engines]
             for action, call in _CALLS.items():
                 for worker in workers:
-                    worker.call("time", action, 1)  # the first call plans
+                    worker.time(action, 1)  # the first call plans
                 times = {worker.engine: time for worker, time in time_in_turns(workers, action, settings).items()}
                 for worker in workers:
                     time = times.get(worker.engine)

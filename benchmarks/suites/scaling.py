@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -42,12 +43,7 @@ def _speed_up(engine: str, workload: str, settings: Settings) -> dict[str, Any]:
             worker.call("warm_up")
         contestants: list[Worker | SideBySide] = [singles[0], team, SideBySide(singles)]
         times = time_in_turns(contestants, "epoch", settings)
-    row: dict[str, Any] = {
-        "workload": settings.title_of(workload),
-        "label": ENGINES[engine].label,
-        "note": next((worker.problem for worker in workers if worker.problem), None),
-        "failed": any(worker.has_failed for worker in workers),
-    }
+    row = _row(engine, settings.title_of(workload), workers)
     if not row["note"]:
         before, after, apart = (times[contestant] / team.workload.steps * 1e6 for contestant in contestants)
         row.update(before=before, after=after, ratio=before / after, ceiling=before / apart)
@@ -83,12 +79,19 @@ def _compare(engine: str, workload: str, first: Settings, second: Settings, whol
             times = {
                 worker: time / worker.workload.steps for worker, time in time_in_turns(pair, "epoch", first).items()
             }
-    problem = before.problem or after.problem
+    row = _row(engine, first.title_of(workload), pair)
+    if not row["note"]:
+        row.update(before=times[before] * 1e6, after=times[after] * 1e6)
+    return row
+
+
+def _row(engine: str, title: str, workers: Sequence[Worker]) -> dict[str, Any]:
+    """A row without its times yet. Its note is the first problem of the workers, if they had one."""
     return {
-        "workload": first.title_of(workload),
+        "workload": title,
         "label": ENGINES[engine].label,
-        "before": None if problem else times[before] * 1e6,
-        "after": None if problem else times[after] * 1e6,
-        "note": problem,
-        "failed": before.has_failed or after.has_failed,
+        "before": None,
+        "after": None,
+        "note": next((worker.problem for worker in workers if worker.problem), None),
+        "failed": any(worker.has_failed for worker in workers),
     }

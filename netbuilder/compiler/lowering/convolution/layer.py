@@ -129,7 +129,8 @@ class Layer:
     ) -> None:
         """`patches` are those of x and y. Sums in another form come first in `space`, with a call to `restore`."""
         (source, gradients), dy = patches, self.images(1)
-        sum_count = restore[1] if restore else self.features * gradients.pitch
+        part_size = self.features * gradients.pitch
+        sum_count = restore[1] if restore else part_size
         parts = min(self.parts(len(blocks), sum_count), pieces.total)
         partials = self.program.temporary((len(blocks), parts, self.features, gradients.pitch), self.dtype)
         arguments = {
@@ -138,7 +139,7 @@ class Layer:
             "gradients": source.size,
             "partials": partials.address,
             "parts": parts,
-            "part_size": self.features * gradients.pitch,
+            "part_size": part_size,
         }
         if restore:
             arguments.update(restore=restore[0], sum_count=sum_count, sums=source.size + gradients.size)
