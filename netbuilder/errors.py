@@ -62,8 +62,8 @@ class CheckpointError(NetBuilderError, OSError, RuntimeError, ValueError):
     """A checkpoint cannot be written, or is damaged, foreign or made for another net."""
 
 
-class MissingFileError(CheckpointError, FileNotFoundError):
-    """There is no checkpoint at the path."""
+class MissingFileError(CheckpointError, DataError, FileNotFoundError):
+    """There is no file at the path, be it a checkpoint, a net, a config or data."""
 
 
 class DivergenceError(NetBuilderError, FloatingPointError, RuntimeError):

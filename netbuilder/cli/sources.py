@@ -13,7 +13,7 @@ from netbuilder.cli.runs import Run
 from netbuilder.config.merging import assign, merge, override, read_files
 from netbuilder.config.tree import Mark, Node
 from netbuilder.data import read_csv
-from netbuilder.errors import ArgumentError, DataError
+from netbuilder.errors import ArgumentError, MissingFileError
 
 _OVERRIDE = re.compile(r"[\w.]+=")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
@@ -42,7 +42,7 @@ class Sources:
             if _OVERRIDE.match(word) and not os.path.exists(word):
                 sources.overrides.append(word)
             elif not os.path.exists(word):
-                raise DataError(f"{word}: there is no such file or folder.")
+                raise MissingFileError(f"{word}: there is no such file or folder.")
             elif is_config(path):
                 sources.configs.append(path)
             elif path.suffix == ".safetensors":

@@ -14,8 +14,8 @@ import numpy as np
 
 from netbuilder.atomic import replacing
 from netbuilder.data.arrays import read_idx
-from netbuilder.data.files import FilePath, MissingFileError
-from netbuilder.errors import DataError
+from netbuilder.data.files import FilePath
+from netbuilder.errors import DataError, MissingFileError
 
 FASHION_MNIST_CLASSES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",

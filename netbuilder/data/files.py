@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, cast
 
-from netbuilder.errors import DataError
+from netbuilder.errors import DataError, MissingFileError
 from netbuilder.runtime.limits import reserve
 
 FilePath = str | os.PathLike[str]
@@ -18,10 +18,6 @@ FilePath = str | os.PathLike[str]
 GZIP_MAGIC = b"\x1f\x8b"
 ZIP_MAGIC = b"PK"
 CHUNK_BYTES = 1 << 22
-
-
-class MissingFileError(DataError, FileNotFoundError):
-    """A data file does not exist."""
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from netbuilder.atomic import replacing
+from netbuilder.errors import MissingFileError
 from netbuilder.proto import DecodeError, parse_text
 from netbuilder.proto.caffe2_pb2 import NetDef
 from netbuilder.proto.databases import DatabaseError
@@ -17,11 +18,15 @@ _MAX_BYTES = 2**31 - 1
 """The most that protobuf reads as one message."""
 
 
+class _MissingNetError(MissingFileError, DatabaseError):
+    """Caught as a missing file, and as a database that cannot be opened."""
+
+
 def read_net(path: str | os.PathLike[str]) -> NetDef:
     """The net in a file. The contents say whether it is binary or text."""
     name = os.fspath(path)
     if not os.path.isfile(name):
-        raise DatabaseError(f"There is no file {name!r}.")
+        raise _MissingNetError(f"There is no file {name!r}.")
     if os.path.getsize(name) > _MAX_BYTES:
         raise DecodeError(f"{name!r} is larger than 2 GiB, which no net's file is.")
     data = Path(name).read_bytes()
