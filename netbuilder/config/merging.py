@@ -9,11 +9,17 @@ from pathlib import Path
 from netbuilder.config import yaml_text
 from netbuilder.config.tree import MAX_DEPTH, VERSION, ConfigError, Mark, Node, nearest
 from netbuilder.data.files import FilePath
+from netbuilder.data.text import decode
+from netbuilder.errors import DataError, MissingFileError
 
 SECTIONS = ("version", "include", "vars", "data", "model", "train", "search")
 
 _MAX_BYTES = 1 << 20
 _MAX_FILES = 64
+
+
+class _MissingConfigError(ConfigError, MissingFileError):
+    """Caught as a fault of the config, and as a missing file."""
 
 
 def merge(base: Node, top: Node) -> Node:
@@ -49,6 +55,8 @@ class _Reader:
         try:
             with open(path, "rb") as file:
                 content = file.read(_MAX_BYTES + 1)
+        except FileNotFoundError as error:
+            raise _MissingConfigError(f"{prefix}{path}: there is no such file.") from error
         except OSError as error:
             raise ConfigError(f"{prefix}{path} cannot be read: {error.strerror or error}.") from error
         self.files, self.bytes = self.files + 1, self.bytes + len(content)
@@ -56,7 +64,11 @@ class _Reader:
             raise ConfigError(f"{prefix}With {path}, the config has more than {_MAX_FILES} files or 1 MiB of text.")
 
         origin = Mark(str(path), 1, path.parent)
-        parsed = yaml_text.parse(yaml_text.decode(content, origin), origin)
+        try:
+            text = decode(content, path)
+        except DataError as error:
+            raise ConfigError(f"{prefix}{path} is not text. If it is a config, save it as UTF-8.") from error
+        parsed = yaml_text.parse(text, origin)
         _require_version(parsed.get("version"))
         parsed.require_keys(SECTIONS, "A config", "section")
         # A section with nothing under it must not wipe out that of an earlier file.

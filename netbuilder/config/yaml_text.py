@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import re
 from collections.abc import Callable
@@ -72,17 +71,6 @@ for _name, (_pattern, _) in _SCALARS.items():
 
 def _at(origin: Mark, place: Any) -> Mark:
     return origin if origin.line is None or place is None else dataclasses.replace(origin, line=place.line + 1)
-
-
-def decode(content: bytes, origin: Mark) -> str:
-    """UTF-8, or the UTF-16 that Windows' tools write."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-32" if content.startswith(codecs.BOM_UTF32_LE) else "utf-16" if is_wide else "utf-8-sig"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        mark = dataclasses.replace(origin, line=content.count(b"\n", 0, error.start) + 1)
-        raise ConfigError(f"{mark}: This is not UTF-8 text. If the file is a config, save it as UTF-8.") from None
 
 
 def parse(text: str, origin: Mark, key: str = "the config") -> Node:

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import unicodedata
 import warnings
 
+import charset_normalizer
+
 from netbuilder.data.files import FilePath, read_bytes
 from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
 
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -32,46 +26,34 @@ _END_OF_FILE = "\x1a"
 _WORKING_COPIES = 8  # the bytes, the text, and the four bytes a character that the parser's buffer takes
 
 
+def decode(content: bytes | bytearray, path: FilePath, encoding: str | None = None) -> str:
+    """The text of a table or a config. Unless `encoding` names one, charset-normalizer tells which it is in."""
+    if encoding is not None:
+        try:
+            return content.decode(encoding)
+        except LookupError as error:
+            raise ArgumentError(f"encoding={encoding!r} is not a text encoding that Python knows.") from error
+        except UnicodeError as error:
+            raise DataError(f"{path} is not valid {encoding} ({error}). Name another encoding.") from error
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
+        raise DataError(f"{path} is not text in an encoding that can be told. Save it as UTF-8, or name its encoding.")
+    if match.encoding != "utf_8" and not match.bom:
+        name = "Windows-1252" if match.encoding == "cp1252" else "UTF-16"
+        message = f"{path} is read as {name}. If its text comes out wrong, save it as UTF-8, or name its encoding."
+        warnings.warn(message, NetBuilderWarning, stacklevel=4)
+    return str(match)
+
+
 def read_text(path: FilePath, encoding: str | None) -> str:
     """The text of a file, with plain line feeds, composed accents and no invisible marks."""
     content = read_bytes(path, _WORKING_COPIES)
     for magic, kind in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise DataError(f"{path} is {kind}, not a CSV file. Save or unpack it as CSV.")
-    encoding = encoding or _guess_encoding(content, path)
-    try:
-        text = content.decode(encoding)
-    except LookupError as error:
-        raise ArgumentError(f"encoding={encoding!r} is not a text encoding that Python knows.") from error
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise DataError(
-            f"{path}, line {line}: the text is not valid {encoding}. Save the file as UTF-8, or name its encoding."
-        ) from error
+    text = decode(content, path, encoding)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip(_END_OF_FILE)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(f"{path}, line {line}: there is a NUL character, so this is not a text file, or is damaged.")
     return text if text.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
-
-
-def _guess_encoding(content: bytearray, path: FilePath) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    even, odd = content[0:2000:2].count(0), content[1:2000:2].count(0)
-    if abs(odd - even) > len(content[:2000]) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if content.isascii() or 0 in content:
-        return "utf-8"
-    as_utf8 = content.decode("utf-8", "replace")
-    faults = as_utf8.count("\ufffd") - content.count("\ufffd".encode())
-    # Text in a one-byte encoding is hardly ever valid UTF-8 by chance; a mixture is reported by line.
-    if not faults or not as_utf8.replace("\ufffd", "").isascii():
-        return "utf-8"
-    warnings.warn(
-        f"{path} is not UTF-8, so it is read as Windows-1252. If its accents come out wrong, name its encoding.",
-        NetBuilderWarning,
-        stacklevel=4,
-    )
-    return "cp1252"

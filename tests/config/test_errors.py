@@ -52,7 +52,7 @@ FAULTS = [
     ("train: 3", 1, "mapping"),
     ("- train", 1, "mapping"),
     ("train: {}\n---\nmodel: {}", 2, "single document"),
-    ("\n\x07", 2, "U+0007"),
+    ("# a bell\n\x07", 2, "U+0007"),
     ("version: 2", 1, "Upgrade"),
     ("version: one", 1, "must be 1"),
     ("include: bad.yaml", 1, "cycle"),
@@ -245,7 +245,8 @@ def test_any_value_anywhere_builds_or_is_refused_by_us(path, value):
         assert any(place in str(error) for place in ("net.yaml", "the override", "pets.csv"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_files_from_windows_are_read(encoding):
-    Path("net.yaml").write_bytes(NET.replace("\n", "\r\n").encode(encoding))
+    Path("net.yaml").write_bytes(f"# Größe\n{NET}".replace("\n", "\r\n").encode(encoding))
     assert config.load("net.yaml").settings.epochs == 3

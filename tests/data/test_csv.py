@@ -9,9 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netbuilder.data import read_csv, write_csv
+import netbuilder
+from netbuilder import config
+from netbuilder.data import read_array, read_csv, write_csv
 from netbuilder.data.numbers import parse_number
-from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
+from netbuilder.errors import ArgumentError, CheckpointError, DataError, MissingFileError, NetBuilderWarning
+from netbuilder.predictor.net_files import read_net
+from netbuilder.proto.databases import DatabaseError
 
 CLEAN = "length,weight,city\n1.5,1200,Zürich\n-0.25,30.5,Köln\n3,7,São Paulo\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -56,7 +60,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("columns", [(), ["city"]])
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.filterwarnings("ignore:.*only empty cells")
+@pytest.mark.filterwarnings("ignore:.*only empty cells", "ignore:.*read as UTF-16")
 def test_variants_read_like_the_clean_file(read, variant, columns):
     table = read(VARIANTS[variant], columns=columns)
     assert [name.lower() for name in table.columns] == ["length", "weight", "city"]
@@ -69,6 +73,16 @@ def test_windows_text_is_read_with_a_warning(read):
     with pytest.warns(NetBuilderWarning, match="Windows-1252"):
         assert read(CLEAN.encode("cp1252")).text("city")[0] == "Zürich"
     assert read("a,b\n1,Łódź\n".encode("cp1250"), encoding="cp1250").text("b") == ["Łódź"]
+
+
+@pytest.mark.parametrize("rows", [1, 100_000])
+def test_one_accent_at_the_end_of_a_file_decides_its_encoding(read, rows):
+    text = "number,city\n" + "1,London\n" * rows + "2,Zürich\n"
+    assert read(text.encode()).text("city")[-1] == "Zürich"
+    with pytest.warns(NetBuilderWarning, match="Windows-1252"):
+        assert read(text.encode("cp1252")).text("city")[-1] == "Zürich"
+    with pytest.raises(DataError, match="not valid utf-8"):
+        read(text.encode("cp1252"), encoding="utf-8")
 
 
 def test_a_file_without_a_header_keeps_its_first_row(read):
@@ -145,7 +159,7 @@ def test_lines_count_titles_gaps_and_breaks_within_cells(read):
         ("a;b\n1.5;2\n2,5;3\n", "line 3, column 'a': '2,5'"),
         ('a,b\n"1,234",2\n', "line 2, column 'a': '1,234' may have a decimal mark"),
         ("a;b\n1.234;2\n", "line 2, column 'a': '1.234' may have a decimal mark"),
-        ("a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: the text is not valid utf-8"),
+        (b"a,b\n1,\x81\x8d\x90", "not text in an encoding that can be told"),
         ("a,b\n1,2\n3,\0\n", "line 3: there is a NUL"),
         (b"PK\x03\x04rest", "workbook"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
@@ -167,10 +181,20 @@ def test_bad_options_are_refused_by_name(read, option):
         read(CLEAN, **option)
 
 
-def test_a_missing_file_is_both_kinds_of_error(tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent") as caught:
-        read_csv(tmp_path / "absent.csv")
-    assert isinstance(caught.value, DataError)
+@pytest.mark.parametrize(
+    ("reader", "kind"),
+    [
+        (read_csv, DataError),
+        (read_array, DataError),
+        (netbuilder.load, CheckpointError),
+        (config.load, config.ConfigError),
+        (read_net, DatabaseError),
+    ],
+)
+def test_a_missing_file_is_one_error_whichever_reader_misses_it(tmp_path, reader, kind):
+    with pytest.raises(MissingFileError, match="absent") as caught:
+        reader(tmp_path / "absent")
+    assert isinstance(caught.value, kind) and isinstance(caught.value, FileNotFoundError)
 
 
 @pytest.mark.parametrize(
