@@ -1,5 +1,6 @@
 """The primitive graph: symbolic tensors in the manner of NumPy, in which operators and update rules are written."""
 
+from netbuilder.graph.attending import attention
 from netbuilder.graph.autodiff import (
     Gradient,
     accumulate,
@@ -119,6 +120,7 @@ __all__ = [
     "argsort",
     "asin",
     "atan",
+    "attention",
     "average_pool",
     "binade",
     "bitwise_and",
