@@ -46,11 +46,16 @@ def helper(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return with_defaults
 
 
-def Register(function: Callable[..., Any]) -> None:
-    """Make `function(model, ...)` a helper, which is then called as `brew.<its name>`."""
-    if has_helper(function):
-        raise HelperError(f"A helper named {function.__name__} exists already. Give yours another name.")
-    helper(function)
+def Register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make `function(model, ...)` a helper, which is then called as `brew.<its name>`. It also serves as a decorator.
+
+    A new definition from the same place replaces the old one, so a notebook's cell can run again.
+    """
+    if (taken := _HELPERS.get(function.__name__)) is not None:
+        is_same_place = (taken.__module__, taken.__qualname__) == (function.__module__, function.__qualname__)
+        if not is_same_place or inspect.unwrap(taken) is inspect.unwrap(function):
+            raise HelperError(f"A helper named {function.__name__} exists already. Give yours another name.")
+    return helper(function)
 
 
 def has_helper(helper_or_helper_name: Callable[..., Any] | str) -> bool:

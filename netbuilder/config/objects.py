@@ -20,11 +20,11 @@ from netbuilder.config.tree import Node
 from netbuilder.errors import did_you_mean
 from netbuilder.ops.updates.policies import policy_arguments
 from netbuilder.optimizer import Optimizer, RuleOptimizer
+from netbuilder.optimizer.settings import own_names
 
 _MISMATCH = object()
 _LISTS = (Sequence, Collection, Iterable, list, tuple)
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
-_RATE_NAMES = ("lr", "alpha", "base_learning_rate", "learning_rate", "rate")
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,11 @@ def _optimizer_arguments(cls: type, node: Node, own: dict[str, Argument]) -> dic
     with policy.blamed():
         names = policy_arguments("fixed" if policy.value is None else convert(policy, str), node.plain())
     arguments = {name: Argument(name) for name in names} | own
-    if rate := next((name for name in _RATE_NAMES if name in own), None):
-        for name in _RATE_NAMES:
-            if name in node.mapping() and name not in arguments:
-                raise node.get(name).error(f"{cls.__name__} has no key {name!r}. Did you mean {rate!r}?")
+    for name in node.mapping():
+        if name not in arguments and (meant := own_names(name, own)):
+            if twice := [each for each in meant if each in node.mapping()]:
+                raise node.get(name).error(f"{name!r} and {twice[0]!r} are one setting of {cls.__name__}. Keep one.")
+            arguments[name] = Argument(name, own[meant[0]].annotation if len(meant) == 1 else Sequence[float])
     return arguments
 
 

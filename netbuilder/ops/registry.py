@@ -216,9 +216,11 @@ class OperatorSchema:
 
 _SCHEMAS: dict[str, OperatorSchema] = {}
 NAMES = _SCHEMAS.keys()
+"""A live view of the registered names."""
 DEFERRED: dict[str, str] = {}
 """Operators of the layers above, each with the module that registers it. That is imported when it is first needed."""
-"""A live view of the registered names."""
+NUMBERED: set[str] = set()
+"""Operators that older files may name with a number at the end, as in `MyRuleUpdate_1`."""
 
 
 def operator(
@@ -294,6 +296,8 @@ def find(name: str) -> OperatorSchema | None:
     """The schema of an operator, or None."""
     if name not in _SCHEMAS and name in DEFERRED:
         importlib.import_module(DEFERRED[name])
+    if name not in _SCHEMAS and (plain := name.rpartition("_")[0]) in NUMBERED:
+        return _SCHEMAS[plain]
     return _SCHEMAS.get(name)
 
 

@@ -13,7 +13,7 @@ from netbuilder.ops.updates import adaptive_rules as rules
 from netbuilder.ops.updates.state import Rule
 from netbuilder.optimizer.descent import refuse_sparse
 from netbuilder.optimizer.rule import RuleOptimizer, Update
-from netbuilder.optimizer.settings import warn
+from netbuilder.optimizer.settings import takes_synonyms, warn
 
 
 class _AddsItsStep(RuleOptimizer):
@@ -54,6 +54,7 @@ class AdagradOptimizer(_AddsItsStep):
     As in Caffe2, `weight_decay` spares parameters of one axis, such as biases.
     """
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.01,
@@ -146,6 +147,7 @@ class AdamOptimizer(_AddsItsStep):
     `rowWise`, `enableRAdam` and `use_smart_decay` are for sparse gradients. `AdamWOptimizer` follows the papers.
     """
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.001,
@@ -213,6 +215,7 @@ class AdamOptimizer(_AddsItsStep):
 class DecayAdagradOptimizer(_AddsItsStep):
     """Adagrad with momentum and decoupled weight decay. As in Caffe2, a sparse gradient gets plain Adagrad."""
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.01,
@@ -254,6 +257,7 @@ class AdadeltaOptimizer(_AddsItsStep, registers=False):
 
     rule = staticmethod(rules.adadelta)
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.01,
@@ -279,6 +283,7 @@ class WngradOptimizer(_AddsItsStep, registers=False):
 
     rule = staticmethod(rules.wngrad)
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 1.0,
@@ -310,6 +315,7 @@ class StormOptimizer(_AddsItsStep, registers=False):
     rule = staticmethod(rules.storm)
     _rate_name = "lr"
 
+    @takes_synonyms
     def __init__(
         self,
         lr: float = 0.1,
@@ -337,6 +343,7 @@ class FtrlOptimizer(RuleOptimizer, registers=False):
     _operator = "Ftrl"
     _rate_name = "alpha"
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.01,

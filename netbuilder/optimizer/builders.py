@@ -9,7 +9,7 @@ from netbuilder.errors import ModelError
 from netbuilder.model_helper import ModelHelper
 from netbuilder.optimizer import adaptive, descent, modern
 from netbuilder.optimizer.fallback import Fallback, build
-from netbuilder.optimizer.settings import warn
+from netbuilder.optimizer.settings import require_engine_name, takes_synonyms, warn
 
 Built = TypeVar("Built", covariant=True)
 
@@ -37,7 +37,7 @@ def _builder(name: str, optimizer_class: Callable[..., Fallback]) -> _Builder[Fa
 
     build_with.__name__ = build_with.__qualname__ = name
     build_with.__doc__ = f"`build` with `{optimizer_class.__name__}(base_learning_rate, **kwargs)` as the fallback."
-    return build_with
+    return takes_synonyms(build_with)
 
 
 build_sgd = _builder("build_sgd", descent.SgdOptimizer)
@@ -52,6 +52,7 @@ build_muon = _builder("build_muon", modern.MuonOptimizer)
 build_schedule_free_adamw = _builder("build_schedule_free_adamw", modern.ScheduleFreeAdamWOptimizer)
 
 
+@takes_synonyms
 def build_adagrad(
     model: ModelHelper,
     base_learning_rate: float,
@@ -65,6 +66,7 @@ def build_adagrad(
     return build(model, adaptive.AdagradOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
+@takes_synonyms
 def build_adadelta(
     model: ModelHelper,
     base_learning_rate: float,
@@ -78,6 +80,7 @@ def build_adadelta(
     return build(model, adaptive.AdadeltaOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
+@takes_synonyms
 def build_wngrad(
     model: ModelHelper,
     base_learning_rate: float,
@@ -91,6 +94,7 @@ def build_wngrad(
     return build(model, adaptive.WngradOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
+@takes_synonyms
 def build_storm(
     model: ModelHelper,
     base_learning_rate: float,
@@ -111,7 +115,8 @@ def build_ftrl(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> adaptive.FtrlOptimizer:
-    """`build` with `FtrlOptimizer(**kwargs)` as the fallback. The rate is `alpha`."""
+    """`build` with `FtrlOptimizer(**kwargs)` as the fallback. Pass the rate as `lr` or `alpha`."""
+    require_engine_name("build_ftrl", engine)
     return build(model, adaptive.FtrlOptimizer(**kwargs), max_gradient_norm, allow_lr_injection)
 
 
@@ -122,10 +127,12 @@ def build_gftrl(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> adaptive.GFtrlOptimizer:
-    """`build` with `GFtrlOptimizer(**kwargs)` as the fallback. The rate is `alpha`."""
+    """`build` with `GFtrlOptimizer(**kwargs)` as the fallback. Pass the rate as `lr` or `alpha`."""
+    require_engine_name("build_gftrl", engine)
     return build(model, adaptive.GFtrlOptimizer(**kwargs), max_gradient_norm, allow_lr_injection)
 
 
+@takes_synonyms
 def build_yellowfin(
     model: ModelHelper,
     base_learning_rate: float = 0.1,
@@ -137,6 +144,7 @@ def build_yellowfin(
     return build(model, descent.YellowFinOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
+@takes_synonyms
 def build_fp16_sgd(model: ModelHelper, base_learning_rate: float, **kwargs: Any) -> NoReturn:
     """Refused: its operators exist only for GPUs."""
     raise ModelError("netbuilder does not train in float16. Use build_sgd, after add_weight_decay.")

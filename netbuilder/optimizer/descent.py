@@ -13,7 +13,7 @@ from netbuilder.ops.updates import descent, yellowfin
 from netbuilder.ops.updates.state import Param, Rule
 from netbuilder.optimizer.base import Optimizer
 from netbuilder.optimizer.rule import RuleOptimizer, Update
-from netbuilder.optimizer.settings import require_range
+from netbuilder.optimizer.settings import require_range, takes_synonyms
 
 
 def _plain_descent(param: Param, grad: Tensor, *, lr: Tensor) -> Tensor:
@@ -42,6 +42,7 @@ class SgdOptimizer(RuleOptimizer, registers=False):
 
     _rate_name = "base_learning_rate"
 
+    @takes_synonyms
     def __init__(
         self,
         base_learning_rate: float = 0.01,
@@ -82,6 +83,7 @@ class SgdOptimizer(RuleOptimizer, registers=False):
 class MultiPrecisionSgdOptimizer(SgdOptimizer):
     """`SgdOptimizer`. In Caffe2 it differs only for float16 parameters, which netbuilder does not train."""
 
+    @takes_synonyms
     def __init__(
         self,
         base_learning_rate: float = 0.1,
@@ -100,6 +102,7 @@ class RmsPropOptimizer(RuleOptimizer, registers=False):
     rule = staticmethod(descent.rms_prop)
     _rate_name = "alpha"
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.01,
@@ -131,6 +134,7 @@ class YellowFinOptimizer(RuleOptimizer, registers=False):
     _rate_name = "alpha"
     _counts_steps = False
 
+    @takes_synonyms
     def __init__(
         self,
         alpha: float = 0.1,

@@ -8,6 +8,7 @@ from netbuilder import core
 from netbuilder.errors import ModelError
 from netbuilder.ops.updates import modern
 from netbuilder.optimizer.rule import RuleOptimizer
+from netbuilder.optimizer.settings import takes_synonyms
 
 
 class AdamWOptimizer(RuleOptimizer):
@@ -15,6 +16,7 @@ class AdamWOptimizer(RuleOptimizer):
 
     rule = staticmethod(modern.adamw)
 
+    @takes_synonyms
     def __init__(
         self,
         lr: float = 1e-3,
@@ -34,6 +36,7 @@ class LambOptimizer(RuleOptimizer):
 
     rule = staticmethod(modern.lamb)
 
+    @takes_synonyms
     def __init__(
         self,
         lr: float = 1e-3,
@@ -53,6 +56,7 @@ class LionOptimizer(RuleOptimizer):
 
     rule = staticmethod(modern.lion)
 
+    @takes_synonyms
     def __init__(
         self, lr: float = 1e-4, beta1: float = 0.9, beta2: float = 0.99, weight_decay: float = 0.0, **kwargs: Any
     ) -> None:
@@ -69,6 +73,7 @@ class MuonOptimizer(RuleOptimizer):
 
     rule = staticmethod(modern.muon)
 
+    @takes_synonyms
     def __init__(
         self,
         lr: float = 0.02,
@@ -93,6 +98,7 @@ class ScheduleFreeAdamWOptimizer(RuleOptimizer):
     rule = staticmethod(modern.schedule_free_adamw)
     beta1: float
 
+    @takes_synonyms
     def __init__(
         self,
         lr: float = 2.5e-3,

@@ -15,12 +15,11 @@ from netbuilder.errors import ModelError, NetBuilderError
 from netbuilder.modeling.net_parts import filled_shapes
 from netbuilder.modeling.parameter_info import ParameterInfo
 from netbuilder.ops.updates.analysis import acts_on_rows, probe
-from netbuilder.ops.updates.rule_operators import register_rule, settings_of
+from netbuilder.ops.updates.rule_operators import operator_of, settings_of
 from netbuilder.ops.updates.state import Rule, SlotSpec
 from netbuilder.optimizer.base import Optimizer
-from netbuilder.optimizer.settings import require_range, schedule_arguments, warn
+from netbuilder.optimizer.settings import by_own_names, require_range, schedule_arguments, warn
 
-_RATE_SYNONYMS = ("base_learning_rate", "learning_rate", "alpha")
 _DATA_TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "int32": "INT32", "int64": "INT64", "bool": "BOOL"}
 
 
@@ -72,13 +71,14 @@ class RuleOptimizer(Optimizer):
     Args:
         lr: The base rate.
         policy: The schedule of the rate. Its arguments are given here too.
-        sparse_dedup_aggregator: "sum" or "mean" merges repeated ids; by default they apply one after another.
+        sparse_dedup_aggregator: How the gradients of a repeated id are merged: by their "sum", the default, or "mean".
     """
 
     rule: ClassVar[Rule]
     lars: float | None = None
 
     _operator: ClassVar[str] = ""
+    _definition: ClassVar[str | None] = None
     _rate_name: ClassVar[str] = "lr"
     _counts_steps: ClassVar[bool] = True
 
@@ -89,7 +89,8 @@ class RuleOptimizer(Optimizer):
                 if hasattr(RuleOptimizer, name) or name in ("policy", "sparse_dedup_aggregator", "init_kwargs"):
                     raise ModelError(f"The rule of {cls.__name__} cannot have a setting named {name!r}. Rename it.")
             words = cls.__name__.removesuffix("Optimizer").split("_")
-            cls._operator = register_rule(cls.rule, "".join(word[:1].upper() + word[1:] for word in words) + "Update")
+            name = "".join(word[:1].upper() + word[1:] for word in words) + "Update"
+            cls._operator, cls._definition = operator_of(cls.rule, name)
 
     def __init__(
         self,
@@ -102,20 +103,19 @@ class RuleOptimizer(Optimizer):
         if not hasattr(self, "rule"):
             raise ModelError(f"{type(self).__name__} needs a static method `rule(param, grad, *, lr, ...)`.")
         settings = settings_of(type(self).rule)
-        for synonym in _RATE_SYNONYMS:
-            if synonym in kwargs and synonym not in settings:
-                lr = kwargs.pop(synonym)
+        kwargs = by_own_names(type(self).__name__, kwargs if lr is None else {"lr": lr, **kwargs}, settings)
         values = {name: kwargs.pop(name, each.default) for name, each in settings.items()}
-        values["lr"] = values["lr"] if lr is None else lr
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
             raise ModelError(
                 f"{type(self).__name__} needs the argument {missing[0]!r}, for which its rule has no default."
             )
         vars(self).update(values)
-        self._setup(policy, sparse_dedup_aggregator, kwargs)
+        self._setup(policy, sparse_dedup_aggregator, kwargs, lenient=False)
 
-    def _setup(self, policy: str, sparse_dedup_aggregator: str | None, kwargs: Mapping[str, Any]) -> None:
-        """Finish a constructor that has stored the rate and the rule's settings."""
+    def _setup(
+        self, policy: str, sparse_dedup_aggregator: str | None, kwargs: Mapping[str, Any], lenient: bool = True
+    ) -> None:
+        """Finish a constructor that has stored the rate and the rule's settings. Caffe2's are `lenient`."""
         owner = type(self).__name__
         require_range(owner, self._rate_name, self._rate)
         if self.lars is not None:
@@ -123,7 +123,7 @@ class RuleOptimizer(Optimizer):
         if sparse_dedup_aggregator and str(sparse_dedup_aggregator).lower() not in ("sum", "mean"):
             raise ModelError(f"sparse_dedup_aggregator is 'sum', 'mean' or None, and not {sparse_dedup_aggregator!r}.")
         own = [*vars(self), "policy", "sparse_dedup_aggregator"]
-        self.init_kwargs = schedule_arguments(owner, self._rate, policy, kwargs, own)
+        self.init_kwargs = schedule_arguments(owner, self._rate, policy, kwargs, own, lenient=lenient)
         self.policy = policy
         self.sparse_dedup_aggregator = sparse_dedup_aggregator
         Optimizer.__init__(self)
@@ -195,6 +195,7 @@ class RuleOptimizer(Optimizer):
             "Sparse" * update.is_sparse + self._operator,
             [update.param, *update.gradient, update.lr, *update.slots.values()],
             update.state,
+            rule=self._definition,
             slots=list(update.slots) or None,
             unset=[name for name, value in settings.items() if value is None] or None,
             **settings,

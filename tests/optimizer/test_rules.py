@@ -41,11 +41,12 @@ def densified(shape, gradients):
         yield dense
 
 
-def test_a_rule_runs_on_touched_rows_one_after_another(engine):
+def test_a_rule_runs_once_on_each_touched_row(engine):
     w, gradients = sparse_problem((5, 3), 0)
     ours, squares = train(rms_scaled(0.1, decay=0.5), w, gradients)[-1], np.ones_like(w)
-    for ids, rows in gradients:
-        for row, gradient in zip(ids, rows, strict=True):
+    for (ids, _), dense in zip(gradients, densified(w.shape, gradients), strict=True):
+        for row in set(ids):
+            gradient = dense[row]
             squares[row] = 0.5 * squares[row] + 0.5 * gradient**2
             w[row] -= 0.1 * gradient / np.sqrt(squares[row])
     np.testing.assert_allclose(ours, w, atol=1e-5)
@@ -64,6 +65,17 @@ def test_a_sparse_gradient_of_every_row_is_the_dense_one(name, shape):
     sparse = [(ids, gradient[ids] / (1 + len(settings))) for gradient in gradients]
     make = optimizer.OPTIMIZERS[name]
     np.testing.assert_allclose(train(make(**settings), start, sparse), train(make(), start, gradients), atol=1e-6)
+
+
+@reference
+@pytest.mark.parametrize("name", ["AdamW", "Lamb", "Lion", "Muon", "ScheduleFreeAdamW"])
+def test_repeated_ids_are_merged_unless_the_optimizer_is_caffe2s(name):
+    start, gradients = problem((3, 2), steps=3)
+    ids = [0, 1, 2, 0, 0]
+    shares = np.float32([[0.5], [1], [1], [2], [-1.5]])
+    make = optimizer.OPTIMIZERS[name + "Optimizer"]
+    sparse = train(make(0.1), start, [(ids, gradient[ids] * shares) for gradient in gradients])
+    np.testing.assert_allclose(sparse, train(make(0.1), start, gradients), atol=1e-5)
 
 
 @reference
@@ -150,6 +162,7 @@ def test_copies_with_another_rate_do_not_share_it():
         (lambda: update_rule(lambda param, grad, *, lr, policy=1: param), "named 'policy'"),
         (lambda: Anchored(), "needs the argument 'lr'"),
         (lambda: train(update_rule(lambda param, grad, *, lr: None)(0.1), np.ones(2), [1]), "'w'.*must return"),
+        (lambda: rms_scaled(decy=0.5), "Did you mean 'decay'"),
         (lambda: optimizer.SgdOptimizer(-0.1), "base_learning_rate of SgdOptimizer"),
         (lambda: optimizer.AdamOptimizer(float("nan")), "alpha of AdamOptimizer"),
         (lambda: optimizer.AdamWOptimizer("1e-3"), "lr of AdamWOptimizer"),
@@ -174,7 +187,6 @@ def test_mistakes_are_named(make, message):
     [
         (lambda: optimizer.AdagradOptimizer(decay_=1), "'decay_'.*Did you mean 'decay'"),
         (lambda: optimizer.SgdOptimizer(weight_decay=1e-4), "'weight_decay'.*add_weight_decay"),
-        (lambda: rms_scaled(decy=0.5), "Did you mean 'decay'"),
         (lambda: optimizer.SgdOptimizer(gamma=0.5), "'fixed' has no argument 'gamma'"),
     ],
 )

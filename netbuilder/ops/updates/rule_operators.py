@@ -10,11 +10,15 @@ from typing import Any
 from netbuilder.errors import ModelError, ShapeError
 from netbuilder.graph import Tensor
 from netbuilder.ops import registry
-from netbuilder.ops.registry import OpContext
+from netbuilder.ops.registry import OpContext, OperatorSchema
 from netbuilder.ops.updates.apply import Dedup, apply_rule, touched_rows
+from netbuilder.ops.updates.definitions import Definitions
 from netbuilder.ops.updates.state import Rule
 
-_OPERATOR_NAMES: dict[Rule, str] = {}
+Body = Callable[..., Any]
+
+_RECORDED_AS: dict[Rule, tuple[str, str | None]] = {}
+_DEFINITIONS: dict[str, Definitions[list[OperatorSchema]]] = {}
 _RESERVED = (
     "slots",
     "unset",
@@ -47,14 +51,46 @@ def settings_of(rule: Rule) -> Mapping[str, inspect.Parameter]:
     return settings
 
 
-def register_rule(rule: Rule, name: str) -> str:
-    """Register `name` and `Sparse<name>`, numbered if another rule has the name. Returns the name of the first.
+def register_rule(rule: Rule, name: str) -> None:
+    """Register the operators `name` and `Sparse<name>`. The sparse one merges repeated ids before the update.
 
     The operators read `param, [indices,] grad, lr, *slots` and write `param, *slots`. The rate is positive.
     Their argument `slots` names the slots, and `unset` the settings that are None, which an argument cannot hold.
     """
-    if rule in _OPERATOR_NAMES:
-        return _OPERATOR_NAMES[rule]
+    _register(name, *_bodies(rule, name))
+    _RECORDED_AS[rule] = name, None
+
+
+def operator_of(rule: Rule, name: str) -> tuple[str, str | None]:
+    """The operator to record for a rule, and its argument `rule`. A user's rule is registered here, as `name`.
+
+    All definitions of one name share that operator, so a file does not depend on how often a cell has run.
+    """
+    if rule not in _RECORDED_AS:
+        if name not in _DEFINITIONS and (registry.find(name) or registry.find("Sparse" + name)):
+            name += "_1"
+        bodies = _bodies(rule, name)
+        if name in _DEFINITIONS:
+            # Older files name the later definitions by their numbers.
+            _register(f"{name}_{len(_DEFINITIONS[name])}", *bodies)
+        else:
+            _DEFINITIONS[name] = Definitions(name)
+            _register(name, *_choosing_bodies(_DEFINITIONS[name]), numbered=True)
+        schemas = [OperatorSchema(name, body) for body in bodies]
+        _RECORDED_AS[rule] = name, _DEFINITIONS[name].add(rule, schemas)
+    return _RECORDED_AS[rule]
+
+
+def _register(name: str, dense: Body, sparse: Body, numbered: bool = False) -> None:
+    registry.operator(name, outputs=lambda inputs, _: inputs - 2, differentiable=False)(dense)
+    registry.operator("Sparse" + name, outputs=lambda inputs, _: inputs - 3, differentiable=False, ragged=(1, 2))(
+        sparse
+    )
+    if numbered:
+        registry.NUMBERED.update([name, "Sparse" + name])
+
+
+def _bodies(rule: Rule, name: str) -> tuple[Body, Body]:
     settings = [each for each in settings_of(rule).values() if each.name != "lr"]
 
     def dense(
@@ -73,24 +109,33 @@ def register_rule(rule: Rule, name: str) -> str:
 
     def sparse(
         param: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, *state: Tensor,
-        slots: Sequence[str] = (), unset: Sequence[str] = (), dedup: Dedup = "", op: OpContext, **rest: Any,
+        slots: Sequence[str] = (), unset: Sequence[str] = (), dedup: Dedup = "sum", op: OpContext, **rest: Any,
     ) -> Any:  # fmt: skip
         return dense(param, touched_rows(op, param, indices, grad, dedup), lr, *state, slots=slots, unset=unset, **rest)
 
-    free, number = name, 1
-    while registry.find(free) or registry.find("Sparse" + free):
-        free, number = f"{name}_{number}", number + 1
     _describe(dense, rule, settings, inspect.getdoc(rule) or "A user's update rule.")
-    _describe(sparse, rule, settings, f"`{free}` for a gradient of the rows `indices`.")
-    registry.operator(free, outputs=lambda inputs, _: inputs - 2, differentiable=False)(dense)
-    registry.operator("Sparse" + free, outputs=lambda inputs, _: inputs - 3, differentiable=False, ragged=(1, 2))(
-        sparse
-    )
-    _OPERATOR_NAMES[rule] = free
-    return free
+    _describe(sparse, rule, settings, f"`{name}` for a gradient of the rows `indices`.")
+    return dense, sparse
 
 
-def _describe(body: Callable[..., Any], rule: Rule, settings: list[inspect.Parameter], doc: str) -> None:
+def _choosing_bodies(definitions: Definitions[list[OperatorSchema]]) -> tuple[Body, Body]:
+    def dense(param: Tensor, grad: Tensor, lr: Tensor, *state: Tensor, rule: str = "", **rest: Any) -> Any:
+        """A user's update rule. The argument `rule` says which of its definitions."""
+        schema = definitions.find(rule)[0]
+        return schema.body(param, grad, lr, *state, **schema.bind(rest))
+
+    def sparse(
+        param: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, *state: Tensor,
+        rule: str = "", op: OpContext, **rest: Any,
+    ) -> Any:  # fmt: skip
+        """A user's update rule, for a gradient of the rows `indices`."""
+        schema = definitions.find(rule)[1]
+        return schema.body(param, indices, grad, lr, *state, op=op, **schema.bind(rest))
+
+    return dense, sparse
+
+
+def _describe(body: Body, rule: Rule, settings: list[inspect.Parameter], doc: str) -> None:
     """A body's signature is its schema: put the rule's settings in the place of `**rest`."""
     own = list(inspect.signature(body).parameters.values())[:-1]
     body.__signature__ = inspect.Signature([*own, *settings])  # type: ignore[attr-defined]
