@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from benchmarks.engines import ENGINES
+from benchmarks.peak import measure_peak
 from benchmarks.process import Worker, time_in_turns
 from benchmarks.report import Report
 from benchmarks.settings import Settings
-from netbuilder.runtime.peak import measure_peak
 
 _HEADINGS = {
     "workload": "workload",

@@ -14,7 +14,7 @@ from netbuilder.cli.sources import Sources
 from netbuilder.cli.starting import started
 from netbuilder.compression import Trial
 from netbuilder.errors import NetBuilderError
-from netbuilder.training.interrupts import uninterrupted
+from netbuilder.training.loop.interrupts import uninterrupted
 
 
 @click.command(

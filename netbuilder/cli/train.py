@@ -17,7 +17,7 @@ from netbuilder.cli.workers import crew_of
 from netbuilder.errors import DivergenceError
 from netbuilder.training import Callback, Trainer
 from netbuilder.training.callbacks import Logs
-from netbuilder.training.interrupts import uninterrupted
+from netbuilder.training.loop.interrupts import uninterrupted
 
 _SECONDS_BETWEEN_SAVES = 2.0
 

@@ -17,7 +17,7 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.kernels.target import current_target
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 from netbuilder.runtime.tape import Buffer, Row, Tape
 
 

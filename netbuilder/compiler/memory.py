@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder.graph.views import inverse
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 ALIGNMENT = 64
 

@@ -12,8 +12,8 @@ from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError
 from netbuilder.graph.reference import run
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Tensor, toposort
+from netbuilder.limits import available_cores, reserve
 from netbuilder.runtime.collector import collector_paused
-from netbuilder.runtime.limits import available_cores, reserve
 
 if TYPE_CHECKING:
     from netbuilder.compiler.executable import Executable

@@ -17,7 +17,7 @@ import numpy as np
 
 from netbuilder.compression.folding import CONVOLUTIONS, FoldedNet, Node, Stored
 from netbuilder.compression.links import CHANNEL_MASK, Link
-from netbuilder.execution import Step
+from netbuilder.execution import Instruction
 
 _ELEMENTWISE = {"Abs", "Alias", "Clip", "Copy", "Dropout", "Scale", "StopGradient", "Relu", "ReluN", "LeakyRelu", "Elu"}
 _ELEMENTWISE |= {"Gelu", "HardSigmoid", "Mish", "Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh"}
@@ -120,7 +120,7 @@ class _Sweep:
         """Whether these are arrays that only one operator reads."""
         return all(name in self.net.stored and self.reads[name] == 1 for name in names)
 
-    def _follow(self, node: Node, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
+    def _follow(self, node: Node, step: Instruction, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         """The channels of the operator's result, or None if all that it reads must stay."""
         x, source, arguments = inputs[0], self.blobs.get(step.inputs[0]), step.arguments
         if step.type in ("FC", *CONVOLUTIONS):
@@ -144,7 +144,7 @@ class _Sweep:
             return self._flattening(node, x, y, source)
         return None
 
-    def _per_channel(self, step: Step, inputs: list[np.ndarray], source: _Channels) -> _Channels | None:
+    def _per_channel(self, step: Instruction, inputs: list[np.ndarray], source: _Channels) -> _Channels | None:
         if step.type == "PRelu" and inputs[1].size == 1:
             return source
         ndim = inputs[0].ndim
@@ -166,7 +166,7 @@ class _Sweep:
             return None
         return source.flattened(x.shape, 1)
 
-    def _arithmetic(self, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
+    def _arithmetic(self, step: Instruction, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         terms = [self.blobs[name] for name in step.inputs if name in self.blobs]
         if len(terms) < len(inputs) or {x.shape for x in inputs} != {y.shape} or len({t.axis for t in terms}) > 1:
             return None
@@ -177,7 +177,7 @@ class _Sweep:
             constant |= term.constant & _is_zero(x, term.axis)
         return _Channels(terms[0].axis, terms[0].ids, constant)
 
-    def _concatenation(self, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
+    def _concatenation(self, step: Instruction, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         axis = step.arguments.get("axis", _image_axis(step.arguments, y.ndim)) % y.ndim
         parts = [self.blobs.get(name) for name in step.inputs]
         if step.arguments.get("add_axis") or any(part and part.axis != axis for part in parts):
@@ -189,7 +189,7 @@ class _Sweep:
             self.needed.update([] if part else ids[-1].tolist())
         return _Channels(axis, np.concatenate(ids), np.concatenate(constant))
 
-    def _layer(self, node: Node, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
+    def _layer(self, node: Node, step: Instruction, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         (x, weight), source, arguments = inputs[:2], self.blobs.get(step.inputs[0]), step.arguments
         is_dense = step.type == "FC"
         if any(bias.ndim != 1 for bias in inputs[2:]) or (
@@ -216,7 +216,7 @@ class _Sweep:
         self.cuts += [(name, 0, ids) for name in step.inputs[1:]]
         return _Channels(axis, ids, constant)
 
-    def _transposed(self, step: Step, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
+    def _transposed(self, step: Instruction, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         """Its weight has the input channels first. Its windows overlap unevenly, so no constant but zero can go."""
         if step.arguments.get("group", 1) > 1 or any(bias.ndim != 1 for bias in inputs[2:]):
             return None

@@ -14,7 +14,7 @@ from netbuilder.compression.channels import remove_dead_channels
 from netbuilder.compression.folding import CONVOLUTIONS, FoldedNet, Stored, split_low_rank
 from netbuilder.compression.links import CHANNEL_MASK, OVERRIDE, Link
 from netbuilder.compression.subject import Data, Model, Outputs, Subject
-from netbuilder.execution import Step
+from netbuilder.execution import Instruction
 
 _KEEP_WIDTH = ("Relu", "MaxPool", "Flatten", "Reshape", "Transpose", "Dropout", "Copy", CHANNEL_MASK)
 _COLUMNS = {
@@ -138,7 +138,7 @@ def _storage(array: Stored) -> Cost:
     return Cost(kept=size, nonzeros=nonzeros, stored_bits=min(dense_bits, sparse_bits))
 
 
-def _multiply_adds(step: Step, inputs: list[np.ndarray], y: np.ndarray, net: FoldedNet) -> tuple[float, int]:
+def _multiply_adds(step: Instruction, inputs: list[np.ndarray], y: np.ndarray, net: FoldedNet) -> tuple[float, int]:
     """For the whole batch: with zero weights skipped, and not."""
     if step.type in ("FC", *CONVOLUTIONS):
         per_result = inputs[1].size // max(1, y.shape[-1] if step.type == "FC" else len(inputs[1]))

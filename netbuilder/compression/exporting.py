@@ -23,12 +23,13 @@ from netbuilder.compression.folding import split_low_rank
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.compression.subject import Data, Model, Outputs, Subject
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, NetBuilderWarning
+from netbuilder.limits import reserve
 from netbuilder.ops import UnknownOperatorError
 from netbuilder.proto import from_plain, to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.runtime.limits import reserve
 from netbuilder.training import loading
-from netbuilder.training.archive import Archive, PathLike, write_archive
+from netbuilder.training.archive import Archive, PathLike
+from netbuilder.training.files.container import write_archive
 from netbuilder.training.net import TrainedNet
 
 KIND, VERSION = "export", 1

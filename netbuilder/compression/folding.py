@@ -67,10 +67,10 @@ class FoldedNet:
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: each.values for name, each in self.stored.items()}
 
-    def steps(self) -> list[ex.Step]:
-        return ex.snapshot(node.op for node in self.nodes)
+    def steps(self) -> list[ex.Instruction]:
+        return ex.instructions_of(node.op for node in self.nodes)
 
-    def trace(self, data: Mapping[str, np.ndarray]) -> Iterator[tuple[Node, ex.Step, list[Any], list[Any]]]:
+    def trace(self, data: Mapping[str, np.ndarray]) -> Iterator[tuple[Node, ex.Instruction, list[Any], list[Any]]]:
         """Run the net, and give each operator with the values that it read and wrote."""
         values = {**self.arrays, **data}
         for node, step in zip(list(self.nodes), self.steps(), strict=True):
@@ -108,7 +108,7 @@ def _without_chains(
 ) -> list[OperatorDef]:
     """The operators that remain. `heirs` learns, for each blob that a folded one read, the result that it went into."""
     kept = []
-    for op, step in zip(operators, ex.snapshot(operators), strict=True):
+    for op, step in zip(operators, ex.instructions_of(operators), strict=True):
         link = Link.of(step)
         is_constant = all(name in net.stored and name not in written for name in step.inputs)
         if is_constant and (step.type == CHANNEL_MASK or (link and link.kind == "parameter")):
@@ -136,7 +136,7 @@ def _fold_nested(op: OperatorDef, net: FoldedNet, written: set[str], heirs: dict
     heirs.update(own)
 
 
-def _folded(step: ex.Step, link: Link | None, net: FoldedNet) -> Stored:
+def _folded(step: ex.Instruction, link: Link | None, net: FoldedNet) -> Stored:
     x, arrays = net.stored[step.inputs[0]], net.arrays
     y = run_step(step, arrays)[step.outputs[0]] + 0.0  # -0.0 becomes 0.0
     if link is None:

@@ -9,7 +9,7 @@ from netbuilder import execution as ex
 from netbuilder import graph as g
 
 
-def run_step(step: ex.Step, values: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
+def run_step(step: ex.Instruction, values: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
     """What `step` writes."""
     inputs = {name: values[name] for name in step.inputs if name in values}
     if step.host:
@@ -23,7 +23,7 @@ def run_step(step: ex.Step, values: Mapping[str, Any], training: bool = False) -
         return dict(zip(written, g.evaluate([tensors[name] for name in written]), strict=True))
 
 
-def leading_to(steps: Sequence[ex.Step], goals: Collection[ex.Step]) -> list[ex.Step]:
+def leading_to(steps: Sequence[ex.Instruction], goals: Collection[ex.Instruction]) -> list[ex.Instruction]:
     """The `goals`, and the steps that they need."""
     needed: set[str] = set()
     kept = []

@@ -18,7 +18,7 @@ from netbuilder import graph as g
 from netbuilder.compression.overrider import Overrider, all_settings, from_plain
 from netbuilder.compression.site import Kind, Site
 from netbuilder.errors import ArgumentError, ShapeError, did_you_mean
-from netbuilder.execution import Step
+from netbuilder.execution import Instruction
 from netbuilder.graph import Tensor
 from netbuilder.ops.checks import require_floats
 from netbuilder.ops.registry import OpContext, operator
@@ -99,7 +99,7 @@ class Link:
     slots: Mapping[str, str]
 
     @classmethod
-    def of(cls, step: Step) -> Link | None:
+    def of(cls, step: Instruction) -> Link | None:
         if step.type != OVERRIDE:
             return None
         given = step.keywords
@@ -141,7 +141,7 @@ class Link:
         return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
-def links_in(steps: Iterable[Step]) -> list[Link]:
+def links_in(steps: Iterable[Instruction]) -> list[Link]:
     """All links in the order in which they run, those of nested nets too, each once."""
     found: dict[str, Link] = {}
     for step in steps:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 Packed = tuple[dict[str, Any], bytes]
 """A JSON-ready description, and the bytes that it describes."""

@@ -19,8 +19,9 @@ from netbuilder.compression.subject import Data, Subject
 from netbuilder.compression.targets import Knob, Target, make_knobs
 from netbuilder.compression.updating import configure, update
 from netbuilder.errors import ArgumentError, CheckpointError, DivergenceError, did_you_mean
-from netbuilder.training.archive import Archive, PathLike, read_archive, write_archive
+from netbuilder.training.archive import Archive, PathLike
 from netbuilder.training.callbacks import Callback
+from netbuilder.training.files.container import read_archive, write_archive
 from netbuilder.training.settings import real_number, whole_number
 from netbuilder.training.trainer import Trainer
 

@@ -14,10 +14,10 @@ from netbuilder.compression.folding import FoldedNet, fold
 from netbuilder.compression.links import Link, links_in
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.model_helper import ModelHelper
-from netbuilder.training.data import Dataset, columns_of, is_table, row_columns
-from netbuilder.training.inputs import Input, find_inputs
+from netbuilder.training.feeding.inputs import Input, find_inputs
+from netbuilder.training.feeding.tables import Dataset, columns_of, is_table, row_columns
 from netbuilder.training.net import TrainedNet, is_stream
-from netbuilder.training.recipe import Recipe, names_of
+from netbuilder.training.step.definition import NetDefinition, names_of
 
 Model = TrainedNet | ModelHelper
 Data = Any
@@ -31,10 +31,10 @@ class Subject:
         if not isinstance(model, TrainedNet | ModelHelper):
             raise ArgumentError(f"Expected a Trainer or a ModelHelper, but got {model!r:.60}.")
         self.model, self._may_initialize = model, may_initialize
-        self.recipe = model._recipe if isinstance(model, TrainedNet) else Recipe(list(model.net.Proto().op))
+        self.recipe = model._definition if isinstance(model, TrainedNet) else NetDefinition(list(model.net.Proto().op))
 
     @functools.cached_property
-    def steps(self) -> list[ex.Step]:
+    def steps(self) -> list[ex.Instruction]:
         """The forward and the backward pass."""
         return [*self.recipe.phases.forward, *self.recipe.phases.backward]
 
@@ -119,7 +119,7 @@ class Subject:
         }
 
 
-def _ends(steps: Sequence[ex.Step], known: set[str]) -> list[str]:
+def _ends(steps: Sequence[ex.Instruction], known: set[str]) -> list[str]:
     """The results that can be computed from `known`, and that nothing computable reads."""
     ends: dict[str, None] = {}
     for step in steps:

@@ -68,9 +68,9 @@ def update(model: Model, *, only: Selection = None, data: Data | None = None) ->
     subject.write({name: array for name, array in values.items() if array is not before[name]})
 
 
-def _parameter_steps(steps: Sequence[ex.Step]) -> list[ex.Step]:
+def _parameter_steps(steps: Sequence[ex.Instruction]) -> list[ex.Instruction]:
     """The links in front of parameters, each once. They read only state, so those of nested nets can run here."""
-    found: dict[str, ex.Step] = {}
+    found: dict[str, ex.Instruction] = {}
     for step in steps:
         nested = [inner for each in step.nested.values() for inner in _parameter_steps(each)]
         for each in (step, *nested):

@@ -136,7 +136,9 @@ class _Shapes:
             for name in dict.fromkeys([*layer.outputs, *parameters]):
                 if name in self.tensors:
                     raise layer.type.error(f"Another layer or parameter is named {name!r} already. Rename one.")
-            found = _expanded(ex.snapshot(alone.net.Proto().op), {x: self.tensors[x] for x in layer.inputs}, parameters)
+            found = _expanded(
+                ex.instructions_of(alone.net.Proto().op), {x: self.tensors[x] for x in layer.inputs}, parameters
+            )
         self.tensors |= parameters
         for name, result in zip(layer.outputs, results, strict=False):
             tensor = found.get(str(result))
@@ -145,7 +147,7 @@ class _Shapes:
 
 
 def _expanded(
-    steps: list[ex.Step], inputs: Mapping[str, g.Tensor | None], parameters: dict[str, g.Tensor]
+    steps: list[ex.Instruction], inputs: Mapping[str, g.Tensor | None], parameters: dict[str, g.Tensor]
 ) -> dict[str, g.Tensor]:
     """The tensors that the steps write; none if only a run can tell."""
     known = {name: tensor for name, tensor in inputs.items() if tensor is not None}

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from netbuilder.data.files import CHUNK_BYTES, ZIP_MAGIC, FilePath, open_binary
 from netbuilder.errors import ArgumentError, DataError, did_you_mean
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_AXES = 32

@@ -19,7 +19,7 @@ from netbuilder.data.numbers import is_number
 from netbuilder.data.table import Table, name_key
 from netbuilder.data.text import read_text
 from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 _BYTES_PER_CELL = 80

@@ -16,7 +16,7 @@ from netbuilder.data.files import FilePath
 from netbuilder.data.numbers import MISSING, is_number
 from netbuilder.data.table import Table, name_key
 from netbuilder.errors import ArgumentError, DataError, ShapeError, did_you_mean
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 FORMAT_VERSION = 1
 

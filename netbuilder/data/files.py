@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import IO, cast
 
 from netbuilder.errors import DataError, MissingFileError
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 FilePath = str | os.PathLike[str]
 

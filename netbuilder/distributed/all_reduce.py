@@ -18,18 +18,19 @@ from netbuilder.distributed.transpiler import Updates
 from netbuilder.distributed.window import Window, is_element_wise
 from netbuilder.errors import DivergenceError, NetBuilderError
 from netbuilder.optimizer.program import TrainingProgram
-from netbuilder.training.archive import PathLike, read_archive
-from netbuilder.training.checkpoint import Contents
-from netbuilder.training.recipe import Recipe
-from netbuilder.training.snapshot import Snapshot
-from netbuilder.training.sources import ArraySource, Source
+from netbuilder.training.archive import PathLike
+from netbuilder.training.files.checkpoint import Contents
+from netbuilder.training.files.container import read_archive
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
+from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import CURSOR, OWN
-from netbuilder.training.tasks import Settings, Variant, last
+from netbuilder.training.step.builder import Settings, StepKind, last
+from netbuilder.training.step.definition import NetDefinition
 
 
 class AllReduceStepper(SharedStepper):
     bucket_bytes: int
-    snapshot: Snapshot
+    rollback: Rollback
     window: Window | None = None
     """Given if these steps can do without guards, and without any rank having the whole of a summed gradient."""
     _is_hasty = False
@@ -40,28 +41,28 @@ class AllReduceStepper(SharedStepper):
         if self.window is None:
             return take_steps()
         state = self.state
-        changing = {*self.first_task.keep, *state.starting_with(OWN)}
-        self.snapshot.take([name for name in (*state.names, *state.starting_with(OWN)) if name in changing])
+        changing = {*self.first_routine.keep, *state.starting_with(OWN)}
+        self.rollback.take([name for name in (*state.names, *state.starting_with(OWN)) if name in changing])
         self._is_hasty = True
         try:
             with contextlib.suppress(DivergenceError):
                 count = take_steps()
-                if self.snapshot.are_finite(self.builder.watched(self.first_task.steps)):
+                if self.rollback.are_finite(self.builder.watched(self.first_routine.steps)):
                     return count
         finally:
             self._is_hasty = False
         self.window.close(state)
         self.window = None
-        self.snapshot.restore()
+        self.rollback.restore()
         return take_steps()
 
-    def step_many(self, source: Source, most: int) -> int:
-        if not (self._is_hasty and self.window and self.window.is_open and isinstance(source, ArraySource)):
+    def step_many(self, source: EpochRunner, most: int) -> int:
+        if not (self._is_hasty and self.window and self.window.is_open and isinstance(source, ArrayEpochs)):
             return 0
         data, size, cursor = source.data, source.batch_size, self.state.count(CURSOR)
         count = min(most, (data.rows - cursor) // size)
         self._choose_share(data)
-        if not count or size < self.workers or self.variant.weighted or not Sprint.suits(self.share):
+        if not count or size < self.workers or self.kind.weighted or not Sprint.suits(self.share):
             return 0
         if self._sprint is None:
             if (tables := data.gatherable()) is None:
@@ -100,11 +101,11 @@ class AllReduceStepper(SharedStepper):
             for name in own:
                 join_rows(state, name, [each[name] for each in by_worker])
         if window is None:
-            update_call(state, builder, self.variant).run()
+            update_call(state, builder, self.kind).run()
         else:
             window.update_plan(state, builder).run()
             window.barrier()
-        norms = {name: float(state.memory[last(name)]) for name in builder.norm_groups(self.variant)}
+        norms = {name: float(state.memory[last(name)]) for name in builder.norm_groups(self.kind)}
         self._record(tallies, norms, weight, rows)
 
     def _buckets(self) -> list[np.ndarray]:
@@ -119,33 +120,33 @@ class AllReduceTrainer(SharedTrainer):
     _strategy: Any
 
     def _start_rank(
-        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int, threads: int
+        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
     ) -> None:
-        super()._start_rank(recipe, program, settings, seed, threads)
+        super()._start_rank(definition, program, settings, seed, threads)
         self._workers, self._window = self._job.size, None
         if self._strategy.shared_memory and self._job.is_one_machine and settings.max_gradient_norm is None:
-            self._window = self._new_window(recipe, program)
+            self._window = self._new_window(definition, program)
 
-    def _new_window(self, recipe: Recipe, program: TrainingProgram) -> Window | None:
+    def _new_window(self, definition: NetDefinition, program: TrainingProgram) -> Window | None:
         """None if some update needs the whole gradient of another parameter, or if shared memory is short."""
         memory, divided = self._state.memory, {}
         try:
-            updates = Updates(recipe, self._state.names)
-            for name, (values, indices) in recipe.gradients.items():
+            updates = Updates(definition, self._state.names)
+            for name, (values, indices) in definition.gradients.items():
                 is_large = indices is None and memory[name].size >= LEAST_SPLIT and len(memory[name]) >= self._workers
                 if is_large and updates.acts_on_rows(name, program.optimizers[name], memory[name].shape):
                     divided[name] = is_element_wise(updates.of([name], is_first=False), name, values, memory)
         except NetBuilderError:
             return None
-        window = Window(self._job, self._state, recipe, divided)
+        window = Window(self._job, self._state, definition, divided)
         return window if not updates.terms and all(self._job.gather("Trainer(...)", window.has_room())) else None
 
-    def _stepper(self, variant: Variant) -> AllReduceStepper:
+    def _stepper(self, kind: StepKind) -> AllReduceStepper:
         builder = self._steps_builder()
-        stepper = AllReduceStepper(self._state, builder, variant, self._job, self._workers)
-        stepper.bucket_bytes, stepper.snapshot = self._strategy.bucket_bytes, self._snapshot
-        has_effects = any(step.host for step in stepper.first_task.steps)
-        if variant.cursor == "rows" and not (variant.norms or has_effects or builder.is_sparse):
+        stepper = AllReduceStepper(self._state, builder, kind, self._job, self._workers)
+        stepper.bucket_bytes, stepper.rollback = self._strategy.bucket_bytes, self._rollback
+        has_effects = any(step.host for step in stepper.first_routine.steps)
+        if kind.cursor == "rows" and not (kind.norms or has_effects or builder.is_sparse):
             stepper.window = self._window
         elif self._window is not None:
             self._window.close(self._state)

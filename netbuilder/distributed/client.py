@@ -14,21 +14,21 @@ from netbuilder.distributed.messages import Mailbox, Tag
 from netbuilder.distributed.prefetch import SERVERS
 from netbuilder.distributed.server import Server
 from netbuilder.errors import ShapeError
-from netbuilder.training.lazy import LazyArray
-from netbuilder.training.recipe import Recipe
+from netbuilder.training.files.lazy import LazyArray
 from netbuilder.training.state import State
+from netbuilder.training.step.definition import NetDefinition
 
 
 class Client:
     """The connection of one rank to all servers, its own among them if it is one."""
 
-    def __init__(self, job: Job, layout: Layout, recipe: Recipe, values: Mapping[str, Any]) -> None:
+    def __init__(self, job: Job, layout: Layout, definition: NetDefinition, values: Mapping[str, Any]) -> None:
         self.job, self.layout, self._channel = job, layout, job.channel()
         self.types = {name: (values[name].shape, values[name].dtype) for name in layout.remote}
         self._run = job.gather("Trainer(...)", secrets.token_hex(6))[0]
         is_server = job.rank >= layout.workers
         self._peers = self._channel.Split(int(is_server))
-        self.server = Server(job, self._channel, self._peers, layout, recipe, values) if is_server else None
+        self.server = Server(job, self._channel, self._peers, layout, definition, values) if is_server else None
         self.gradients, self.updated, self._questions, self._answers = (Mailbox(job, self._channel, tag) for tag in Tag)
 
     def close(self) -> None:

@@ -14,12 +14,12 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph.pieces import Pieces
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.training.lazy import LazyArray
+from netbuilder.training.files.lazy import LazyArray
 
 
 def lazy_values(operators: Iterable[OperatorDef], seed: int) -> dict[str, Any]:
     """What `execution.initial_values` gives, bit for bit, with a `LazyArray` for each blob that has rows."""
-    steps = ex.snapshot(operators)
+    steps = ex.instructions_of(operators)
     if host := next((step for step in steps if step.host), None):
         raise ArgumentError(f"ParameterServer does not support {host} among the initializers: it runs in Python.")
     with ex.explained():

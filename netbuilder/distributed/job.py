@@ -24,7 +24,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from netbuilder.errors import DistributedError, NetBuilderError, require
-from netbuilder.runtime.limits import available_cores
+from netbuilder.limits import available_cores
 
 T = TypeVar("T")
 

@@ -12,18 +12,18 @@ from typing import Any
 
 from netbuilder.distributed.stepping import SharedStepper
 from netbuilder.errors import DistributedError
-from netbuilder.training.fitting import Fit
-from netbuilder.training.sources import ArraySource, Source
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
+from netbuilder.training.loop.fit import Fit
 from netbuilder.training.state import CURSOR, RATE_SCALE
 
 
-class LockstepSource(Source):
+class LockstepSource(EpochRunner):
     """Each rank measures time and listens to callbacks on its own, so they settle on the length of each slice."""
 
     stepper: SharedStepper
     slice_seconds = 0.25
 
-    def __init__(self, inner: Source) -> None:
+    def __init__(self, inner: EpochRunner) -> None:
         super().__init__(inner.stepper)
         self.inner, self.identity, self.batch_shapes = inner, inner.identity, inner.batch_shapes
         self.steps_per_epoch = inner.steps_per_epoch
@@ -33,10 +33,10 @@ class LockstepSource(Source):
 
     def advance(self, most: int) -> int | None:
         job = self.stepper.job
-        if isinstance(self.inner, ArraySource) and self.state.count(CURSOR) >= self.inner.data.rows:
+        if isinstance(self.inner, ArrayEpochs) and self.state.count(CURSOR) >= self.inner.data.rows:
             return None
         # A gradient callback may call stop, which holds from the very next step.
-        wish = 1 if self.stepper.variant.hooked else most, float(self.state.memory[RATE_SCALE])
+        wish = 1 if self.stepper.kind.hooked else most, float(self.state.memory[RATE_SCALE])
         wishes, scales = zip(*job.gather("a step of fit", wish), strict=True)
         if len(set(scales)) > 1:
             raise DistributedError(f"The ranks have different values of rate_scale, {scales}. Set it on all of them.")

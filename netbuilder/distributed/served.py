@@ -24,15 +24,17 @@ from netbuilder.distributed.transpiler import RECEIVE, SEND, Transpiled, split
 from netbuilder.errors import DistributedError, NetBuilderError, NetBuilderWarning
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.training import EarlyStopping, History, shards
-from netbuilder.training.archive import PathLike, read_archive
-from netbuilder.training.checkpoint import Contents
-from netbuilder.training.fitting import Fit
-from netbuilder.training.recipe import Recipe
-from netbuilder.training.recording import initial_state
-from netbuilder.training.sources import Source, StreamSource
+from netbuilder.training import EarlyStopping, History
+from netbuilder.training.archive import PathLike
+from netbuilder.training.files import shards
+from netbuilder.training.files.checkpoint import Contents
+from netbuilder.training.files.container import read_archive
+from netbuilder.training.loop.epochs import EpochRunner, StreamEpochs
+from netbuilder.training.loop.fit import Fit
 from netbuilder.training.state import State
-from netbuilder.training.tasks import RATE, Settings, StepBuilder, Variant, last
+from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind, last
+from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.recording import initial_state
 
 
 class ServedStepper(SharedStepper):
@@ -50,7 +52,7 @@ class ServedStepper(SharedStepper):
     def _exchange(self, fault: NetBuilderError | None, has_rows: bool, weight: float, rows: int) -> None:
         client = self.client
         if client.server is not None:
-            updated = client.server.update(self.server_builder, self.variant, self.state)
+            updated = client.server.update(self.server_builder, self.kind, self.state)
             if np.isnan(updated.tallies[0]):
                 self._fail(None)
             self._record(updated.tallies, updated.logs, weight, rows)
@@ -128,19 +130,19 @@ class ServedTrainer(SharedTrainer):
     programs: Transpiled
 
     def _start_rank(
-        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int, threads: int
+        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
     ) -> None:
         job, strategy = self._job, self._strategy
         if job.mpi.Query_thread() < job.mpi.THREAD_MULTIPLE:
             raise DistributedError("ParameterServer needs MPI_THREAD_MULTIPLE. Leave mpi4py's thread level as it is.")
         self._workers = job.size - strategy.servers
-        values = initial_state(recipe, lazy_values(program.param_init_net.Proto().op, seed), settings)
-        self.programs = split(recipe, program, values, self._workers, strategy.servers, strategy.staleness)
-        self._client = Client(job, Layout(recipe, self.programs, values, self._workers), recipe, values)
+        values = initial_state(definition, lazy_values(program.param_init_net.Proto().op, seed), settings)
+        self.programs = split(definition, program, values, self._workers, strategy.servers, strategy.staleness)
+        self._client = Client(job, Layout(definition, self.programs, values, self._workers), definition, values)
         job.keep_for(self, self._client.close, at_exit=True)
         if self._client.server is not None:
             self._client.server.state.threads = threads
-        self._open_trainer(recipe, settings, values, seed, threads)
+        self._open_trainer(definition, settings, values, seed, threads)
 
     def _new_state(self, values: dict[str, Any], seed: int, threads: int | None) -> State:
         return ServedState(self._client, values, seed, threads)
@@ -148,24 +150,24 @@ class ServedTrainer(SharedTrainer):
     def _new_builder(self) -> StepBuilder:
         """Of the trainer's program. The stepper does its sending and receiving."""
         operators = [op for op in self.programs.trainer.blocks[0].op if op.type not in (SEND, RECEIVE)]
-        recipe = dataclasses.replace(self._recipe, operators=operators)
-        return StepBuilder(recipe, self._settings, self._inputs, self._state.names, self._frozen)
+        definition = dataclasses.replace(self._definition, operators=operators)
+        return StepBuilder(definition, self._settings, self._inputs, self._state.names, self._frozen)
 
-    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Step]:
+    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Instruction]:
         tables = {name: self._client.types[name][0][0] for name in self.programs.tables}
-        return ex.snapshot(prefetching(operators, tables))
+        return ex.instructions_of(prefetching(operators, tables))
 
-    def _test_task(self, names: list[str], means: bool) -> Any:
+    def _test_routine(self, names: list[str], means: bool) -> Any:
         if whole := [name for name in names if name in self.programs.tables]:
             raise self._refusal(f"the table {whole[0]!r} as an output", "Use get_params.")
-        return super()._test_task(names, means)
+        return super()._test_routine(names, means)
 
-    def _stepper(self, variant: Variant) -> ServedStepper:
-        if variant.hooked:
+    def _stepper(self, kind: StepKind) -> ServedStepper:
+        if kind.hooked:
             raise self._refusal("gradient callbacks", "No rank has all of a step's gradients; use AllReduce.")
         builder, server = self._steps_builder(), self._client.server
-        stepper = ServedStepper(self._state, builder, variant, self._job, self._workers)
-        stepper.client, stepper.staleness = self._client, self._strategy.staleness if variant.cursor else 0
+        stepper = ServedStepper(self._state, builder, kind, self._job, self._workers)
+        stepper.client, stepper.staleness = self._client, self._strategy.staleness if kind.cursor else 0
         stepper.is_synchronous = not stepper.staleness
         if server is not None:
             if "server" not in builder.derived:
@@ -182,9 +184,9 @@ class ServedTrainer(SharedTrainer):
             )
         return super()._run_fit(fit, epochs, show_progress)
 
-    def _lockstep(self, source: Source) -> LockstepSource:
+    def _lockstep(self, source: EpochRunner) -> LockstepSource:
         lockstep = super()._lockstep(source)
-        if isinstance(source, StreamSource) and not lockstep.stepper.is_synchronous:
+        if isinstance(source, StreamEpochs) and not lockstep.stepper.is_synchronous:
             lockstep.stepper.compares_batches = source.steps_per_epoch is None
             if source.steps_per_epoch is None:
                 message = "staleness= is not used: with batches of unknown number, the ranks meet before each one."

@@ -21,11 +21,12 @@ from netbuilder.distributed.stepping import join_rows, update_call
 from netbuilder.distributed.transpiler import SUM_OVER_SERVERS, optimize_block, server_gradient
 from netbuilder.errors import NetBuilderError
 from netbuilder.ops.registry import operator
-from netbuilder.training import gradients, shards
-from netbuilder.training.lazy import LazyArray
-from netbuilder.training.recipe import Recipe
+from netbuilder.training.files import shards
+from netbuilder.training.files.lazy import LazyArray
 from netbuilder.training.state import AVERAGE_MASS, RATE_SCALE, SEED, STEPS, State, hidden
-from netbuilder.training.tasks import RATE, Settings, StepBuilder, Variant, last
+from netbuilder.training.step import gradients
+from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind, last
+from netbuilder.training.step.definition import NetDefinition
 
 _PEERS = "trainer:peers"
 _IDLE_SECONDS = 2e-3
@@ -54,15 +55,15 @@ def sum_over_servers(*terms: np.ndarray, op: Any) -> np.ndarray:
 
 
 class _BlockBuilder(StepBuilder):
-    """Takes the norms over all servers' rows. Its recipe has only this server's parameters; `whole` has all."""
+    """Takes the norms over all servers' rows. Its definition has only this server's parameters; `whole` has all."""
 
     whole: StepBuilder
     add_up: Any
 
-    def norm_groups(self, variant: Variant) -> dict[str, list[str]]:
-        return self.whole.norm_groups(variant)
+    def norm_groups(self, kind: StepKind) -> dict[str, list[str]]:
+        return self.whole.norm_groups(kind)
 
-    def _measure_norms(self, groups: Mapping[str, list[str]]) -> list[ex.Step]:
+    def _measure_norms(self, groups: Mapping[str, list[str]]) -> list[ex.Instruction]:
         squares = {name: hidden("square", name) for name in self.trained}
 
         def norms(*own: np.ndarray) -> list[np.ndarray]:
@@ -75,9 +76,9 @@ class _BlockBuilder(StepBuilder):
         steps = [ex.inline(gradients.square_sum, filter(None, self.trained[x]), [blob]) for x, blob in squares.items()]
         return [*steps, ex.inline(norms, squares.values(), groups, host=True), ex.inline(_note, groups, [], host=True)]
 
-    def update_steps(self, variant: Variant) -> list[ex.Step]:
+    def update_steps(self, kind: StepKind) -> list[ex.Instruction]:
         sums = [step.outputs[0] for step in self.phases.update if step.type == SUM_OVER_SERVERS]
-        return super().update_steps(variant) + [ex.inline(_note, [name], [], host=True) for name in sums]
+        return super().update_steps(kind) + [ex.inline(_note, [name], [], host=True) for name in sums]
 
 
 def _note(*values: np.ndarray) -> None:
@@ -88,16 +89,16 @@ class Server:
     """While the main thread runs the user's script, a thread of its own answers. So no rank waits for it in vain."""
 
     def __init__(
-        self, job: Job, channel: Any, peers: Any, layout: Layout, recipe: Recipe, values: Mapping[str, Any]
+        self, job: Job, channel: Any, peers: Any, layout: Layout, definition: NetDefinition, values: Mapping[str, Any]
     ) -> None:
         self.job, self.layout, self.number, self._peers = job, layout, job.rank - layout.workers, peers
         block = optimize_block(layout.programs.servers[self.number])
         self.pieces = {name: homes[self.number] for name, homes in layout.homes.items() if self.number in homes}
-        self.recipe = dataclasses.replace(
-            recipe,
+        self.definition = dataclasses.replace(
+            definition,
             operators=list(block.op),
-            parameters={name: tags for name, tags in recipe.parameters.items() if name in self.pieces},
-            gradients={name: server_gradient(recipe, name) for name in recipe.gradients if name in self.pieces},
+            parameters={name: tags for name, tags in definition.parameters.items() if name in self.pieces},
+            gradients={name: server_gradient(definition, name) for name in definition.gradients if name in self.pieces},
         )
         used = {AVERAGE_MASS, *(name for op in block.op for name in (*op.input, *op.output))}
         self.state = State({}, 0, job.threads)
@@ -141,12 +142,12 @@ class Server:
 
     def builder_for(self, whole: StepBuilder, settings: Settings, frozen: Collection[str]) -> StepBuilder:
         builder = _BlockBuilder(
-            self.recipe, dataclasses.replace(settings, label_smoothing=0.0), {}, self.state.names, frozen
+            self.definition, dataclasses.replace(settings, label_smoothing=0.0), {}, self.state.names, frozen
         )
         builder.whole, builder.add_up = whole, self._add_up
         return builder
 
-    def update(self, builder: StepBuilder, variant: Variant, clock: State) -> Updated:
+    def update(self, builder: StepBuilder, kind: StepKind, clock: State) -> Updated:
         """Wait for one batch's gradients from all workers, apply them, and tell the workers."""
         with self.lock:
             polls = self.job.polls()
@@ -161,13 +162,13 @@ class Server:
             parts = [queue.popleft() for queue in self._inbox]
             tallies, logs = np.sum([part.tallies for part in parts], axis=0), {}
             if not np.isnan(tallies[0]):
-                logs = self._apply(builder, variant, clock, parts)
+                logs = self._apply(builder, kind, clock, parts)
             result = Updated(tallies, logs, self.copied_arrays())
             for worker in range(self.layout.workers):
                 self._updated.send(worker, result)
         return result
 
-    def _apply(self, builder: StepBuilder, variant: Variant, clock: State, parts: list[Gradients]) -> dict[str, float]:
+    def _apply(self, builder: StepBuilder, kind: StepKind, clock: State, parts: list[Gradients]) -> dict[str, float]:
         state, memory = self.state, self.state.memory
         state.assign({name: clock.memory[name] for name in (SEED, STEPS, RATE_SCALE)})
         for name in parts[0].dense:
@@ -175,10 +176,10 @@ class Server:
         for name in parts[0].sparse:
             join_rows(state, name, [part.sparse[name] for part in parts])
         try:
-            update_call(state, builder, variant).run()
+            update_call(state, builder, kind).run()
         except NetBuilderError as error:  # Other servers may have updated, so there is no state to go on from.
             self.job.abort(error)
-        return {name: float(memory[last(name)]) for name in (*builder.norm_groups(variant), RATE)}
+        return {name: float(memory[last(name)]) for name in (*builder.norm_groups(kind), RATE)}
 
     def copied_arrays(self) -> dict[str, np.ndarray]:
         """This server's rows of the arrays that all ranks keep a copy of. The first speaks for the counters."""

@@ -20,12 +20,12 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.ops.derived import SEED_SUFFIX
 from netbuilder.ops.losses import IGNORED_PIXEL
-from netbuilder.training import objective
-from netbuilder.training.calls import ROWS, Task
-from netbuilder.training.data import Dataset
-from netbuilder.training.recipe import Phases
+from netbuilder.training.feeding.tables import Dataset
 from netbuilder.training.state import SEED, STEPS, hidden
-from netbuilder.training.tasks import CHECKED, LOSS, StepBuilder, Variant, last
+from netbuilder.training.step import objective
+from netbuilder.training.step.bound import ROWS, Routine
+from netbuilder.training.step.builder import CHECKED, LOSS, StepBuilder, StepKind, last
+from netbuilder.training.step.definition import Phases
 
 TALLIES = hidden("tallies")
 """This worker's part of the loss, of each metric, and of the running statistics, in one vector."""
@@ -79,7 +79,7 @@ _SUM = _Weighting()
 class Share:
     """One kind of step of a worker."""
 
-    task: Task
+    routine: Routine
     statistics: list[str]
     """The floating state that the forward pass writes. It is averaged over the workers."""
     means: list[_Weighting]
@@ -87,7 +87,7 @@ class Share:
     """The length of `TALLIES`."""
 
     def factors(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> dict[str, Any]:
-        """The scalars that the task reads, for a worker that has `rows[start:stop]`."""
+        """The scalars that the routine reads, for a worker that has `rows[start:stop]`."""
         row_share = (stop - start) / len(rows)
         weights = data.columns[objective.ROW_WEIGHTS][rows] if objective.ROW_WEIGHTS in data.columns else None
         share = row_share if weights is None else _fraction(weights, start, stop, row_share)
@@ -102,18 +102,18 @@ def _fraction(weights: np.ndarray, start: int, stop: int, otherwise: float) -> f
     return float(weights[start:stop].sum() / total) if (total := weights.sum()) > 0 else float(otherwise)
 
 
-def share_of(builder: StepBuilder, variant: Variant, scalars: Collection[str], held: Mapping[str, Any]) -> Share:
+def share_of(builder: StepBuilder, kind: StepKind, scalars: Collection[str], held: Mapping[str, Any]) -> Share:
     """The forward and backward pass on some rows. `scalars` are the inputs that have none."""
-    phases = objective.weighted(builder.phases, builder.loss) if variant.weighted else builder.phases
+    phases = objective.weighted(builder.phases, builder.loss) if kind.weighted else builder.phases
     flow = _RowFlow(phases, builder.loss, {name for name in builder.inputs if name not in scalars})
-    for kind, reductions in flow.scaled.items():
-        phases = objective.with_bodies(phases, {step: _scaling(step) for step in reductions}, kind.factor)
-    steps = builder.gradient_steps(phases._replace(backward=_backward(phases, builder, flow.by_row)), variant)
+    for weighting, reductions in flow.scaled.items():
+        phases = objective.with_bodies(phases, {step: _scaling(step) for step in reductions}, weighting.factor)
+    steps = builder.gradient_steps(phases._replace(backward=_backward(phases, builder, flow.by_row)), kind)
     written = dict.fromkeys(name for step in steps for name in step.outputs)
     state = [name for name in written if name in builder.held and name not in builder.untouched]
-    state = [name for name in state if name not in builder.recipe.gradients]
-    statistics = [name for name in state if name in held and held[name].dtype.kind == "f"]
-    measured = [_SHARE, _ROW_SHARE, *(last(name) for name in (LOSS, *variant.metrics)), *statistics]
+    state = [name for name in state if name not in builder.definition.gradients]
+    statistics = [name for name in state if name in held and held[name].dtype.weighting == "f"]
+    measured = [_SHARE, _ROW_SHARE, *(last(name) for name in (LOSS, *kind.metrics)), *statistics]
     steps.append(ex.inline(_tallies, measured, [TALLIES]))
     keep = [TALLIES, CHECKED, *state]
     for name, (values, indices) in builder.trained.items():
@@ -123,9 +123,9 @@ def share_of(builder: StepBuilder, variant: Variant, scalars: Collection[str], h
             steps.append(ex.inline(_flat_rows, [values, indices, _SHARE], [values_blob(name), indices_blob(name)]))
             keep += [runs_blob(name)] if runs_blob(name) in written else []
         keep += steps[-1].outputs
-    task = dataclasses.replace(builder.make_task(steps, keep), clock=ex.Clock(SEED, STEPS, _FIRST_ROW))
-    tallies = 1 + len(variant.metrics) + sum(held[name].size for name in statistics)
-    return Share(task, statistics, [kind for kind in flow.scaled if kind != _SUM], tallies)
+    routine = dataclasses.replace(builder.make_routine(steps, keep), clock=ex.Clock(SEED, STEPS, _FIRST_ROW))
+    tallies = 1 + len(kind.metrics) + sum(held[name].size for name in statistics)
+    return Share(routine, statistics, [weighting for weighting in flow.scaled if weighting != _SUM], tallies)
 
 
 def _weighed(x: g.Tensor, share: g.Tensor) -> g.Tensor:
@@ -160,7 +160,7 @@ def _seed_of_sum(seed: g.Tensor, rows: g.Tensor, factor: g.Tensor) -> g.Tensor:
     return seed
 
 
-def _backward(phases: Phases, builder: StepBuilder, by_row: Collection[str]) -> list[ex.Step]:
+def _backward(phases: Phases, builder: StepBuilder, by_row: Collection[str]) -> list[ex.Instruction]:
     backward = []
     for step in phases.backward:
         if step.type == "ConcatGradientSlices":
@@ -172,14 +172,14 @@ def _backward(phases: Phases, builder: StepBuilder, by_row: Collection[str]) -> 
     return backward
 
 
-def _scaling(step: ex.Step) -> objective.Body:
+def _scaling(step: ex.Instruction) -> objective.Body:
     count = len(step.recorded[0])
 
     def body(*inputs: g.Tensor, op: Any, **keywords: Any) -> Any:
         result = objective.call_body(step, [*inputs[:count], *inputs[count + 1 :]], op, keywords)
         if step.type in _SOFTMAX_LOSSES:
             return result[0], _weighed(result[1], inputs[count])
-        return _weighed(result, inputs[count]) if result.dtype.kind == "f" else result
+        return _weighed(result, inputs[count]) if result.dtype.weighting == "f" else result
 
     return body
 
@@ -189,7 +189,7 @@ class _RowFlow:
 
     def __init__(self, phases: Phases, loss: str, inputs: set[str]) -> None:
         self.by_row, self.reduced = set(inputs), set[str]()
-        self.scaled: dict[_Weighting, list[ex.Step]] = {}
+        self.scaled: dict[_Weighting, list[ex.Instruction]] = {}
         """The reductions to correct: sums, and means in which rows differ in weight."""
         self._inputs = set(inputs)
         counted, coupling = set(ex.prune(phases.forward, [loss], effects=False)), None
@@ -206,7 +206,7 @@ class _RowFlow:
                 stacklevel=2,
             )
 
-    def _follow(self, step: ex.Step) -> bool:
+    def _follow(self, step: ex.Instruction) -> bool:
         """Note what the outputs are, and say whether a worker's result still estimates the whole batch's."""
         has_rows, reduced = not self.by_row.isdisjoint(step.inputs), [name in self.reduced for name in step.inputs]
         for names in (self.by_row, self.reduced, self._inputs):
@@ -231,8 +231,8 @@ class _RowFlow:
             if weights is not None and weights not in self._inputs:
                 return False
             has_pixels = step.type == "SpatialSoftmaxWithLoss" and step.inputs[1] in self._inputs
-            if (kind := _Weighting(weights, step.inputs[1] if has_pixels else None)) != _SUM:
-                self.scaled.setdefault(kind, []).append(step)
+            if (weighting := _Weighting(weights, step.inputs[1] if has_pixels else None)) != _SUM:
+                self.scaled.setdefault(weighting, []).append(step)
         return step.type not in _OTHER_REDUCTIONS and not any(reduced)
 
     def _refuse_time_major(self, phases: Phases) -> None:

@@ -8,11 +8,11 @@ from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.distributed import shares
 from netbuilder.distributed.window import Window
-from netbuilder.training.calls import rows_step
-from netbuilder.training.data import Columns, Dataset
+from netbuilder.training.feeding.tables import Columns, Dataset
+from netbuilder.training.loop.stepping import picking
 from netbuilder.training.state import STEPS, State, hidden
-from netbuilder.training.stepping import picking
-from netbuilder.training.tasks import StepBuilder
+from netbuilder.training.step.bound import rows_step
+from netbuilder.training.step.builder import StepBuilder
 
 _ORDER, _PLACE, _PICKED, _SUMS = (hidden(name) for name in ("own order", "own place", "own rows", "own sums"))
 _MOST_STEPS = 1024
@@ -33,7 +33,7 @@ class Sprint:
     @staticmethod
     def suits(share: shares.Share) -> bool:
         """Batch norm does not read its running statistics, and they are linear: so they can be averaged late."""
-        writers = [step for step in share.task.steps if not set(step.outputs).isdisjoint(share.statistics)]
+        writers = [step for step in share.routine.steps if not set(step.outputs).isdisjoint(share.statistics)]
         return not share.means and all(step.type == "SpatialBN" for step in writers)
 
     def run(self, share: shares.Share, rows: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
@@ -67,10 +67,12 @@ class Sprint:
             return g.gather(order, place + g.arange(size, np.int64)), place + size
 
         def runner() -> ex.Runner:
-            picks = [picking(task, name, _PICKED, name in self.data.bags) for name in self.tables]
-            steps = [rows_step(size), ex.inline(next_rows, [_ORDER, _PLACE], [_PICKED, _PLACE]), *picks, *task.steps]
+            picks = [picking(routine, name, _PICKED, name in self.data.bags) for name in self.tables]
+            steps = [rows_step(size), ex.inline(next_rows, [_ORDER, _PLACE], [_PICKED, _PLACE]), *picks, *routine.steps]
             steps.append(ex.inline(g.add, [_SUMS, shares.TALLIES], [_SUMS]))
-            return ex.Runner(steps, state.store, [*task.keep, _PLACE, _SUMS], threads=state.threads, clock=task.clock)
+            return ex.Runner(
+                steps, state.store, [*routine.keep, _PLACE, _SUMS], threads=state.threads, clock=routine.clock
+            )
 
-        state, task = self.state, share.task
-        return state.cached((task, Sprint, size, tuple(self.data.bags)), runner)
+        state, routine = self.state, share.routine
+        return state.cached((routine, Sprint, size, tuple(self.data.bags)), runner)

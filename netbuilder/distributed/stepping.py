@@ -12,13 +12,13 @@ from netbuilder import execution as ex
 from netbuilder.distributed import shares
 from netbuilder.distributed.job import Job
 from netbuilder.errors import DataError, DivergenceError, NetBuilderError, ShapeError
-from netbuilder.training.calls import Call, Task, fed_call
-from netbuilder.training.data import Columns, Dataset
-from netbuilder.training.objective import ROW_WEIGHTS
-from netbuilder.training.sources import Source
+from netbuilder.training.feeding.tables import Columns, Dataset
+from netbuilder.training.loop.epochs import EpochRunner
+from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.state import CURSOR, STEPS, TOTAL, WEIGHT, State
-from netbuilder.training.stepping import Stepper
-from netbuilder.training.tasks import LOSS, StepBuilder, Variant, last
+from netbuilder.training.step.bound import BoundRoutine, Routine, bind
+from netbuilder.training.step.builder import LOSS, StepBuilder, StepKind, last
+from netbuilder.training.step.objective import ROW_WEIGHTS
 
 SparseRows = tuple[np.ndarray, np.ndarray]
 """Ids, and a row of the gradient for each."""
@@ -31,8 +31,8 @@ class SharedStepper(Stepper):
 
     is_synchronous = True
 
-    def __init__(self, state: State, builder: StepBuilder, variant: Variant, job: Job, workers: int) -> None:
-        super().__init__(state, builder, variant)
+    def __init__(self, state: State, builder: StepBuilder, kind: StepKind, job: Job, workers: int) -> None:
+        super().__init__(state, builder, kind)
         self.job, self.workers = job, workers
         self.compiles_epochs, self.has_updated = False, True
         self.compares_batches = True
@@ -43,7 +43,7 @@ class SharedStepper(Stepper):
     def step_batch(self, batch: Columns) -> int:
         if self.compares_batches:
             self.job.agree("a batch", fingerprint(batch))
-        data = Dataset(batch, self.first_task.inputs)
+        data = Dataset(batch, self.first_routine.inputs)
         self.step_rows(data, np.arange(data.rows))
         return data.rows
 
@@ -57,10 +57,10 @@ class SharedStepper(Stepper):
         self._exchange(fault, start < stop, weight, len(rows))
         memory = self.state.memory
         memory[STEPS][...] += 1
-        if self.variant.cursor:
-            memory[CURSOR][...] += len(rows) if self.variant.cursor == "rows" else 1
+        if self.kind.cursor:
+            memory[CURSOR][...] += len(rows) if self.kind.cursor == "rows" else 1
 
-    def step_many(self, source: Source, most: int) -> int:
+    def step_many(self, source: EpochRunner, most: int) -> int:
         """Take up to `most` of the source's steps at once, if there is a quicker way. Says how many."""
         return 0
 
@@ -80,10 +80,10 @@ class SharedStepper(Stepper):
     def _choose_share(self, data: Dataset) -> None:
         scalars = [name for name, array in data.columns.items() if not array.ndim]
         if scalars != self._scalars:
-            variant = Variant(metrics=self.variant.metrics, weighted=self.variant.weighted)
-            key, known = ("share", variant, *scalars), self.builder.derived
+            kind = StepKind(metrics=self.kind.metrics, weighted=self.kind.weighted)
+            key, known = ("share", kind, *scalars), self.builder.derived
             if key not in known:
-                known[key] = shares.share_of(self.builder, variant, scalars, self.state.memory)
+                known[key] = shares.share_of(self.builder, kind, scalars, self.state.memory)
             self.share, self._scalars = known[key], scalars
 
     def _compute(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> NetBuilderError | None:
@@ -92,7 +92,7 @@ class SharedStepper(Stepper):
         # A worker that has no rows computes on another's and counts for nothing, which keeps it in step.
         own = rows[start:stop] if start < stop else rows[:1]
         try:
-            fed_call(self.state, self.share.task, data.take(own)).run(own)
+            bind(self.state, self.share.routine, data.take(own)).run(own)
         except (DataError, DivergenceError, ShapeError) as error:
             if not self.is_synchronous:
                 self.job.abort(error)
@@ -125,11 +125,11 @@ class SharedStepper(Stepper):
 
     def _record(self, tallies: np.ndarray, norms: Mapping[str, Any], weight: float, rows: int) -> None:
         """Enter the merged results of one step."""
-        memory, names = self.state.memory, [LOSS, *self.variant.metrics]
+        memory, names = self.state.memory, [LOSS, *self.kind.metrics]
         entries = [(name, value, rows if place else weight) for place, (name, value) in enumerate(zip(names, tallies))]  # noqa: B905
         for name, value, count in (*entries, *((name, norm, 1) for name, norm in norms.items())):
             memory.put(last(name), value)
-            if self.variant.cursor and (name in names or self.variant.norms == "tags") and TOTAL + name in memory:
+            if self.kind.cursor and (name in names or self.kind.norms == "tags") and TOTAL + name in memory:
                 memory[TOTAL + name][...] += value * count
                 memory[WEIGHT + name][...] += count
         position = len(names)
@@ -158,23 +158,23 @@ def joined_blob(blob: str) -> str:
     return blob.replace("shared", "joined", 1)
 
 
-def update_call(state: State, builder: StepBuilder, variant: Variant) -> Call:
+def update_call(state: State, builder: StepBuilder, kind: StepKind) -> BoundRoutine:
     """The update from the summed dense gradients and the joined sparse ones."""
-    variant = Variant(norms=variant.norms, hooked=variant.hooked)
-    if ("update", variant) not in builder.derived:
-        builder.derived["update", variant] = _update_task(builder, variant)
-    task = builder.derived["update", variant]
-    return state.cached(task, lambda: Call(state, task, {}, padded=True))
+    kind = StepKind(norms=kind.norms, hooked=kind.hooked)
+    if ("update", kind) not in builder.derived:
+        builder.derived["update", kind] = _update_routine(builder, kind)
+    routine = builder.derived["update", kind]
+    return state.cached(routine, lambda: BoundRoutine(state, routine, {}, padded=True))
 
 
-def _update_task(builder: StepBuilder, variant: Variant) -> Task:
+def _update_routine(builder: StepBuilder, kind: StepKind) -> Routine:
     sources: dict[str, str] = {}
     for name, (values, indices) in builder.trained.items():
         if indices is None:
             sources[shares.values_blob(name)] = values
         else:
             sources |= {joined_blob(shares.values_blob(name)): values, joined_blob(shares.indices_blob(name)): indices}
-    return builder.update_task(variant, [ex.inline(summed_gradient, [a], [b]) for a, b in sources.items()])
+    return builder.update_routine(kind, [ex.inline(summed_gradient, [a], [b]) for a, b in sources.items()])
 
 
 def summed_gradient(x: Any) -> Any:

@@ -22,12 +22,12 @@ from netbuilder.proto import to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training import History, Trainer
 from netbuilder.training.archive import PathLike
-from netbuilder.training.checkpoint import Contents
-from netbuilder.training.fitting import Fit
-from netbuilder.training.recipe import UPDATE, Recipe
-from netbuilder.training.sources import ArraySource, Source
+from netbuilder.training.files.checkpoint import Contents
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
+from netbuilder.training.loop.fit import Fit
 from netbuilder.training.state import CURSOR, PENDING_STEPS
-from netbuilder.training.tasks import LOSS, Settings, Variant, last
+from netbuilder.training.step.builder import LOSS, Settings, StepKind, last
+from netbuilder.training.step.definition import UPDATE, NetDefinition
 
 
 class SharedTrainer(Trainer):
@@ -48,31 +48,36 @@ class SharedTrainer(Trainer):
         return object.__new__, (Trainer,), self.__getstate__()
 
     def _start(
-        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int | None, threads: int | None
+        self,
+        definition: NetDefinition,
+        program: TrainingProgram,
+        settings: Settings,
+        seed: int | None,
+        threads: int | None,
     ) -> None:
         facts = {"the strategy": self._strategy, "the seed": seed, **vars(settings)}
-        facts |= _described(recipe, program.param_init_net.Proto().op)
+        facts |= _described(definition, program.param_init_net.Proto().op)
         self._job.agree("Trainer(...)", facts)
         self._job.release_unused("Trainer(...)")
         if settings.accumulate > 1:
             raise self._refusal("accumulate=", "Raise batch_size, of which each worker takes only a part.")
         if seed is None:
             seed = self._job.gather("Trainer(...)", secrets.randbits(63))[0]
-        self._start_rank(recipe, program, settings, seed, self._job.threads if threads is None else threads)
-        gradients = {name for blobs in recipe.gradients.values() for name in blobs}
-        for name in ex.free_inputs(ex.snapshot(recipe.operators_in(UPDATE))):
+        self._start_rank(definition, program, settings, seed, self._job.threads if threads is None else threads)
+        gradients = {name for blobs in definition.gradients.values() for name in blobs}
+        for name in ex.free_inputs(ex.instructions_of(definition.operators_in(UPDATE))):
             if name not in gradients and name not in self._state.names:
                 raise self._refusal(f"an update that reads {name!r}", "Each worker has another value of that blob.")
 
     def _start_rank(
-        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int, threads: int
+        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
     ) -> None:
-        super()._start(recipe, program, settings, seed, threads)
+        super()._start(definition, program, settings, seed, threads)
 
     def _refusal(self, feature: str, advice: str) -> ArgumentError:
         return ArgumentError(f"{type(self._strategy).__name__} does not support {feature}. {advice}")
 
-    def _stepper(self, variant: Variant) -> SharedStepper:
+    def _stepper(self, kind: StepKind) -> SharedStepper:
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -86,8 +91,8 @@ class SharedTrainer(Trainer):
     def step(self, batch: Any) -> float:
         with self._state.lock, self._job.together():
             self._require_idle("take a step")
-            stepper = self._stepper(Variant())
-            columns = self._columns(batch, stepper.first_task)
+            stepper = self._stepper(StepKind())
+            columns = self._columns(batch, stepper.first_routine)
             self._job.agree("step", fingerprint(columns) | {"rate_scale": self.rate_scale})
             stepper.compares_batches = False
             stepper.step_batch(columns)
@@ -99,10 +104,10 @@ class SharedTrainer(Trainer):
             return super().fit(data, **options)
 
     def _run_fit(self, fit: Fit, epochs: int, show_progress: bool) -> History:
-        source, variant = fit.source, dataclasses.replace(fit.stepper.variant, logged=False)
+        source, kind = fit.source, dataclasses.replace(fit.stepper.kind, logged=False)
         facts = {"epochs": epochs, "the data": source.identity, "whether there is validation": fit.validate is not None}
-        facts |= {"the steps so far": (self.steps, self._state.count(CURSOR)), **vars(variant)}
-        if isinstance(source, ArraySource):
+        facts |= {"the steps so far": (self.steps, self._state.count(CURSOR)), **vars(kind)}
+        if isinstance(source, ArrayEpochs):
             facts |= {"batch_size": source.batch_size, **fingerprint(source.data.columns)}
         self._job.agree("fit", facts)
         hooks, is_first = fit.hooks, self._job.rank == 0
@@ -112,7 +117,7 @@ class SharedTrainer(Trainer):
             LockstepFit(self, self._lockstep(source), hooks, fit.validate), epochs, show_progress and is_first
         )
 
-    def _lockstep(self, source: Source) -> LockstepSource:
+    def _lockstep(self, source: EpochRunner) -> LockstepSource:
         return LockstepSource(source)
 
     def _validate(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> dict[str, float]:
@@ -160,15 +165,15 @@ class SharedTrainer(Trainer):
         super()._resume(contents)
 
 
-def _described(recipe: Recipe, fills: Sequence[OperatorDef]) -> dict[str, str]:
+def _described(definition: NetDefinition, fills: Sequence[OperatorDef]) -> dict[str, str]:
     """A line for each operator. Results are numbered, since generated names count all that a process has built."""
     held = {name for op in fills for name in op.output}
-    results = dict.fromkeys(name for op in recipe.operators for name in op.output if name not in held)
+    results = dict.fromkeys(name for op in definition.operators for name in op.output if name not in held)
     numbers = {name: f"%{number}" for number, name in enumerate(results)}
     lines = {f"the model's initializer {n}": f"{describe(op)} #{_digest(op)}" for n, op in enumerate(fills)}
-    for number, op in enumerate(recipe.operators):
+    for number, op in enumerate(definition.operators):
         lines[f"the model's operator {number}"] = f"{describe(op, numbers)} #{_digest(op)}"
-    return lines | {"the loss": numbers.get(str(recipe.loss), "")}
+    return lines | {"the loss": numbers.get(str(definition.loss), "")}
 
 
 def _digest(op: OperatorDef) -> str:

@@ -15,10 +15,10 @@ from netbuilder.errors import ArgumentError
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import make_argument
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
-from netbuilder.training.recipe import BACKWARD, FORWARD, UPDATE, GradientBlobs, Recipe
-from netbuilder.training.recording import recorded
 from netbuilder.training.settings import whole_number
-from netbuilder.training.tasks import Settings
+from netbuilder.training.step.builder import Settings
+from netbuilder.training.step.definition import BACKWARD, FORWARD, UPDATE, GradientBlobs, NetDefinition
+from netbuilder.training.step.recording import recorded
 
 SEND, RECEIVE, SUM_OVER_SERVERS = "Send", "Receive", "SumOverServers"
 
@@ -52,39 +52,46 @@ def transpile(
 ) -> Transpiled:
     """The programs that `Trainer(model, loss, strategy=ParameterServer(...))` runs. Needs no MPI."""
     counts = whole_number("workers", workers), whole_number("servers", servers)
-    recipe, program = recorded(model, loss, optimizer, Settings())
+    definition, program = recorded(model, loss, optimizer, Settings())
     values = lazy_values(program.param_init_net.Proto().op, seed=0)
-    return split(recipe, program, values, *counts, whole_number("staleness", staleness, least=0))
+    return split(definition, program, values, *counts, whole_number("staleness", staleness, least=0))
 
 
 def split(
-    recipe: Recipe, program: TrainingProgram, values: Mapping[str, Any], workers: int, servers: int, staleness: int
+    definition: NetDefinition,
+    program: TrainingProgram,
+    values: Mapping[str, Any],
+    workers: int,
+    servers: int,
+    staleness: int,
 ) -> Transpiled:
     """`values` gives the shape of each blob that the init net makes."""
-    passes, updates = recipe.operators_in(FORWARD, BACKWARD), Updates(recipe, values)
-    candidates = [name for name, blobs in recipe.gradients.items() if blobs.indices]
+    passes, updates = definition.operators_in(FORWARD, BACKWARD), Updates(definition, values)
+    candidates = [name for name, blobs in definition.gradients.items() if blobs.indices]
     candidates += [
-        name for name, tags in recipe.parameters.items() if "EMBEDDING" in tags and name not in recipe.gradients
+        name for name, tags in definition.parameters.items() if "EMBEDDING" in tags and name not in definition.gradients
     ]
-    looked_up = only_looked_up([*passes, *recipe.evaluation], candidates)
+    looked_up = only_looked_up([*passes, *definition.evaluation], candidates)
     tables = {name: values[name].shape[0] for name in candidates if name in looked_up}
-    shapes = {name: values[name].shape for name in recipe.parameters if name in recipe.gradients or name in tables}
+    shapes = {
+        name: values[name].shape for name in definition.parameters if name in definition.gradients or name in tables
+    }
     divisible = [name for name in shapes if updates.acts_on_rows(name, program.optimizers.get(name), shapes[name])]
     pieces = place(shapes, divisible, tables, servers)
 
     sends, receives, programs = [], [], []
     for server in range(servers):
         own = {name: piece for name in pieces for piece in pieces[name] if piece.server == server}
-        trained = [name for name in own if name in recipe.gradients]
+        trained = [name for name in own if name in definition.gradients]
         where = {
             "parameters": list(own),
             "starts": [x.start for x in own.values()],
             "stops": [x.stop for x in own.values()],
         }
-        sent = [blob for name in trained for blob in recipe.gradients[name] if blob]
+        sent = [blob for name in trained for blob in definition.gradients[name] if blob]
         sends.append(_operator(SEND, [SERVERS, *sent], [], server=server, **where))
         receives.append(_operator(RECEIVE, [SERVERS], [name for name in trained if name not in tables], server=server))
-        received = [blob for name in trained for blob in server_gradient(recipe, name) if blob]
+        received = [blob for name in trained for blob in server_gradient(definition, name) if blob]
         receive = _operator(RECEIVE, [], received, optimize_block=1, workers=workers, staleness=staleness, **where)
         blocks = [block_of("serve", [receive]), block_of("optimize", updates.of(trained, is_first=server == 0))]
         programs.append(Program(f"server {server}", blocks))
@@ -98,9 +105,9 @@ def optimize_block(program: Program) -> NetDef:
     return program.blocks[next(arg.i for arg in receive.arg if arg.name == "optimize_block")]
 
 
-def server_gradient(recipe: Recipe, name: str) -> GradientBlobs:
+def server_gradient(definition: NetDefinition, name: str) -> GradientBlobs:
     """Two tables may be read by the same ids, but a server gets only those in its own rows of each."""
-    values, indices = recipe.gradients[name]
+    values, indices = definition.gradients[name]
     return GradientBlobs(values, indices and f"{name}/{indices}")
 
 
@@ -114,16 +121,18 @@ def _operator(type: str, inputs: Sequence[str], outputs: Sequence[str], **argume
 class Updates:
     """The update operators, each with the parameter whose data flows into it. Counters and rates have none."""
 
-    def __init__(self, recipe: Recipe, held: Collection[str]) -> None:
-        self.recipe, self.held = recipe, held
+    def __init__(self, definition: NetDefinition, held: Collection[str]) -> None:
+        self.definition, self.held = definition, held
         self.entries: list[tuple[OperatorDef, str | None]] = []
         self.terms: dict[int, list[str]] = {}
         """For each sum of squares over all gradients, the parameter of each term."""
         owners = {
-            blob: name for name, blobs in recipe.gradients.items() for blob in (name, blobs.values, *recipe.slots[name])
+            blob: name
+            for name, blobs in definition.gradients.items()
+            for blob in (name, blobs.values, *definition.slots[name])
         }
         squares: set[str] = set()
-        for op in recipe.operators_in(UPDATE):
+        for op in definition.operators_in(UPDATE):
             found = list(dict.fromkeys(owners[blob] for blob in op.input if blob in owners))
             if op.type == "Sum" and squares.issuperset(op.input):
                 self.terms[id(op)], found = [owners[blob] for blob in op.input], []
@@ -141,7 +150,7 @@ class Updates:
 
     def acts_on_rows(self, name: str, optimizer: Any, shape: tuple[int, ...]) -> bool:
         """Whether some rows of the parameter can be updated without the others."""
-        if name not in self.recipe.gradients:
+        if name not in self.definition.gradients:
             return True
         own = [op for op, owner in self.entries if owner == name]
         update = next((place for place, op in enumerate(own) if name in op.output), len(own))
@@ -159,8 +168,8 @@ class Updates:
                 terms = [blob for blob, name in zip(op.input, self.terms[id(op)], strict=True) if name in names]
                 op = _operator(SUM_OVER_SERVERS, terms, op.output)
             elif owner is not None and owner in names:
-                op, indices = copy.deepcopy(op), self.recipe.gradients[owner].indices
-                op.input[:] = [server_gradient(self.recipe, owner).indices if x == indices else x for x in op.input]
+                op, indices = copy.deepcopy(op), self.definition.gradients[owner].indices
+                op.input[:] = [server_gradient(self.definition, owner).indices if x == indices else x for x in op.input]
             elif owner is not None or needed.isdisjoint(op.output):
                 continue
             kept.append(op)

@@ -26,10 +26,10 @@ from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
 from netbuilder.graph.views import Broadcast, Reshape
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.training.calls import Call
-from netbuilder.training.recipe import Recipe
 from netbuilder.training.state import AVERAGE, State, hidden
-from netbuilder.training.tasks import RATE, StepBuilder, Variant, last
+from netbuilder.training.step.bound import BoundRoutine
+from netbuilder.training.step.builder import RATE, StepBuilder, StepKind, last
+from netbuilder.training.step.definition import NetDefinition
 
 _ELEMENT_WISE = (Placeholder, Map, Broadcast, Reshape)
 
@@ -37,17 +37,17 @@ _ELEMENT_WISE = (Placeholder, Map, Broadcast, Reshape)
 class Window:
     """While it is open, the state's arrays for the `divided` parameters are those of all ranks."""
 
-    def __init__(self, job: Job, state: State, recipe: Recipe, divided: Mapping[str, bool]) -> None:
+    def __init__(self, job: Job, state: State, definition: NetDefinition, divided: Mapping[str, bool]) -> None:
         """`divided` says of each such parameter whether its rule is element-wise, and so can be cut along any axis."""
         self.job, self.is_open = job, False
         self._window: Any = None
         self._builder: StepBuilder | None = None
-        self._parameters = [name for name, blobs in recipe.gradients.items() if blobs.indices is None]
+        self._parameters = [name for name, blobs in definition.gradients.items() if blobs.indices is None]
         memory = state.memory
         self._leaders = {
             name: parameter
             for parameter in self._parameters
-            for name in (parameter, *recipe.slots[parameter], AVERAGE + parameter)
+            for name in (parameter, *definition.slots[parameter], AVERAGE + parameter)
             if name in memory and memory[name].shape[:1] == memory[parameter].shape[:1]
         }
         """The parameters and their slots that have rows, each with its parameter."""
@@ -135,16 +135,16 @@ class Window:
                 ex.inline(_sum, [_gradient(name, rank) for rank in range(self.job.size)], [blobs.values])
                 for name, blobs in builder.trained.items()
             ]
-            builder.derived[Window] = builder.update_task(Variant(guarded=False), sums)
-        task, part, memory = builder.derived[Window], self._part, state.memory
+            builder.derived[Window] = builder.update_routine(StepKind(guarded=False), sums)
+        routine, part, memory = builder.derived[Window], self._part, state.memory
         if last(RATE) not in memory:
             memory.put(last(RATE), np.float32(0))
-        for name in {*ex.free_inputs(task.steps), *task.keep, *vars(task.clock).values()} & memory.keys():
+        for name in {*ex.free_inputs(routine.steps), *routine.keep, *vars(routine.clock).values()} & memory.keys():
             self._show(name, memory[name], name, memory.order(name))
         for rank, gradients in enumerate(self._gradients):
             for name, array in gradients.items():
                 self._show(_gradient(name, rank), array, name, self._orders[name])
-        self._call = part.cached(task, lambda: Call(part, task, {}, padded=False))
+        self._call = part.cached(routine, lambda: BoundRoutine(part, routine, {}, padded=False))
         self._version, self._builder = memory.version, builder
 
     def _show(self, name: str, array: np.ndarray, like: str, order: tuple[int, ...] | None) -> None:
@@ -154,7 +154,7 @@ class Window:
 
 def is_element_wise(operators: Sequence[OperatorDef], parameter: str, gradient: str, memory: Memory) -> bool:
     """Whether the update `operators` treat each element of the parameter alone."""
-    steps, shape = ex.snapshot(operators), memory[parameter].shape
+    steps, shape = ex.instructions_of(operators), memory[parameter].shape
     likes = {name: memory.get(parameter if name == gradient else name) for name in ex.free_inputs(steps)}
     inputs = {name: g.placeholder(name, like.shape, like.dtype) for name, like in likes.items() if like is not None}
     for node in toposort(ex.expand(steps, inputs).values()):

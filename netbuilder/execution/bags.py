@@ -6,37 +6,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from netbuilder.execution.instructions import Instruction, free_inputs
 from netbuilder.execution.runner import Runner
-from netbuilder.execution.steps import Step, free_inputs
 from netbuilder.execution.store import Store
 
 _PATIENCE = 2
 """So many different counts are planned exactly: a full batch and a last one are no reason to pad."""
 
 
-def _padded_outputs(step: Step) -> list[str]:
+def _padded_outputs(instruction: Instruction) -> list[str]:
     """The outputs that have a row for each id."""
-    if step.derivation is None:
-        in_place = {step.inputs[place] for place in step.schema.ragged if place < len(step.inputs)}
-        return [name for name in step.outputs if name in in_place]
-    places = (*step.derivation.sparse, *step.schema.ragged)
-    return [name for place, name in zip(step.derivation.wanted, step.outputs, strict=True) if place in places]
+    if instruction.derivation is None:
+        in_place = {instruction.inputs[place] for place in instruction.schema.ragged if place < len(instruction.inputs)}
+        return [name for name in instruction.outputs if name in in_place]
+    places = (*instruction.derivation.sparse, *instruction.schema.ragged)
+    return [
+        name for place, name in zip(instruction.derivation.wanted, instruction.outputs, strict=True) if place in places
+    ]
 
 
-def _trace(steps: Sequence[Step], fed: set[str]) -> tuple[dict[str, str], list[list[str]]] | None:
+def _trace(instructions: Sequence[Instruction], fed: set[str]) -> tuple[dict[str, str], list[list[str]]] | None:
     """For each blob that would be padded, the input whose count it has; and the inputs whose counts must agree.
 
-    None unless every ragged input of every step is padded, and nothing else reads a padded blob.
+    None unless every ragged input of every instruction is padded, and nothing else reads a padded blob.
     """
     source = {name: name for name in fed}
     groups = []
-    for step in steps:
-        ragged = [name for place, name in enumerate(step.inputs) if place in step.schema.ragged]
-        others = [name for place, name in enumerate(step.inputs) if place not in step.schema.ragged]
-        padded = _padded_outputs(step) if ragged else []
+    for instruction in instructions:
+        ragged = [name for place, name in enumerate(instruction.inputs) if place in instruction.schema.ragged]
+        others = [name for place, name in enumerate(instruction.inputs) if place not in instruction.schema.ragged]
+        padded = _padded_outputs(instruction) if ragged else []
         if any(name not in source for name in ragged) or any(name in source for name in others):
             return None
-        if any(name in fed or (name in source and name not in padded) for name in step.outputs):
+        if any(name in fed or (name in source and name not in padded) for name in instruction.outputs):
             return None
         if ragged:
             groups.append([source[name] for name in ragged])
@@ -54,8 +56,10 @@ def _can_be_padded(array: np.ndarray) -> bool:
 class BagPadding:
     """Copies the fed ids of one net into padded blobs, and shows its padded results cut to their true length."""
 
-    def __init__(self, steps: Sequence[Step], store: Store, source: dict[str, str], groups: list[list[str]]) -> None:
-        self.steps, self.store, self.source = steps, store, source
+    def __init__(
+        self, instructions: Sequence[Instruction], store: Store, source: dict[str, str], groups: list[list[str]]
+    ) -> None:
+        self.instructions, self.store, self.source = instructions, store, source
         self.fed = sorted(set(source.values()))
         self.groups = [group for group in groups if len(set(group)) > 1]
         self.seen: set[tuple[int, ...]] = set()
@@ -67,12 +71,21 @@ class BagPadding:
         self.version = -1
 
     @classmethod
-    def of(cls, steps: Sequence[Step], store: Store) -> BagPadding | None:
-        """None if the steps read no bags, or cannot take padding."""
-        ragged = {name for step in steps for place, name in enumerate(step.inputs) if place in step.schema.ragged}
-        fed = ragged.intersection(free_inputs(steps))
-        traced = _trace(steps, fed) if fed and not any(step.host and not step.inputs for step in steps) else None
-        return None if traced is None else cls(steps, store, *traced)
+    def of(cls, instructions: Sequence[Instruction], store: Store) -> BagPadding | None:
+        """None if the instructions read no bags, or cannot take padding."""
+        ragged = {
+            name
+            for instruction in instructions
+            for place, name in enumerate(instruction.inputs)
+            if place in instruction.schema.ragged
+        }
+        fed = ragged.intersection(free_inputs(instructions))
+        traced = (
+            _trace(instructions, fed)
+            if fed and not any(instruction.host and not instruction.inputs for instruction in instructions)
+            else None
+        )
+        return None if traced is None else cls(instructions, store, *traced)
 
     def prepare(self, runner: Runner) -> Runner:
         """The runner for what is fed now."""
@@ -98,10 +111,11 @@ class BagPadding:
     def _padded_runner(self, exact: Runner) -> Runner:
         if self.padded is None:
             names = self.aliases = {name: exact.hidden(name, "padded") for name in self.source}
-            steps = [
-                s.renamed((names.get(x, x) for x in s.inputs), (names.get(x, x) for x in s.outputs)) for s in self.steps
+            instructions = [
+                s.renamed((names.get(x, x) for x in s.inputs), (names.get(x, x) for x in s.outputs))
+                for s in self.instructions
             ]
-            self.padded = Runner(steps, self.store, padded=True, also_keep=names.values())
+            self.padded = Runner(instructions, self.store, padded=True, also_keep=names.values())
         return self.padded
 
     def _pad(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
-from netbuilder.execution.steps import Step
+from netbuilder.execution.instructions import Instruction
 from netbuilder.graph import Tensor
 from netbuilder.graph.blocks import substitute
 from netbuilder.graph.guards import Check
@@ -33,9 +33,15 @@ class Deferred:
         compile_plan({self.name: self.value}, memory).run()
 
 
-def unread_gradients(steps: Sequence[Step]) -> list[str]:
-    read = {name for step in steps for name in step.inputs}
-    return [name for step in steps if step.derivation for name in step.outputs if name not in read]
+def unread_gradients(instructions: Sequence[Instruction]) -> list[str]:
+    read = {name for instruction in instructions for name in instruction.inputs}
+    return [
+        name
+        for instruction in instructions
+        if instruction.derivation
+        for name in instruction.outputs
+        if name not in read
+    ]
 
 
 def defer(results: dict[str, Tensor], candidates: Iterable[str], hidden: Callable[[str], str]) -> dict[str, Deferred]:

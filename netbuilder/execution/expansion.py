@@ -1,4 +1,4 @@
-"""Turns steps into tensors by calling their bodies. Nothing here has an effect."""
+"""Turns instructions into tensors by calling their bodies. Nothing here has an effect."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, NetBuilderError, ShapeError
 from netbuilder.execution import reporting
-from netbuilder.execution.snapshot import snapshot
-from netbuilder.execution.steps import Step, is_hidden, visible
+from netbuilder.execution.instructions import Instruction, is_hidden, visible
+from netbuilder.execution.linking import instructions_of
 from netbuilder.graph import Tensor
 from netbuilder.ops.derived import Derivation
 from netbuilder.proto.caffe2_pb2 import NetDef
@@ -21,7 +21,7 @@ from netbuilder.proto.caffe2_pb2 import NetDef
 
 @dataclass(frozen=True)
 class Mode:
-    """How steps are expanded."""
+    """How instructions are expanded."""
 
     training: bool = True
     key: Tensor | int = 0
@@ -38,21 +38,21 @@ class Mode:
 class Context:
     """The part of `OpContext` that is the same for tensors and on the host."""
 
-    def __init__(self, step: Step, mode: Mode) -> None:
-        self.step, self.mode = step, mode
-        self.type = step.schema.name
-        self.inputs, self.outputs = step.recorded
+    def __init__(self, instruction: Instruction, mode: Mode) -> None:
+        self.instruction, self.mode = instruction, mode
+        self.type = instruction.schema.name
+        self.inputs, self.outputs = instruction.recorded
         self.training, self.first_row = mode.training, mode.first_row
-        self.padded = mode.padded and bool(step.schema.ragged)
-        self.on_host = step.host
+        self.padded = mode.padded and bool(instruction.schema.ragged)
+        self.on_host = instruction.host
 
     @property
     def key(self) -> Tensor:
-        if self.step.stream is None:
+        if self.instruction.stream is None:
             raise ArgumentError("it needs the random numbers of its forward operator. Run both in one net")
-        if self.step.seed is not None:
-            return g.random_key(self.step.seed, self.mode.count)
-        return g.random_key(self.mode.key, self.step.stream)
+        if self.instruction.seed is not None:
+            return g.random_key(self.instruction.seed, self.mode.count)
+        return g.random_key(self.mode.key, self.instruction.stream)
 
     def value(self, tensor: Any) -> np.ndarray:
         value = g.static_value(tensor) if isinstance(tensor, Tensor) else np.asarray(tensor)
@@ -62,43 +62,43 @@ class Context:
             raise ShapeError("a shape depends on the values of an input, which are not known here")
         return self.mode.value_of(tensor)
 
-    def steps_of(self, net: Any) -> list[Step]:
+    def instructions_of(self, net: Any) -> list[Instruction]:
         net = net if isinstance(net, NetDef) else net.Proto()
-        return self.step.nested[id(net)] if id(net) in self.step.nested else snapshot(net.op)
+        return self.instruction.nested[id(net)] if id(net) in self.instruction.nested else instructions_of(net.op)
 
     def expand(
         self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0, certain: bool = True
     ) -> dict[str, Tensor]:
         mode = dataclasses.replace(
             self.mode,
-            key=g.random_key(self.mode.key if self.step.stream is None else self.key, iteration),
+            key=g.random_key(self.mode.key if self.instruction.stream is None else self.key, iteration),
             count=g.random_key(self.mode.count, iteration),
             value_of=self.mode.value_of if certain else None,
             padded=False,
         )
-        steps = self.steps_of(net)
-        if self.step.stream is None:
-            steps = [dataclasses.replace(step, stream=None) for step in steps]
-        return {name: x for name, x in expand(steps, blobs, mode).items() if not is_hidden(name)}
+        instructions = self.instructions_of(net)
+        if self.instruction.stream is None:
+            instructions = [dataclasses.replace(instruction, stream=None) for instruction in instructions]
+        return {name: x for name, x in expand(instructions, blobs, mode).items() if not is_hidden(name)}
 
     def call(self, function: Callable[..., Any], *inputs: Any) -> list[Any]:
         """The results of the body, or of its gradient, as a list."""
-        extra = {"op": self} if self.step.schema.takes_context else {}
-        results = function(*inputs, **self.step.keywords, **extra)
+        extra = {"op": self} if self.instruction.schema.takes_context else {}
+        results = function(*inputs, **self.instruction.keywords, **extra)
         return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
         """One value for each recorded output."""
-        results = self.call(self.step.schema.body, *inputs)
+        results = self.call(self.instruction.schema.body, *inputs)
         if len(results) < len(self.outputs):
             raise ArgumentError(f"it names {len(self.outputs)} outputs, but has {len(results)}")
         return results[: len(self.outputs)]
 
     def written(self, results: Sequence[Any]) -> dict[str, Any]:
         """The results by name, without running state while training is off."""
-        step = self.step
-        frozen = () if self.training or step.derivation else step.schema.state
-        pairs = enumerate(zip(step.outputs, results, strict=True))
+        instruction = self.instruction
+        frozen = () if self.training or instruction.derivation else instruction.schema.state
+        pairs = enumerate(zip(instruction.outputs, results, strict=True))
         return {
             name: value
             for place, (name, value) in pairs
@@ -106,35 +106,39 @@ class Context:
         }
 
 
-def expand(steps: Iterable[Step], blobs: Mapping[str, Tensor], mode: Mode | None = None) -> dict[str, Tensor]:
-    """`blobs`, together with all that the steps write. None of them may be a host step."""
+def expand(
+    instructions: Iterable[Instruction], blobs: Mapping[str, Tensor], mode: Mode | None = None
+) -> dict[str, Tensor]:
+    """`blobs`, together with all that the instructions write. None of them may be a host instruction."""
     mode, blobs = mode or Mode(), dict(blobs)
-    for step in steps:
-        if step.host:
-            raise ArgumentError(f"{step}: this operator runs in Python, so it cannot be part of a compiled block.")
-        for name in step.inputs:
+    for instruction in instructions:
+        if instruction.host:
+            raise ArgumentError(
+                f"{instruction}: this operator runs in Python, so it cannot be part of a compiled block."
+            )
+        for name in instruction.inputs:
             if name not in blobs:
-                raise reporting.missing_input(step, name, blobs)
-        inputs = [blobs[name] for name in step.inputs]
+                raise reporting.missing_input(instruction, name, blobs)
+        inputs = [blobs[name] for name in instruction.inputs]
         try:
-            with g.origin(step):
-                written = _expand_step(Context(step, mode), inputs)
+            with g.origin(instruction):
+                written = _expand_one(Context(instruction, mode), inputs)
         except reporting.BODY_FAULTS as error:
-            details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(step.inputs, inputs)
+            details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(instruction.inputs, inputs)
             cause = error.__cause__ if isinstance(error, NetBuilderError) else error
-            raise reporting.blame(error, step, details) from cause
+            raise reporting.blame(error, instruction, details) from cause
         blobs.update(written)
     return blobs
 
 
-def _expand_step(op: Context, inputs: list[Tensor]) -> dict[str, Tensor]:
-    step = op.step
-    results = op.forward(inputs) if step.derivation is None else _derive(op, step.derivation, inputs)
+def _expand_one(op: Context, inputs: list[Tensor]) -> dict[str, Tensor]:
+    instruction = op.instruction
+    results = op.forward(inputs) if instruction.derivation is None else _derive(op, instruction.derivation, inputs)
     written = op.written(results)
     for name, value in written.items():
         if not isinstance(value, Tensor):
             raise ShapeError(f"its body gave {type(value).__name__} for {visible(name)!r}, not a Tensor")
-    for name, recorded in zip(step.outputs, op.outputs, strict=False):
+    for name, recorded in zip(instruction.outputs, op.outputs, strict=False):
         if name not in written and recorded in op.inputs:
             written[name] = inputs[op.inputs.index(recorded)]
     return written
@@ -153,7 +157,7 @@ def _derive(op: Context, derivation: Derivation, given: list[Tensor]) -> list[Te
         for seed, output, place in zip(given[derivation.inputs :], outputs, derivation.seeded, strict=True)
     ]
     gradients = g.gradients(outputs, seeds, [inputs[place] for place in derivation.wanted])
-    indices = op.step.schema.sparse_inputs(derivation.inputs, op.step.arguments)
+    indices = op.instruction.schema.sparse_inputs(derivation.inputs, op.instruction.arguments)
     return [
         _rows(gradient, inputs[place], inputs[indices[place]])
         if place in derivation.sparse

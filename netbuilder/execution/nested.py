@@ -1,4 +1,4 @@
-"""A nested net that Python drives, because it holds a host step, and the gradient through each of its runs."""
+"""A nested net that Python drives, because it holds a host instruction, and the gradient through each of its runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.execution.steps import HIDDEN, Step, inline, is_hidden
+from netbuilder.execution.instructions import HIDDEN, Instruction, inline, is_hidden
 from netbuilder.execution.store import Store
 from netbuilder.ops.derived import Derivation
 from netbuilder.proto.caffe2_pb2 import Role
@@ -31,27 +31,29 @@ def _copied(value: Any) -> Any:
 
 
 class NestedNet:
-    """Runs steps on a store of their own.
+    """Runs instructions on a store of their own.
 
     If it `remembers`, each write gets a name of its own and each run's values are kept. Nothing runs twice for a
     gradient, so a Python operator may have effects and random numbers.
     """
 
-    def __init__(self, steps: Sequence[Step], parent: Runner, remembers: bool) -> None:
+    def __init__(self, instructions: Sequence[Instruction], parent: Runner, remembers: bool) -> None:
         self._parent, self._remembers = parent, remembers
-        self._steps: list[Step] = []
+        self._instructions: list[Instruction] = []
         self._last: dict[str, str] = {}
-        for number, step in enumerate(steps):
-            inputs = [self._last.get(name, name) for name in step.inputs]
-            self._last.update({name: f"{number}{HIDDEN}{name}" if remembers else name for name in step.outputs})
-            renamed = step.renamed(inputs, map(self._last.__getitem__, step.outputs))
-            self._steps.append(dataclasses.replace(renamed, remembers=step.remembers or (remembers and step.host)))
-        self._forward = self._runner(self._steps)
+        for number, instruction in enumerate(instructions):
+            inputs = [self._last.get(name, name) for name in instruction.inputs]
+            self._last.update({name: f"{number}{HIDDEN}{name}" if remembers else name for name in instruction.outputs})
+            renamed = instruction.renamed(inputs, map(self._last.__getitem__, instruction.outputs))
+            self._instructions.append(
+                dataclasses.replace(renamed, remembers=instruction.remembers or (remembers and instruction.host))
+            )
+        self._forward = self._runner(self._instructions)
         self._backward: dict[Any, tuple[Runner, dict[str, str]]] = {}
 
-    def _runner(self, steps: Sequence[Step]) -> Runner:
+    def _runner(self, instructions: Sequence[Instruction]) -> Runner:
         store = Store(folder=self._parent.store.folder, owner=self._parent.store.owner)
-        return self._parent.nested(steps, store, _SEED, _STEP)
+        return self._parent.nested(instructions, store, _SEED, _STEP)
 
     def run(self, blobs: Mapping[str, Any], key: int, number: int) -> tuple[dict[str, Any], PullBack | None]:
         """`blobs` with all that the net writes, and the way back if it remembers. Two integers seed the run."""
@@ -70,8 +72,8 @@ class NestedNet:
         floats = frozenset(name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f")
         seeds = {self._last[name]: seed for name, seed in after.items() if self._last.get(name) in floats}
         if (key := (tuple(seeds), floats)) not in self._backward:
-            steps, gradients = _backward_steps(self._steps, seeds, floats)
-            self._backward[key] = self._runner(steps), gradients
+            instructions, gradients = _backward_instructions(self._instructions, seeds, floats)
+            self._backward[key] = self._runner(instructions), gradients
         runner, gradients = self._backward[key]
         runner.store.update({**values, **{_seed_of(name): seed for name, seed in seeds.items()}})
         runner.run()
@@ -89,12 +91,12 @@ def add_gradients(*parts: g.Tensor) -> g.Tensor:
     return functools.reduce(g.add, parts)
 
 
-def _backward_steps(
-    steps: Sequence[Step], seeded: Collection[str], floats: Collection[str]
-) -> tuple[list[Step], dict[str, str]]:
-    """The gradient steps of steps that write each name once, and the blob that holds each input's gradient."""
+def _backward_instructions(
+    instructions: Sequence[Instruction], seeded: Collection[str], floats: Collection[str]
+) -> tuple[list[Instruction], dict[str, str]]:
+    """The backward pass of instructions that write each name once, and the blob that holds each input's gradient."""
     parts = defaultdict(list, {name: [_seed_of(name)] for name in seeded})
-    made: list[Step] = []
+    made: list[Instruction] = []
     numbers = itertools.count()
 
     def new_part(name: str) -> str:
@@ -106,18 +108,20 @@ def _backward_steps(
             made.append(inline(add_gradients, terms, [new_part(name)], role=Role.BACKWARD))
         return parts.pop(name)[-1]
 
-    for step in reversed(steps):
-        schema = step.schema
-        seeds = {place: total(name) for place, name in enumerate(step.outputs) if name in parts}
-        if not seeds or not any(name in floats for name in step.inputs):
+    for instruction in reversed(instructions):
+        schema = instruction.schema
+        seeds = {place: total(name) for place, name in enumerate(instruction.outputs) if name in parts}
+        if not seeds or not any(name in floats for name in instruction.inputs):
             continue
-        if step.derivation or (schema.host and schema.gradient is None and schema.differentiable is not False):
-            raise g.NoGradientError(f"The loss depends on {step}, which has no gradient. Use StopGradient after it.")
-        places = schema.differentiable_inputs(len(step.inputs), step.arguments)
-        if wanted := tuple(place for place in places if step.inputs[place] in floats):
-            inputs = (*step.inputs, *(step.outputs if step.host else ()), *seeds.values())
-            backward = step.renamed(inputs, [new_part(step.inputs[place]) for place in wanted])
-            derivation = Derivation(len(step.inputs), len(step.outputs), tuple(seeds), wanted)
+        if instruction.derivation or (schema.host and schema.gradient is None and schema.differentiable is not False):
+            raise g.NoGradientError(
+                f"The loss depends on {instruction}, which has no gradient. Use StopGradient after it."
+            )
+        places = schema.differentiable_inputs(len(instruction.inputs), instruction.arguments)
+        if wanted := tuple(place for place in places if instruction.inputs[place] in floats):
+            inputs = (*instruction.inputs, *(instruction.outputs if instruction.host else ()), *seeds.values())
+            backward = instruction.renamed(inputs, [new_part(instruction.inputs[place]) for place in wanted])
+            derivation = Derivation(len(instruction.inputs), len(instruction.outputs), tuple(seeds), wanted)
             made.append(dataclasses.replace(backward, role=Role.BACKWARD, derivation=derivation))
     gradients = {name: total(name) for name in list(parts)}
     return made, gradients

@@ -8,7 +8,7 @@ from typing import Any
 
 from netbuilder import graph as g
 from netbuilder.errors import MissingBlobError, NetBuilderError, ShapeError, did_you_mean
-from netbuilder.execution.steps import Step, is_hidden, visible
+from netbuilder.execution.instructions import Instruction, is_hidden, visible
 
 BODY_FAULTS = (NetBuilderError, ArithmeticError, LookupError, TypeError, ValueError)
 """What a body raises when its inputs or arguments do not fit it."""
@@ -32,10 +32,10 @@ def describe_inputs(names: Sequence[str], values: Sequence[Any]) -> str:
     return f" Its inputs: {', '.join(shown)}." if shown else ""
 
 
-def missing_input(step: Step, name: str, known: Iterable[str]) -> MissingBlobError:
+def missing_input(instruction: Instruction, name: str, known: Iterable[str]) -> MissingBlobError:
     hint = did_you_mean(visible(name), [each for each in known if not is_hidden(each) and each != name])
     return MissingBlobError(
-        f"{step}: the blob {visible(name)!r} has no value. Feed it, or first run the net that writes it.{hint}"
+        f"{instruction}: the blob {visible(name)!r} has no value. Feed it, or first run the net that writes it.{hint}"
     )
 
 

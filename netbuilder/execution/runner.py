@@ -1,4 +1,4 @@
-"""Runs a list of steps against a store, as compiled segments with host steps between them."""
+"""Runs a list of instructions against a store, as compiled segments with host instructions between them."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.compiler import Plan
 from netbuilder.execution.expansion import Mode
-from netbuilder.execution.host import HostStep
+from netbuilder.execution.host import HostInstruction
+from netbuilder.execution.instructions import HIDDEN, Instruction, aliases, free_inputs, is_hidden, prune, visible
+from netbuilder.execution.linking import instructions_of
 from netbuilder.execution.reporting import explain
 from netbuilder.execution.segment import Segment
-from netbuilder.execution.snapshot import snapshot
-from netbuilder.execution.steps import HIDDEN, Step, aliases, free_inputs, is_hidden, prune, visible
 from netbuilder.execution.store import Store
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 
@@ -34,7 +34,7 @@ class Clock:
 
 
 class Runner:
-    """Steps, ready to run again and again. Plans are made when shapes are first met.
+    """Instructions, ready to run again and again. Plans are made when shapes are first met.
 
     Args:
         keep: The blobs to store; all others are pruned or stay private. They are written at the very end of a run,
@@ -44,13 +44,13 @@ class Runner:
         steady: Inputs that change only between calls of `refresh`.
         padded: The inputs that operators declare `ragged` may end in padding.
         also_keep: Hidden blobs to store, besides the named ones.
-        defers: Costly gradients that no step reads may wait until the store is asked for them. Use `run` at least
+        defers: Costly gradients that nothing reads may wait until the store is asked for them. Use `run` at least
             once for the present shapes before `plan`.
     """
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        instructions: Sequence[Instruction],
         store: Store,
         keep: Iterable[str] | None = None,
         training: bool = True,
@@ -70,42 +70,44 @@ class Runner:
             self.restart(seed)
 
         kept = None if keep is None else {str(name) for name in keep}
-        steps = list(steps) if kept is None else prune(steps, kept)
-        self.inputs = free_inputs(steps)
-        written = dict.fromkeys(name for step in steps for name in step.outputs)
+        instructions = list(instructions) if kept is None else prune(instructions, kept)
+        self.inputs = free_inputs(instructions)
+        written = dict.fromkeys(name for instruction in instructions for name in instruction.outputs)
         stored = {*also_keep, *(name for name in written if not is_hidden(name))} if kept is None else kept
         self.outputs = [name for name in written if name in stored]
-        self._is_one_segment = bool(steps) and not any(step.host for step in steps)
+        self._is_one_segment = bool(instructions) and not any(instruction.host for instruction in instructions)
         self._defers = defers and self._is_one_segment
-        self._parts = self._cut(steps if self._is_one_segment else self._made_private(steps, kept is not None))
+        self._parts = self._cut(
+            instructions if self._is_one_segment else self._made_private(instructions, kept is not None)
+        )
 
     def hidden(self, name: str, purpose: str = "") -> str:
         """A name for a blob of this runner alone."""
         return f"{self._prefix}{purpose}{name if is_hidden(name) else HIDDEN + name}"
 
-    def _made_private(self, steps: Sequence[Step], staged: bool) -> list[Step]:
-        """Let values cross host steps under names of our own: hidden ones always, and all if `staged`."""
-        last_host = max((place for place, step in enumerate(steps) if step.host), default=-1)
+    def _made_private(self, instructions: Sequence[Instruction], staged: bool) -> list[Instruction]:
+        """Let values cross the host under names of our own: hidden ones always, and all if `staged`."""
+        last_host = max((place for place, instruction in enumerate(instructions) if instruction.host), default=-1)
         private: dict[str, str] = {}
         renamed = []
-        for place, step in enumerate(steps):
-            inputs = [private.get(name, name) for name in step.inputs]
-            for name in step.outputs:
+        for place, instruction in enumerate(instructions):
+            inputs = [private.get(name, name) for name in instruction.inputs]
+            for name in instruction.outputs:
                 if place <= last_host and (staged or is_hidden(name)):
                     private[name] = self.hidden(name)
                 else:
                     private.pop(name, None)
-            renamed.append(step.renamed(inputs, [private.get(name, name) for name in step.outputs]))
+            renamed.append(instruction.renamed(inputs, [private.get(name, name) for name in instruction.outputs]))
         commits = {private[name]: name for name in self.outputs if name in private}
         return [*renamed, aliases(commits)] if commits else renamed
 
-    def _cut(self, steps: Sequence[Step]) -> list[Segment | HostStep]:
-        parts: list[Segment | HostStep] = []
+    def _cut(self, instructions: Sequence[Instruction]) -> list[Segment | HostInstruction]:
+        parts: list[Segment | HostInstruction] = []
         wanted = set(self.outputs)
-        for is_host, group in itertools.groupby(reversed(steps), key=lambda step: step.host):
+        for is_host, group in itertools.groupby(reversed(instructions), key=lambda instruction: instruction.host):
             run = list(group)[::-1]
             if is_host:
-                parts += [HostStep(step, self) for step in reversed(run)]
+                parts += [HostInstruction(instruction, self) for instruction in reversed(run)]
             else:
                 parts.append(Segment(run, wanted, self, self._defers))
             wanted.update(free_inputs(run))
@@ -133,9 +135,9 @@ class Runner:
         in_plan = self._own_clock and self._is_one_segment and self.clock.step in read
         return {self.clock.step: self._scalar(self.clock.step) + 1} if in_plan else {}
 
-    def nested(self, steps: Sequence[Step], store: Store, seed: str, step: str) -> Runner:
-        """A runner for a net that one of our host steps runs, whose clock is the blobs `seed` and `step`."""
-        return type(self)(steps, store, training=self.training, threads=self.threads, clock=Clock(seed, step))
+    def nested(self, instructions: Sequence[Instruction], store: Store, seed: str, step: str) -> Runner:
+        """A runner for a net that one of our host instructions runs, whose clock is the blobs `seed` and `step`."""
+        return type(self)(instructions, store, training=self.training, threads=self.threads, clock=Clock(seed, step))
 
     def run(self, steps: int = 1) -> None:
         """Run the whole list `steps` times."""
@@ -157,17 +159,17 @@ class Runner:
         if segment.reads_objects():
             return None
         try:
-            variant = segment.select()
+            shaped = segment.select()
         except g.CheckError as error:
             raise explain(error) from None
-        return segment.plan(variant) if variant.lasts else None
+        return segment.plan(shaped) if shaped.lasts else None
 
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""
         for part in self._parts:
-            for _, variant in part.variants if isinstance(part, Segment) else ():
-                if variant.plan is not None:
-                    variant.plan.refresh()
+            for _, shaped in part.graphs if isinstance(part, Segment) else ():
+                if shaped.plan is not None:
+                    shaped.plan.refresh()
 
     def close(self) -> None:
         """Free the runner's own blobs. It cannot run after this."""
@@ -185,7 +187,7 @@ def initial_values(
     """All blobs after one run of an init net that may read `given`. Fills compile nothing."""
     store = Store()
     store.update(given or {})
-    runner = Runner(snapshot(operators), store, seed=seed)
+    runner = Runner(instructions_of(operators), store, seed=seed)
     runner.run()
     runner.close()
     return {visible(name): store[name] for name in store}

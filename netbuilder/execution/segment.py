@@ -1,4 +1,4 @@
-"""A run of steps that compiles into one plan, and the cache of its plans."""
+"""A run of instructions that compiles into one plan, and the cache of its plans."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
-from netbuilder.execution.steps import Step, free_inputs, visible
+from netbuilder.execution.instructions import Instruction, free_inputs, visible
 from netbuilder.execution.strings import run_on_objects
 from netbuilder.graph import Tensor
 from netbuilder.graph.pieces import PIECE_ELEMENTS, Pieces
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
+from netbuilder.limits import reserve
 from netbuilder.runtime.collector import collector_paused
-from netbuilder.runtime.limits import reserve
 
 if TYPE_CHECKING:
     from netbuilder.execution.runner import Runner
@@ -32,7 +32,7 @@ MAX_PLANS = 16
 
 
 @dataclass(eq=False)
-class Variant:
+class ShapedGraph:
     """A segment's graph for one set of shapes."""
 
     results: dict[str, Tensor]
@@ -47,13 +47,19 @@ class Variant:
 
 
 class Segment:
-    def __init__(self, steps: Sequence[Step], wanted: Collection[str], runner: Runner, defers: bool = False) -> None:
-        self.steps, self.runner, self.memory = steps, runner, runner.store.memory
-        self.inputs = free_inputs(steps)
-        self.outputs = [name for name in dict.fromkeys(x for step in steps for x in step.outputs) if name in wanted]
-        self.variants: list[tuple[Any, Variant]] = []
+    def __init__(
+        self, instructions: Sequence[Instruction], wanted: Collection[str], runner: Runner, defers: bool = False
+    ) -> None:
+        self.instructions, self.runner, self.memory = instructions, runner, runner.store.memory
+        self.inputs = free_inputs(instructions)
+        self.outputs = [
+            name
+            for name in dict.fromkeys(x for instruction in instructions for x in instruction.outputs)
+            if name in wanted
+        ]
+        self.graphs: list[tuple[Any, ShapedGraph]] = []
         self.pieces: list[Segment] = []
-        self.deferrable = set(unread_gradients(steps)) if defers else set()
+        self.deferrable = set(unread_gradients(instructions)) if defers else set()
         self.deferred: dict[str, Deferred] = {}
         self.has_run = False
         self.ready: Plan | None = None
@@ -70,28 +76,28 @@ class Segment:
         if self.reads_objects():
             self._execute_stepwise()
             return
-        variant = self.select()
-        self.deferred = variant.deferred
+        shaped = self.select()
+        self.deferred = shaped.deferred
         self.runner.store.objects.update(self.deferred)
-        if variant.is_fill and not self.has_run:
-            self._fill(variant)
+        if shaped.is_fill and not self.has_run:
+            self._fill(shaped)
         else:
-            self.plan(variant).run()
+            self.plan(shaped).run()
         self.has_run = True
-        if variant.lasts:
-            self.ready, self.version = variant.plan, self.memory.version
+        if shaped.lasts:
+            self.ready, self.version = shaped.plan, self.memory.version
 
-    def _fill(self, variant: Variant) -> None:
+    def _fill(self, shaped: ShapedGraph) -> None:
         """Most fills run once, and NumPy is done with them before a kernel could be compiled."""
-        for name, x in variant.results.items():
+        for name, x in shaped.results.items():
             reserve(x.size * x.dtype.itemsize, f"The blob {visible(name)!r} of {x.origin}")
         reserve(
-            sum(x.size * x.dtype.itemsize for name, x in variant.results.items() if name not in self.memory),
+            sum(x.size * x.dtype.itemsize for name, x in shaped.results.items() if name not in self.memory),
             "Filling all of these parameters and slots",
         )
-        large = {name: Pieces(x) for name, x in variant.results.items() if x.size > 4 * PIECE_ELEMENTS}
+        large = {name: Pieces(x) for name, x in shaped.results.items() if x.size > 4 * PIECE_ELEMENTS}
         large = {name: pieces for name, pieces in large.items() if pieces.reads_only_scalars}
-        others = {name: x for name, x in variant.results.items() if name not in large}
+        others = {name: x for name, x in shaped.results.items() if name not in large}
         values = g.evaluate(list(others.values()), self.memory)
         for name, pieces in large.items():
             held = self.memory.writable(name, pieces.x.shape, pieces.x.dtype)
@@ -102,24 +108,24 @@ class Segment:
         for name in others:
             self.memory.put(name, values.pop(0))
 
-    def plan(self, variant: Variant) -> Plan:
-        if variant.plan is None:
-            variant.plan = compile_plan(variant.results, self.memory, self.runner.threads, self.runner.steady)
-        return variant.plan
+    def plan(self, shaped: ShapedGraph) -> Plan:
+        if shaped.plan is None:
+            shaped.plan = compile_plan(shaped.results, self.memory, self.runner.threads, self.runner.steady)
+        return shaped.plan
 
-    def select(self) -> Variant:
-        """The variant for what the memory holds now."""
+    def select(self) -> ShapedGraph:
+        """The shaped for what the memory holds now."""
         # A blob that was asked for once is likely to be asked for again.
         if asked := {name for name in self.deferrable if name in self.memory}:
             self.deferrable -= asked
-            self.variants = [pair for pair in self.variants if asked.isdisjoint(pair[1].deferred)]
+            self.graphs = [pair for pair in self.graphs if asked.isdisjoint(pair[1].deferred)]
         types = [(x.shape, x.dtype) for x in map(self._read, self.inputs)]
-        for index, (known, variant) in enumerate(self.variants):
-            if known == types and all(np.array_equal(self._evaluate(x), value) for x, value in variant.guards):
-                self.variants.insert(0, self.variants.pop(index))
-                return variant
-        self.variants = [(types, self._expand()), *self.variants[: MAX_PLANS - 1]]
-        return self.variants[0][1]
+        for index, (known, shaped) in enumerate(self.graphs):
+            if known == types and all(np.array_equal(self._evaluate(x), value) for x, value in shaped.guards):
+                self.graphs.insert(0, self.graphs.pop(index))
+                return shaped
+        self.graphs = [(types, self._expand()), *self.graphs[: MAX_PLANS - 1]]
+        return self.graphs[0][1]
 
     def _evaluate(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor.primitive, Placeholder):
@@ -128,7 +134,9 @@ class Segment:
 
     def _read(self, name: str) -> np.ndarray:
         if name not in self.memory:
-            raise reporting.missing_input(next(s for s in self.steps if name in s.inputs), name, self.runner.store)
+            raise reporting.missing_input(
+                next(s for s in self.instructions if name in s.inputs), name, self.runner.store
+            )
         return self.memory[name]
 
     def reads_objects(self) -> bool:
@@ -139,16 +147,18 @@ class Segment:
         return self.runner.store.get(name) is not None and name not in self.memory
 
     def _execute_stepwise(self) -> None:
-        """Strings cannot enter a plan, so each step runs alone."""
-        self.pieces = self.pieces or [Segment([step], step.outputs, self.runner) for step in self.steps]
+        """Strings cannot enter a plan, so each instruction runs alone."""
+        self.pieces = self.pieces or [
+            Segment([instruction], instruction.outputs, self.runner) for instruction in self.instructions
+        ]
         for piece in self.pieces:
             if piece.reads_objects():
-                run_on_objects(piece.steps[0], self.runner.store)
+                run_on_objects(piece.instructions[0], self.runner.store)
             else:
                 piece.execute()
 
     @collector_paused()
-    def _expand(self) -> Variant:
+    def _expand(self) -> ShapedGraph:
         guards: list[tuple[Tensor, np.ndarray]] = []
 
         def value_of(tensor: Tensor) -> np.ndarray:
@@ -160,7 +170,7 @@ class Segment:
             return guards[-1][1]
 
         inputs = {name: g.placeholder(name, self.memory[name].shape, self.memory[name].dtype) for name in self.inputs}
-        blobs = expand(self.steps, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
+        blobs = expand(self.instructions, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
         results = {name: blobs[name] for name in self.outputs if blobs.get(name) is not inputs.get(name)}
         updated = [(inputs[name], x) for name, x in results.items() if name in inputs]
         same_types = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in updated)
@@ -169,4 +179,4 @@ class Segment:
         results.update(self.runner.ticks(read))
         is_fill = read.isdisjoint(self.inputs)
         deferred = defer(results, () if is_fill else sorted(self.deferrable), self.runner.hidden)
-        return Variant(results, guards, same_types and not guards, is_fill, deferred)
+        return ShapedGraph(results, guards, same_types and not guards, is_fill, deferred)

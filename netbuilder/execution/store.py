@@ -9,7 +9,7 @@ import numpy as np
 
 from netbuilder.compiler import Memory
 from netbuilder.execution.deferral import Deferred
-from netbuilder.execution.steps import is_hidden
+from netbuilder.execution.instructions import is_hidden
 
 
 class Store(MutableMapping[str, Any]):

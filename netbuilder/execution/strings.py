@@ -7,8 +7,8 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.execution.expansion import Mode, expand
+from netbuilder.execution.instructions import Instruction, visible
 from netbuilder.execution.reporting import missing_input
-from netbuilder.execution.steps import Step, visible
 from netbuilder.execution.store import Store
 
 _CODE = np.dtype(np.uint32)
@@ -19,24 +19,26 @@ _MOVERS = frozenset(
 )
 
 
-def run_on_objects(step: Step, store: Store) -> None:
-    """Run a step of which some input is no tensor of numbers."""
+def run_on_objects(instruction: Instruction, store: Store) -> None:
+    """Run an instruction of which some input is no tensor of numbers."""
     codes: dict[bytes, int] = {}
     feeds = {}
-    for name in step.inputs:
+    for name in instruction.inputs:
         value = store.get(name)
         if value is None:
-            raise missing_input(step, name, store)
+            raise missing_input(instruction, name, store)
         if name in store.memory:
             feeds[name] = value
-        elif isinstance(value, np.ndarray) and step.type in _MOVERS:
+        elif isinstance(value, np.ndarray) and instruction.type in _MOVERS:
             feeds[name] = np.array([codes.setdefault(x, len(codes)) for x in value.flat], _CODE).reshape(value.shape)
         else:
             held = "strings" if isinstance(value, np.ndarray | bytes) else f"a {type(value).__name__}"
-            raise ShapeError(f"{step}: the blob {visible(name)!r} holds {held}, and this operator takes numbers.")
+            raise ShapeError(
+                f"{instruction}: the blob {visible(name)!r} holds {held}, and this operator takes numbers."
+            )
     blobs = {name: g.placeholder(name, x.shape, x.dtype) for name, x in feeds.items()}
-    blobs = expand([step], blobs, Mode(value_of=lambda tensor: g.evaluate([tensor], feeds)[0]))
+    blobs = expand([instruction], blobs, Mode(value_of=lambda tensor: g.evaluate([tensor], feeds)[0]))
     strings = np.array(list(codes), object)
-    results = [x.copy() for x in g.evaluate([blobs[name] for name in step.outputs], feeds)]
-    for name, result in zip(step.outputs, results, strict=True):
+    results = [x.copy() for x in g.evaluate([blobs[name] for name in instruction.outputs], feeds)]
+    for name, result in zip(instruction.outputs, results, strict=True):
         store[name] = strings[result.ravel()].reshape(result.shape) if result.dtype == _CODE else result

@@ -19,7 +19,7 @@ from netbuilder.interop.onnx_file import METADATA_KEY, OnnxError
 from netbuilder.interop.onnx_graph import type_number, with_free_sizes
 from netbuilder.interop.translation import Expansion, Translation
 from netbuilder.training import TrainedNet
-from netbuilder.training.recipe import Recipe, names_of
+from netbuilder.training.step.definition import NetDefinition, names_of
 
 OPSET, _IR_VERSION = 20, 9  # onnxruntime refuses the newest.
 _LARGEST_FILE = 2**31 - 2**20
@@ -45,7 +45,7 @@ def export_onnx(
     if not (names := list(dict.fromkeys(names_of(trainer.outputs or () if outputs is None else outputs)))):
         raise ArgumentError('Name the blobs to export, as in export_onnx(trainer, "net.onnx", ["softmax"]).')
     operators, arrays = trainer.forward_net(names)
-    steps = ex.prune(Recipe(operators).test_steps, names, effects=False)
+    steps = ex.prune(NetDefinition(operators).test_steps, names, effects=False)
     if on_host := [str(step) for step in steps if step.host]:
         raise OnnxError(f"These operators run in Python, so they cannot be exported: {'; '.join(on_host)}.")
     inputs = input_shapes(trainer, steps, arrays, {str(name): sizes for name, sizes in (shapes or {}).items()})
@@ -76,7 +76,10 @@ def _trials(free: Sequence[str]) -> list[dict[str, int]]:
 
 
 def _model(
-    steps: Sequence[ex.Step], arrays: Mapping[str, np.ndarray], inputs: Mapping[str, InputShape], outputs: Sequence[str]
+    steps: Sequence[ex.Instruction],
+    arrays: Mapping[str, np.ndarray],
+    inputs: Mapping[str, InputShape],
+    outputs: Sequence[str],
 ) -> Any:
     onnx = require("onnx", "interop")
     axes: dict[str, tuple[str, int]] = {}

@@ -13,7 +13,7 @@ from netbuilder.errors import MissingBlobError, NetBuilderError, did_you_mean
 from netbuilder.interop.onnx_file import OnnxError
 from netbuilder.interop.translation import Expansion
 from netbuilder.training import TrainedNet
-from netbuilder.training.inputs import Input, Kind, find_inputs
+from netbuilder.training.feeding.inputs import Input, Kind, find_inputs
 
 BATCH = "batch"
 Size = int | str | None  # None is the batch; a string names another free size.
@@ -30,7 +30,10 @@ class InputShape(NamedTuple):
 
 
 def input_shapes(
-    net: TrainedNet, steps: Sequence[ex.Step], arrays: Mapping[str, np.ndarray], stated: Mapping[str, Sequence[Size]]
+    net: TrainedNet,
+    steps: Sequence[ex.Instruction],
+    arrays: Mapping[str, np.ndarray],
+    stated: Mapping[str, Sequence[Size]],
 ) -> dict[str, InputShape]:
     float_type = next((array.dtype for array in arrays.values() if array.dtype.kind == "f"), np.dtype(np.float32))
     inputs = find_inputs(steps, arrays, float_type)
@@ -72,7 +75,7 @@ def _candidates(blob: Input, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple
 
 def _guess(
     blob: Input,
-    steps: Sequence[ex.Step],
+    steps: Sequence[ex.Instruction],
     arrays: Mapping[str, np.ndarray],
     known: Mapping[str, InputShape],
     float_type: np.dtype,

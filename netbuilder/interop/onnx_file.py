@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import MissingFileError, NetBuilderError, require
+from netbuilder.limits import reserve
 from netbuilder.ops.onnx.table import ELEMENT_TYPES
-from netbuilder.runtime.limits import reserve
 
 _EXTERNAL = 1
 

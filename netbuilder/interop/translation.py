@@ -30,7 +30,7 @@ Types = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 class Expansion:
     """A net in test mode, for inputs of fixed shapes. Each value that an operator wrote has a tensor of its own."""
 
-    def __init__(self, steps: Sequence[ex.Step], arrays: Mapping[str, np.ndarray], inputs: Types) -> None:
+    def __init__(self, steps: Sequence[ex.Instruction], arrays: Mapping[str, np.ndarray], inputs: Types) -> None:
         types = {**{name: (array.shape, array.dtype) for name, array in arrays.items()}, **inputs}
         self.blobs = {name: g.placeholder(name, *each) for name, each in types.items()}
         self.given = set(types)

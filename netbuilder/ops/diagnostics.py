@@ -12,10 +12,10 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import Tensor
+from netbuilder.limits import reserve
 from netbuilder.ops.checks import host_check, require_at_least, require_floats
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.strings import as_text
-from netbuilder.runtime.limits import reserve
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long int", "object": "string"}
 _DEFAULT_LIMIT = 1000

@@ -12,11 +12,11 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import Shape, Tensor
+from netbuilder.limits import reserve
 from netbuilder.ops.checks import Value, integers, known_integer, require_at_least, require_rank, require_size, sized
 from netbuilder.ops.element_types import element_type
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.signatures import argument_group
-from netbuilder.runtime.limits import reserve
 
 
 @dataclass

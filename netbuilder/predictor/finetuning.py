@@ -53,7 +53,7 @@ def load_model(
     )
     require_self_contained([init, predict])
     values = execution.initial_values(init.op)
-    read = execution.free_inputs(execution.snapshot(predict.op))
+    read = execution.free_inputs(execution.instructions_of(predict.op))
     chosen = {str(name): (each,) if isinstance(each, str) else tuple(each) for name, each in (tags or {}).items()}
     found = _tags_by_use(predict) | chosen
     fed = [str(name) for name in inputs] if inputs is not None else _likely_inputs(predict, read, values, found)

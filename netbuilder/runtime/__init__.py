@@ -1,1 +1,1 @@
-"""What runs a plan: the tape and its executor, the thread team, the kernel cache and the limits."""
+"""What runs a plan: the tape and its executor, the thread team and the kernel cache."""

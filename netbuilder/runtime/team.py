@@ -13,8 +13,8 @@ from collections.abc import Callable
 import numpy as np
 
 from netbuilder.kernels.jitted import Jitted
+from netbuilder.limits import available_cores
 from netbuilder.runtime import layout
-from netbuilder.runtime.limits import available_cores
 from netbuilder.runtime.native import load
 
 _FOLLOW = Jitted("netbuilder.runtime.executor", "follow")

@@ -17,8 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from netbuilder import ModelHelper, Trainer
 from netbuilder.errors import ArgumentError, DataError
+from netbuilder.limits import reserve
 from netbuilder.regularizer import L2Norm
-from netbuilder.runtime.limits import reserve
 from netbuilder.sklearn.settings import DATA, NetSettings
 from netbuilder.training import OnEpoch
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netbuilder.errors import DataError
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 from netbuilder.training.history import literal, new_figure
 
 _MOST_ANNOTATED_CLASSES = 20

@@ -1,103 +1,13 @@
-"""The steps between the backward pass and the update: accumulation, callbacks, the global norm and clipping."""
+"""What a gradient callback is shown."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
 
-from netbuilder import execution as ex
-from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError, did_you_mean
-from netbuilder.training.recipe import GradientBlobs
-from netbuilder.training.state import PENDING_GRADIENT, PENDING_INDICES, PENDING_STEPS, PENDING_WEIGHT, hidden
-
-Trained = Mapping[str, GradientBlobs]
-
-NEW_ROWS = hidden("new rows", "gradient") + "/"
-"""Starts the names of one batch's sparse gradients, which wait for Python to append them to the pending ones."""
-
-
-def _dense(values: g.Tensor, indices: g.Tensor, table: g.Tensor) -> g.Tensor:
-    return g.Rows(indices, values).dense(table.shape)
-
-
-def dense_step(parameter: str, blobs: GradientBlobs, output: str) -> ex.Step:
-    if blobs.indices is None:
-        return ex.inline(g.identity, [blobs.values], [output])
-    return ex.inline(_dense, [blobs.values, blobs.indices, parameter], [output])
-
-
-def accumulation_steps(trained: Trained, weight: str, first: bool) -> list[ex.Step]:
-    """Add this batch's gradients, times its `weight`, to the pending ones. The first batch overwrites them."""
-
-    def add(value: g.Tensor, share: g.Tensor, *pending: g.Tensor) -> g.Tensor:
-        return sum(pending, value * share.astype(value.dtype))
-
-    def rows(values: g.Tensor, share: g.Tensor, indices: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-        return add(values, share).reshape(indices.size, *values.shape[indices.ndim :]), indices.reshape(indices.size)
-
-    def count(share: g.Tensor, *pending: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-        return (share, g.constant(1, np.int64)) if first else (pending[0] + share, pending[1] + 1)
-
-    counters = [PENDING_WEIGHT, PENDING_STEPS]
-    steps = [ex.inline(count, [weight, *([] if first else counters)], counters)]
-    for name, (values, indices) in trained.items():
-        pending = PENDING_GRADIENT + name
-        if indices is None:
-            steps.append(ex.inline(add, [values, weight, *([] if first else [pending])], [pending]))
-        else:
-            outputs = [NEW_ROWS + pending, NEW_ROWS + PENDING_INDICES + name]
-            steps.append(ex.inline(rows, [values, weight, indices], outputs))
-    return steps
-
-
-def pending_steps(trained: Trained) -> list[ex.Step]:
-    """Put the weighted mean of the pending gradients where the backward pass would have put one batch's."""
-
-    def mean(total: g.Tensor, weight: g.Tensor) -> g.Tensor:
-        return total * g.where(weight > 0, 1 / weight, 0).astype(total.dtype)
-
-    def none_pending() -> g.Tensor:
-        return g.constant(0, np.int64)
-
-    steps = [ex.inline(none_pending, [], [PENDING_STEPS])]
-    for name, (values, indices) in trained.items():
-        steps.append(ex.inline(mean, [PENDING_GRADIENT + name, PENDING_WEIGHT], [values]))
-        steps += [] if indices is None else [ex.inline(g.identity, [PENDING_INDICES + name], [indices])]
-    return steps
-
-
-def square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
-    if indices is not None:
-        merged = g.merge_rows(g.Rows(indices, values))
-        is_real = (merged.indices >= 0).reshape(-1, *(1 for _ in merged.values.shape[1:]))
-        values = g.where(is_real, merged.values, 0)
-    # Clipping is for gradients that explode, and their squares overflow float32 long before they do.
-    wide = values.astype(np.float64)
-    return (wide * wide).sum()
-
-
-def _norm(*squares: g.Tensor) -> g.Tensor:
-    return g.sqrt(functools.reduce(operator.add, squares))
-
-
-def norm_steps(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Step]:
-    """Write to each key of `groups` the norm of its parameters' gradients, as if all were dense."""
-    steps = [ex.inline(square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()]
-    return steps + [
-        ex.inline(_norm, [hidden("square", name) for name in names], [out]) for out, names in groups.items()
-    ]
-
-
-def clip_steps(trained: Trained, norm: str, most: float) -> list[ex.Step]:
-    def clip(values: g.Tensor, total: g.Tensor) -> g.Tensor:
-        return values * (most / g.maximum(total, most)).astype(values.dtype)
-
-    return [ex.inline(clip, [blobs.values, norm], [blobs.values]) for blobs in trained.values()]
 
 
 class Gradients(MutableMapping[str, np.ndarray]):
@@ -130,28 +40,3 @@ class Gradients(MutableMapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._values)
-
-
-class GradientHook:
-    """The body of the host step that shows the gradients to `listeners`. Those change without a new plan."""
-
-    __name__ = "on_gradients"
-
-    def __init__(self, trained: Trained, listeners: list[Callable[[Gradients], object]]) -> None:
-        self.trained, self.listeners = trained, listeners
-        self.sparse = {name: blobs.indices for name, blobs in trained.items() if blobs.indices is not None}
-        self.last_results: list[np.ndarray] = []
-        """Explaining a divergence must not call the user's code a second time."""
-
-    def step(self) -> ex.Step:
-        values = [blobs.values for blobs in self.trained.values()]
-        return ex.inline(self, [*values, *self.sparse.values()], values, host=True)
-
-    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        values = {name: np.array(array, order="C") for name, array in zip(self.trained, arrays, strict=False)}
-        gradients = Gradients(values, dict(zip(self.sparse, arrays[len(values) :], strict=True)))
-        for listener in self.listeners:
-            if isinstance(replacements := listener(gradients), Mapping):
-                gradients.update(replacements)
-        self.last_results = list(gradients.values())
-        return self.last_results

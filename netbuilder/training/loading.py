@@ -14,18 +14,19 @@ from netbuilder.execution.trust import FILE_OPERATORS, prints_to_file
 from netbuilder.ops.registry import UnknownOperatorError
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.proto.values import nested_operators
-from netbuilder.training import checkpoint
-from netbuilder.training.archive import Archive, PathLike, read_archive
+from netbuilder.training.archive import Archive, PathLike
+from netbuilder.training.files import checkpoint
+from netbuilder.training.files.container import read_archive
 from netbuilder.training.trainer import Trainer
 
 
 def _read_checkpoint(archive: Archive, path: str, threads: int | None) -> Trainer:
     contents = checkpoint.Contents.from_archive(archive, path)
-    recipe = contents.recipe
-    contents.recipe = dataclasses.replace(
-        recipe,
-        operators=without_file_access(recipe.operators, path),
-        evaluation=without_file_access(recipe.evaluation, path),
+    definition = contents.definition
+    contents.definition = dataclasses.replace(
+        definition,
+        operators=without_file_access(definition.operators, path),
+        evaluation=without_file_access(definition.evaluation, path),
     )
     try:
         return Trainer._from_contents(contents, threads)

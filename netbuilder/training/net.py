@@ -11,17 +11,17 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import identity
+from netbuilder.limits import reserve
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.runtime.limits import reserve
-from netbuilder.training.audit import RowNumbers
-from netbuilder.training.calls import Call, Task, fed_call
-from netbuilder.training.data import Columns, Dataset, columns_of, is_table, row_columns
-from netbuilder.training.inputs import find_inputs
-from netbuilder.training.recipe import Recipe, names_of
+from netbuilder.training.feeding.checks import RowNumbers
+from netbuilder.training.feeding.inputs import find_inputs
+from netbuilder.training.feeding.tables import Columns, Dataset, columns_of, is_table, row_columns
 from netbuilder.training.settings import whole_number
 from netbuilder.training.splitting import Run, gives_means, keeps_rows_apart
 from netbuilder.training.state import AVERAGE, State, hidden
-from netbuilder.training.tasks import LOSS, mean_of
+from netbuilder.training.step.bound import BoundRoutine, Routine, bind
+from netbuilder.training.step.builder import LOSS, mean_of
+from netbuilder.training.step.definition import NetDefinition, names_of
 
 _CHUNK_ELEMENTS, _LEAST_CHUNK, _GREATEST_CHUNK = 1 << 18, 64, 512
 _MOST_TASKS = 256
@@ -51,23 +51,23 @@ class TrainedNet:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         values = {str(name): np.asarray(array) for name, array in arrays.items()}
-        recipe = Recipe(copy.deepcopy(list(operators)), loss and str(loss), dict.fromkeys(values, ()))
-        self._open(recipe, values, 0, threads)
+        definition = NetDefinition(copy.deepcopy(list(operators)), loss and str(loss), dict.fromkeys(values, ()))
+        self._open(definition, values, 0, threads)
         self.outputs = (
             [str(name) for name in outputs] if isinstance(outputs, list | tuple) else outputs and str(outputs)
         )
         self.metadata.update(metadata or {})
 
-    def _open(self, recipe: Recipe, values: dict[str, Any], seed: int, threads: int | None) -> None:
-        self._recipe = recipe
+    def _open(self, definition: NetDefinition, values: dict[str, Any], seed: int, threads: int | None) -> None:
+        self._definition = definition
         self._state = self._new_state(values, seed, None if threads is None else whole_number("threads", threads))
         memory = self._state.memory
-        types = [memory[name].dtype for name in recipe.parameters if name in memory]
+        types = [memory[name].dtype for name in definition.parameters if name in memory]
         float_type = next((dtype for dtype in types if dtype.kind == "f"), np.dtype(np.float32))
-        self._inputs = find_inputs(recipe.test_steps, self._state.names, float_type)
-        self._test_tasks: dict[tuple[Any, ...], Task] = {}
-        self._splits: dict[Task, bool | None] = {}
-        self._last_predictions: dict[Any, Call] = {}
+        self._inputs = find_inputs(definition.test_steps, self._state.names, float_type)
+        self._test_routines: dict[tuple[Any, ...], Routine] = {}
+        self._splits: dict[Routine, bool | None] = {}
+        self._last_predictions: dict[Any, BoundRoutine] = {}
         self._metrics: tuple[str, ...] = ()
         self.outputs = None
         self.metadata: dict[str, Any] = {}
@@ -84,11 +84,11 @@ class TrainedNet:
 
     def __getstate__(self) -> Any:
         values = {name: self._state.store[name] for name in self._state.names}
-        return self._recipe.to_plain(), values, self._state.threads, (self.outputs, self.metadata, self.input_types)
+        return self._definition.to_plain(), values, self._state.threads, (self.outputs, self.metadata, self.input_types)
 
     def __setstate__(self, pickled: Any) -> None:
-        recipe, values, threads, public = pickled
-        self._open(Recipe.from_plain(recipe), values, 0, threads)
+        definition, values, threads, public = pickled
+        self._open(NetDefinition.from_plain(definition), values, 0, threads)
         self.outputs, self.metadata, self.input_types = public
 
     @property
@@ -99,7 +99,7 @@ class TrainedNet:
     @property
     def parameter_tags(self) -> dict[str, tuple[str, ...]]:
         """The tags of each parameter."""
-        return {name: tuple(tags) for name, tags in self._recipe.parameters.items()}
+        return {name: tuple(tags) for name, tags in self._definition.parameters.items()}
 
     def predict(self, data: Any, outputs: Any = None, *, batch_size: int | None = None) -> Any:
         """The blobs `outputs` in test mode: one array for one name, a list for a list.
@@ -129,13 +129,13 @@ class TrainedNet:
                 raise ArgumentError('Name the blob to predict, as in predict(data, "softmax").')
             return self.predict(data, self.outputs, batch_size=batch_size)
         is_many = isinstance(outputs, Iterable) and not isinstance(outputs, str)
-        names = [self._recipe.require_blob(name, "an output") for name in names_of(outputs)]
-        task = self._test_task(names, means=False)
+        names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
+        routine = self._test_routine(names, means=False)
         pieces = []
         for table in self._tables(data):
-            columns = self._columns(table, task)
-            if (results := self._in_chunks(task, columns, batch_size)) is None:
-                call = self._run(task, columns)
+            columns = self._columns(table, routine)
+            if (results := self._in_chunks(routine, columns, batch_size)) is None:
+                call = self._run(routine, columns)
                 results = [self._state.copy_of(name) for name in call.results]
                 if table is data and not call.padded and is_many == (type(key) is tuple):
                     call.keys, self._last_predictions[key] = len(table), call
@@ -147,24 +147,24 @@ class TrainedNet:
         )
         return joined if is_many else joined[0]
 
-    def _in_chunks(self, task: Task, columns: Columns, batch_size: int | None) -> list[np.ndarray] | None:
+    def _in_chunks(self, routine: Routine, columns: Columns, batch_size: int | None) -> list[np.ndarray] | None:
         """The results, computed a few rows at a time; None if the rows are few, or cannot be taken apart."""
-        size = self._chunk_size(task, columns, batch_size)
-        if size is None or not _all_depend_on_inputs(task):
+        size = self._chunk_size(routine, columns, batch_size)
+        if size is None or not _all_depend_on_inputs(routine):
             return None
-        data = Dataset(columns, task.inputs)
+        data = Dataset(columns, routine.inputs)
 
         def chunk(start: int) -> list[np.ndarray]:
-            call = self._run(task, data.take(slice(start, start + size)), start)
+            call = self._run(routine, data.take(slice(start, start + size)), start)
             return [self._state.memory[name] for name in call.results]
 
         try:
             first = [np.array(array) for array in chunk(0)]
             if any(array.shape[:1] != (size,) for array in first):
                 return None
-            splits = True if batch_size else self._splits.get(task)
+            splits = True if batch_size else self._splits.get(routine)
             if splits is None:
-                splits = self._splits[task] = keeps_rows_apart(self._trial(task, data), data.rows, size)
+                splits = self._splits[routine] = keeps_rows_apart(self._trial(routine, data), data.rows, size)
         except ShapeError:
             return None
         if splits is False:
@@ -178,11 +178,11 @@ class TrainedNet:
                 result[start : start + size] = array
         return results
 
-    def _trial(self, task: Task, data: Dataset) -> Run:
-        return lambda rows: [self._state.copy_of(name) for name in self._run(task, data.take(rows), rows).results]
+    def _trial(self, routine: Routine, data: Dataset) -> Run:
+        return lambda rows: [self._state.copy_of(name) for name in self._run(routine, data.take(rows), rows).results]
 
-    def _chunk_size(self, task: Task, columns: Columns, batch_size: int | None) -> int | None:
-        by_row = row_columns(columns, task.inputs)
+    def _chunk_size(self, routine: Routine, columns: Columns, batch_size: int | None) -> int | None:
+        by_row = row_columns(columns, routine.inputs)
         size = None if batch_size is None else whole_number("batch_size", batch_size)
         counts = {len(array) for array in by_row.values()}
         if len(counts) != 1 or not (rows := counts.pop()):
@@ -204,40 +204,44 @@ class TrainedNet:
 
     def _totals(self, data: Any, metrics: Any, batch_size: int | None, turn: int = 0, turns: int = 1) -> np.ndarray:
         """The sums over rows of the loss and the metrics, and then the count of rows, from one batch in `turns`."""
-        task = self._evaluation_task(metrics)
-        totals = np.zeros(len(task.results) + 1)
-        tables = (self._columns(table, task) for table in self._tables(data))
-        for number, (start, batch) in enumerate(x for table in tables for x in self._batches(task, table, batch_size)):
+        routine = self._evaluation_routine(metrics)
+        totals = np.zeros(len(routine.results) + 1)
+        tables = (self._columns(table, routine) for table in self._tables(data))
+        for number, (start, batch) in enumerate(
+            x for table in tables for x in self._batches(routine, table, batch_size)
+        ):
             if number % turns == turn:
-                call = self._run(task, batch, start)
+                call = self._run(routine, batch, start)
                 totals += [*(float(self._state.memory[name]) * call.rows for name in call.results), call.rows]
         return totals
 
     def _means(self, metrics: Collection[str], totals: np.ndarray) -> dict[str, float]:
-        names = [*([LOSS] if self._recipe.loss else []), *metrics]
+        names = [*([LOSS] if self._definition.loss else []), *metrics]
         return dict(zip(names, (totals[:-1] / totals[-1]).tolist(), strict=True))
 
-    def _batches(self, task: Task, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
-        size = self._chunk_size(task, columns, batch_size)
-        if size is not None and batch_size is None and task not in self._splits:
-            data = Dataset(columns, task.inputs)
-            self._splits[task] = gives_means(self._trial(task, data), data.rows, size)
-        if size is None or (batch_size is None and not self._splits[task]):
+    def _batches(self, routine: Routine, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
+        size = self._chunk_size(routine, columns, batch_size)
+        if size is not None and batch_size is None and routine not in self._splits:
+            data = Dataset(columns, routine.inputs)
+            self._splits[routine] = gives_means(self._trial(routine, data), data.rows, size)
+        if size is None or (batch_size is None and not self._splits[routine]):
             yield 0, columns
         else:
-            data = Dataset(columns, task.inputs)
+            data = Dataset(columns, routine.inputs)
             yield from ((start, data.take(slice(start, start + size))) for start in range(0, data.rows, size))
 
     def _checked_metrics(self, metrics: Any) -> tuple[str, ...]:
-        names = [self._recipe.require_blob(name, "a metric") for name in names_of(metrics)]
-        if LOSS in names and self._recipe.loss != LOSS:
-            raise ArgumentError(f"A metric cannot be named 'loss' while the loss is {self._recipe.loss!r}. Rename it.")
+        names = [self._definition.require_blob(name, "a metric") for name in names_of(metrics)]
+        if LOSS in names and self._definition.loss != LOSS:
+            raise ArgumentError(
+                f"A metric cannot be named 'loss' while the loss is {self._definition.loss!r}. Rename it."
+            )
         return tuple(name for name in dict.fromkeys(names) if name != LOSS)
 
-    def _evaluation_task(self, metrics: Collection[str]) -> Task:
-        if not (names := [*filter(None, [self._recipe.loss]), *metrics]):
+    def _evaluation_routine(self, metrics: Collection[str]) -> Routine:
+        if not (names := [*filter(None, [self._definition.loss]), *metrics]):
             raise ArgumentError("This net has no loss to evaluate. Name blobs with metrics=, or call predict.")
-        return self._test_task(names, means=True)
+        return self._test_routine(names, means=True)
 
     def _tables(self, data: Any) -> Iterator[Any]:
         """The one table that `data` is, or the batches that it yields."""
@@ -251,44 +255,46 @@ class TrainedNet:
         if not count:
             raise DataError("The data is empty: it gave no batch. A generator can be run through only once.")
 
-    def _columns(self, table: Any, task: Task, extra: Collection[str] = ()) -> Columns:
-        needed = {name: blob for name, blob in task.inputs.items() if not ex.is_hidden(name)}
+    def _columns(self, table: Any, routine: Routine, extra: Collection[str] = ()) -> Columns:
+        needed = {name: blob for name, blob in routine.inputs.items() if not ex.is_hidden(name)}
         columns = columns_of(table, needed, [*self._inputs, *extra] if extra else self._inputs)
         self.input_types.update({name: (array.shape, array.dtype) for name, array in columns.items()})
         return columns
 
-    def _run(self, task: Task, batch: Columns, rows: RowNumbers = 0) -> Call:
-        call = fed_call(self._state, task, batch)
+    def _run(self, routine: Routine, batch: Columns, rows: RowNumbers = 0) -> BoundRoutine:
+        call = bind(self._state, routine, batch)
         if call.revision != self._state.revision:
             self._refresh(call)
         call.run(rows)
         return call
 
-    def _refresh(self, call: Call) -> None:
+    def _refresh(self, call: BoundRoutine) -> None:
         call.runner.refresh()
         call.revision = self._state.revision
 
-    def _test_task(self, names: list[str], means: bool) -> Task:
+    def _test_routine(self, names: list[str], means: bool) -> Routine:
         key = (means, *names)
-        if key not in self._test_tasks:
-            if len(self._test_tasks) >= _MOST_TASKS:
-                self._test_tasks, self._splits, self._last_predictions = {}, {}, {}
+        if key not in self._test_routines:
+            if len(self._test_routines) >= _MOST_TASKS:
+                self._test_routines, self._splits, self._last_predictions = {}, {}, {}
             results = [hidden("mean", name) for name in names] if means else names
             measures = [ex.inline(mean_of, [name], [out]) for name, out in zip(names, results, strict=True) if means]
-            operators, needed = self._recipe.operators_for(names)
+            operators, needed = self._definition.operators_for(names)
             steps = [*ex.prune(self._evaluation_steps(), needed), *self._forward_steps(operators), *measures]
             read = needed.union(ex.free_inputs(steps))
             inputs = {name: blob for name, blob in self._inputs.items() if name in read}
-            self._test_tasks[key] = Task(steps, inputs, (), False, results, steady=read & self._state.names.keys())
-        return self._test_tasks[key]
+            self._test_routines[key] = Routine(
+                steps, inputs, (), False, results, steady=read & self._state.names.keys()
+            )
+        return self._test_routines[key]
 
-    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Step]:
-        return ex.snapshot(operators)
+    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Instruction]:
+        return ex.instructions_of(operators)
 
-    def _evaluation_steps(self) -> list[ex.Step]:
+    def _evaluation_steps(self) -> list[ex.Instruction]:
         """They replace parameters by the weights to predict with, and are never stored."""
-        averaged = [name for name in self._recipe.gradients if AVERAGE + name in self._state.names]
-        return ex.snapshot(self._recipe.evaluation) + [
+        averaged = [name for name in self._definition.gradients if AVERAGE + name in self._state.names]
+        return ex.instructions_of(self._definition.evaluation) + [
             ex.inline(identity, [AVERAGE + name], [name]) for name in averaged
         ]
 
@@ -298,7 +304,7 @@ class TrainedNet:
         With `evaluation`, they are the weights that `predict` uses, which differ under `average=` and under a
         schedule-free optimizer.
         """
-        chosen = list(self._recipe.parameters) if names is None else self._recipe.select(names)
+        chosen = list(self._definition.parameters) if names is None else self._definition.select(names)
         with self._state.lock:
             params = {name: self._state.copy_of(name) for name in chosen}
             steps = ex.prune(self._evaluation_steps(), chosen) if evaluation else []
@@ -310,13 +316,13 @@ class TrainedNet:
         """Copy in any of the parameters and running statistics. If one does not fit, none is changed."""
         with self._state.lock:
             for name in params if isinstance(params, Mapping) else ():
-                if str(name) not in self._recipe.parameters:
-                    raise self._recipe.unknown_parameter(str(name))
+                if str(name) not in self._definition.parameters:
+                    raise self._definition.unknown_parameter(str(name))
             arrays = self._state.converted(params, finite=True)
             # `predict` must see a new value as it is: its average starts afresh, and its offset to one is zero.
-            offsets, memory = {name for op in self._recipe.evaluation for name in op.input}, self._state.memory
+            offsets, memory = {name for op in self._definition.evaluation for name in op.input}, self._state.memory
             for name, array in list(arrays.items()):
-                slots = offsets.intersection(self._recipe.slots.get(name, ()))
+                slots = offsets.intersection(self._definition.slots.get(name, ()))
                 if (slots or AVERAGE + name in memory) and not np.array_equal(array, memory[name]):
                     arrays.update({slot: np.zeros_like(memory[slot]) for slot in slots})
                     arrays.update({AVERAGE + name: array} if AVERAGE + name in memory else {})
@@ -332,8 +338,10 @@ class TrainedNet:
         with self._state.lock:
             self._state.assign(self._state.converted(arrays, finite=False))
 
-    def _run_steps(self, steps: list[ex.Step], results: list[str], keep: Collection[str]) -> dict[str, np.ndarray]:
-        call = Call(self._state, Task(steps, {}, keep, True, results), {}, padded=False)
+    def _run_steps(
+        self, steps: list[ex.Instruction], results: list[str], keep: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        call = BoundRoutine(self._state, Routine(steps, {}, keep, True, results), {}, padded=False)
         try:
             call.run()
             return {name: self._state.copy_of(blob) for name, blob in zip(results, call.results, strict=True)}
@@ -342,7 +350,7 @@ class TrainedNet:
 
     def run_net(self, net: Any, outputs: Any = ()) -> dict[str, np.ndarray]:
         """Run another net once on this one's state, and return the blobs `outputs`. What it writes there, stays."""
-        steps = ex.snapshot((net.Proto() if hasattr(net, "Proto") else net).op)
+        steps = ex.instructions_of((net.Proto() if hasattr(net, "Proto") else net).op)
         with self._state.lock:
             self._state.revision += 1
             return self._run_steps(steps, names_of(outputs), self._state.names)
@@ -352,13 +360,13 @@ class TrainedNet:
 
         The operators are as recorded: expand them with training off.
         """
-        operators, needed = self._recipe.forward_operators, self._recipe.blobs
+        operators, needed = self._definition.forward_operators, self._definition.blobs
         if outputs is not None:
-            names = [self._recipe.require_blob(name, "an output") for name in names_of(outputs)]
-            operators, needed = self._recipe.operators_for(names)
+            names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
+            operators, needed = self._definition.operators_for(names)
         with self._state.lock:
             held = [name for name in self._state.names if name in needed and name in self._state.memory]
-            params = self.get_params([name for name in held if name in self._recipe.parameters], evaluation=True)
+            params = self.get_params([name for name in held if name in self._definition.parameters], evaluation=True)
             arrays = {name: params[name] if name in params else self._state.copy_of(name) for name in held}
         return copy.deepcopy(operators), arrays
 
@@ -370,12 +378,12 @@ def is_stream(data: object) -> bool:
     return isinstance(data, Iterable) and not is_table(data) and not isinstance(data, np.ndarray | str | bytes)
 
 
-def _all_depend_on_inputs(task: Task) -> bool:
+def _all_depend_on_inputs(routine: Routine) -> bool:
     """A result that does not, such as a parameter, has no rows, even if it is as long as a piece."""
-    fed = set(task.inputs)
-    for step in task.steps:
+    fed = set(routine.inputs)
+    for step in routine.steps:
         (fed.difference_update if fed.isdisjoint(step.inputs) else fed.update)(step.outputs)
-    return fed.issuperset(task.results)
+    return fed.issuperset(routine.results)
 
 
 def _joined(name: str, pieces: Collection[np.ndarray]) -> np.ndarray:

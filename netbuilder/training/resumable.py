@@ -10,21 +10,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderError, NetBuilderWarning
-from netbuilder.training.archive import PathLike, read_archive, write_archive
-from netbuilder.training.audit import Auditor
-from netbuilder.training.calls import Call, Task
-from netbuilder.training.checkpoint import Contents
-from netbuilder.training.fitting import Fit
+from netbuilder.training.archive import PathLike
+from netbuilder.training.feeding.checks import DataChecker
+from netbuilder.training.files.checkpoint import Contents
+from netbuilder.training.files.container import read_archive, write_archive
+from netbuilder.training.files.shards import remove_shards
 from netbuilder.training.history import History
-from netbuilder.training.interrupts import uninterrupted
+from netbuilder.training.loop.fit import Fit
+from netbuilder.training.loop.interrupts import uninterrupted
+from netbuilder.training.loop.rollback import Rollback
+from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.net import TrainedNet
-from netbuilder.training.recipe import Recipe
 from netbuilder.training.settings import real_number
-from netbuilder.training.shards import remove_shards
-from netbuilder.training.snapshot import Snapshot
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, PENDING_STEPS, RATE_SCALE, SEED, STEPS
-from netbuilder.training.stepping import Stepper
-from netbuilder.training.tasks import Settings, StepBuilder, Variant
+from netbuilder.training.step.bound import BoundRoutine, Routine
+from netbuilder.training.step.builder import Settings, StepBuilder, StepKind
+from netbuilder.training.step.definition import NetDefinition
 
 Subclass = TypeVar("Subclass", bound="Resumable")
 
@@ -33,16 +34,16 @@ class Resumable(TrainedNet):
     """The state of a `Trainer`, apart from the ways to advance it."""
 
     def _open_trainer(
-        self, recipe: Recipe, settings: Settings, values: dict[str, Any], seed: int, threads: int | None
+        self, definition: NetDefinition, settings: Settings, values: dict[str, Any], seed: int, threads: int | None
     ) -> None:
-        self._open(recipe, values, seed, threads)
+        self._open(definition, values, seed, threads)
         self._settings = settings
         self._state.assign({CURSOR: np.array(0, np.int64), RATE_SCALE: np.array(1.0)})
-        self._snapshot = Snapshot(self._state)
+        self._rollback = Rollback(self._state)
         self._frozen: frozenset[str] = frozenset()
         self._builder: StepBuilder | None = None
-        self._auditors: dict[Task, Auditor] = {}
-        self._last_step: Call | None = None
+        self._auditors: dict[Routine, DataChecker] = {}
+        self._last_step: BoundRoutine | None = None
         self._fit: Fit | None = None
         self._epoch_source: list[Any] | None = None
         self._callback_states: dict[str, dict[str, Any]] = {}
@@ -77,16 +78,16 @@ class Resumable(TrainedNet):
     @property
     def frozen(self) -> list[str]:
         """The parameters that `freeze` holds still."""
-        return [name for name in self._recipe.parameters if name in self._frozen]
+        return [name for name in self._definition.parameters if name in self._frozen]
 
     def freeze(self, names: Any) -> None:
         """Stop training the parameters that `names` picks by name, tag or glob. All slots are kept as they are."""
-        self._set_frozen(self._frozen.union(self._recipe.select(names)))
+        self._set_frozen(self._frozen.union(self._definition.select(names)))
 
     def thaw(self, names: Any = None) -> None:
         """Undo `freeze`, for `names` or for all."""
-        chosen = self.frozen if names is None else self._recipe.select(names)
-        if chosen and all(name not in self._frozen and name not in self._recipe.gradients for name in chosen):
+        chosen = self.frozen if names is None else self._definition.select(names)
+        if chosen and all(name not in self._frozen and name not in self._definition.gradients for name in chosen):
             raise ArgumentError(
                 f"{chosen[0]!r} has no optimizer, so it cannot be thawed. In place of Frozen(), give it the "
                 "optimizer that it will need, and call trainer.freeze before the first fit."
@@ -98,7 +99,7 @@ class Resumable(TrainedNet):
             self._require_idle("freeze or thaw")
             if frozen != self._frozen:
                 if self._state.count(PENDING_STEPS):
-                    Stepper(self._state, self._steps_builder(), Variant()).flush()
+                    Stepper(self._state, self._steps_builder(), StepKind()).flush()
                 self._frozen, self._builder, self._last_step, self._auditors = frozen, None, None, {}
                 self._state.forget_runners()
 
@@ -108,11 +109,13 @@ class Resumable(TrainedNet):
         return self._builder
 
     def _new_builder(self) -> StepBuilder:
-        return StepBuilder(self._recipe, self._settings, self._inputs, self._state.names, self._frozen)
+        return StepBuilder(self._definition, self._settings, self._inputs, self._state.names, self._frozen)
 
     def _require_idle(self, action: str) -> None:
         if self._fit is not None:
-            raise ArgumentError(f"A callback cannot {action} while fit runs. Call trainer.stop(), and do it after.")
+            raise ArgumentError(
+                f"A callback cannot {action} while fit runs. BoundRoutine trainer.stop(), and do it after."
+            )
 
     def save(self, path: PathLike) -> None:
         """Write the net and all that an exact resume needs to one file, atomically."""
@@ -132,14 +135,14 @@ class Resumable(TrainedNet):
         with self._state.lock:
             if names is None:
                 self._require_idle("load a whole checkpoint")
-                contents.require_fit(self._recipe, self._state, shown)
+                contents.require_fit(self._definition, self._state, shown)
                 with uninterrupted():
                     self._resume(contents)
                 return
-            chosen = self._recipe.select(names)
+            chosen = self._definition.select(names)
             try:
-                if missing := [name for name in chosen if name not in contents.recipe.parameters]:
-                    raise contents.recipe.unknown_parameter(missing[0])
+                if missing := [name for name in chosen if name not in contents.definition.parameters]:
+                    raise contents.definition.unknown_parameter(missing[0])
                 self.set_params({name: contents.arrays[name] for name in chosen})
             except NetBuilderError as error:
                 raise CheckpointError(f"{shown!r} does not have the parameters asked for. {error}") from error
@@ -154,7 +157,7 @@ class Resumable(TrainedNet):
     def _contents(self) -> Contents:
         memory = self._state.memory
         return Contents(
-            self._recipe,
+            self._definition,
             self._settings,
             {name: memory[name] for name in memory if name in self._state.names or name.startswith(OWN)},
             self.history,
@@ -174,7 +177,7 @@ class Resumable(TrainedNet):
                 del state.memory[name]
         state.assign({name: x for name, x in contents.arrays.items() if name in state.names or name.startswith(OWN)})
         self.history, self._epoch_source = contents.history, contents.epoch_source
-        self._metrics = tuple(name for name in contents.metrics if name in self._recipe.blobs)
+        self._metrics = tuple(name for name in contents.metrics if name in self._definition.blobs)
         self._callback_states, self._finished_states = contents.callbacks, {}
         self.input_types, self.outputs = contents.input_types, self.outputs or contents.outputs
         self.metadata = self.metadata | contents.metadata
@@ -193,7 +196,7 @@ class Resumable(TrainedNet):
         contents.arrays = {name: np.asarray(array) for name, array in contents.arrays.items()}
         arrays = contents.arrays.items()
         values = {name: x for name, x in arrays if not name.startswith(OWN) or name.startswith((AVERAGE, AVERAGE_MASS))}
-        self._open_trainer(contents.recipe, contents.settings, values | objects, 0, threads)
+        self._open_trainer(contents.definition, contents.settings, values | objects, 0, threads)
         self._resume(contents)
 
     def __getstate__(self) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.compiler import Memory
 from netbuilder.errors import ArgumentError, DataError, ShapeError, did_you_mean
-from netbuilder.execution.steps import HIDDEN
+from netbuilder.execution.instructions import HIDDEN
 
 # Checkpoints store these names, so they never change.
 OWN = "trainer:"

@@ -14,27 +14,27 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.compiler.profiler import Profile
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning
+from netbuilder.limits import reserve
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.runtime.collector import collector_paused
-from netbuilder.runtime.limits import reserve
-from netbuilder.training import objective
-from netbuilder.training import progress as progress_bar
-from netbuilder.training.audit import Auditor
 from netbuilder.training.callbacks import Callback, Monitor
-from netbuilder.training.calls import Task, fed_call
-from netbuilder.training.data import Columns, Dataset, count_rows, is_table, row_columns
-from netbuilder.training.fitting import Fit, Hooks, provide_sums, restart_epoch
+from netbuilder.training.feeding.checks import DataChecker
+from netbuilder.training.feeding.tables import Columns, Dataset, count_rows, is_table, row_columns
 from netbuilder.training.history import History
+from netbuilder.training.loop import progress as progress_bar
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
+from netbuilder.training.loop.fit import Fit, Hooks, provide_sums, restart_epoch
+from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.net import is_stream
-from netbuilder.training.recipe import Recipe
-from netbuilder.training.recording import initial_state, recorded
 from netbuilder.training.resumable import Resumable
 from netbuilder.training.settings import real_number, whole_number
-from netbuilder.training.sources import ArraySource, Source, StreamSource
 from netbuilder.training.state import CURSOR
-from netbuilder.training.stepping import Stepper
+from netbuilder.training.step import objective
+from netbuilder.training.step.bound import Routine, bind
+from netbuilder.training.step.builder import LOSS, Settings, StepKind, last
+from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.recording import initial_state, recorded
 from netbuilder.training.strategy import Strategy, trainer_type
-from netbuilder.training.tasks import LOSS, Settings, Variant, last
 
 _LAST_LOSS = last(LOSS)
 
@@ -87,14 +87,19 @@ class Trainer(Resumable):
     functools.update_wrapper(__new__, __init__, assigned=())  # So that help() shows the true arguments.
 
     def _start(
-        self, recipe: Recipe, program: TrainingProgram, settings: Settings, seed: int | None, threads: int | None
+        self,
+        definition: NetDefinition,
+        program: TrainingProgram,
+        settings: Settings,
+        seed: int | None,
+        threads: int | None,
     ) -> None:
         seed = secrets.randbits(63) if seed is None else seed
-        values = initial_state(recipe, ex.initial_values(program.param_init_net.Proto().op, seed), settings)
-        self._open_trainer(recipe, settings, values, seed, threads)
+        values = initial_state(definition, ex.initial_values(program.param_init_net.Proto().op, seed), settings)
+        self._open_trainer(definition, settings, values, seed, threads)
 
-    def _stepper(self, variant: Variant) -> Stepper:
-        return Stepper(self._state, self._steps_builder(), variant)
+    def _stepper(self, kind: StepKind) -> Stepper:
+        return Stepper(self._state, self._steps_builder(), kind)
 
     def step(self, batch: Any) -> float:
         """Update the parameters from one batch, and return its loss from before the update."""
@@ -106,8 +111,8 @@ class Trainer(Resumable):
                 call.run()
             else:
                 self._require_idle("take a step")
-                stepper = self._stepper(Variant())
-                call = stepper.step(self._columns(batch, stepper.first_task))
+                stepper = self._stepper(StepKind())
+                call = stepper.step(self._columns(batch, stepper.first_routine))
                 if stepper.accumulate == 1 and not call.padded:
                     call.keys, self._last_step = len(batch), call
             return state.memory[_LAST_LOSS].item()
@@ -116,8 +121,8 @@ class Trainer(Resumable):
         """The dense gradient of the loss by each trained parameter, before any clipping or decay. Changes nothing."""
         with self._state.lock:
             builder = self._steps_builder()
-            task = builder.gradient_task()
-            call = fed_call(self._state, task, self._columns(batch, task))
+            routine = builder.gradient_routine()
+            call = bind(self._state, routine, self._columns(batch, routine))
             call.run()
             return dict(zip(builder.trained, map(self._state.copy_of, call.results), strict=True))
 
@@ -164,7 +169,7 @@ class Trainer(Resumable):
             hooks, builder, show = Hooks(callbacks), self._steps_builder(), progress_bar.wanted(progress)
             weights = self._row_weights(class_weights, sample_weights)
             needs_norm = any(callback.needs_gradient_norm for callback in hooks.all)
-            variant = Variant(
+            kind = StepKind(
                 metrics=self._checked_metrics(() if metrics is None else metrics),
                 cursor="batches" if callable(data) or is_stream(data) else "rows",
                 logged=show or bool(hooks.steps),
@@ -172,9 +177,9 @@ class Trainer(Resumable):
                 hooked=bool(hooks.gradients),
                 weighted=weights is not None,
             )
-            source = self._source(self._stepper(variant), data, batch_size, bool(shuffle), weights)
-            validate = None if validation is None else self._validator(validation, variant.metrics, batch_size)
-            names = builder.summed(variant) + [f"val_{name}" for name in (LOSS, *variant.metrics) if validate]
+            source = self._source(self._stepper(kind), data, batch_size, bool(shuffle), weights)
+            validate = None if validation is None else self._validator(validation, kind.metrics, batch_size)
+            names = builder.summed(kind) + [f"val_{name}" for name in (LOSS, *kind.metrics) if validate]
             for callback in hooks.all:
                 if isinstance(callback, Monitor):
                     callback.watched(names)
@@ -186,7 +191,7 @@ class Trainer(Resumable):
             warnings.warn(message, NetBuilderWarning, stacklevel=3)
             restart_epoch(self._state)
         self._attach(fit.hooks.keyed(), (self._epoch_source or [])[:2] == fit.source.identity[:2])
-        self._epoch_source, self._metrics = fit.source.identity, fit.stepper.variant.metrics
+        self._epoch_source, self._metrics = fit.source.identity, fit.stepper.kind.metrics
         listeners = fit.stepper.builder.listeners
         try:
             self._fit, self._last_step = fit, None
@@ -212,9 +217,9 @@ class Trainer(Resumable):
     def profile(self, data: Any, *, batch_size: int, steps: int = 100) -> Profile:
         """Time each kernel of `fit`'s step, on a copy of this trainer. Print the result for a table."""
         twin, steps = copy.deepcopy(self), whole_number("steps", steps)
-        stepper = Stepper(twin._state, twin._steps_builder(), Variant(cursor="rows"))
+        stepper = Stepper(twin._state, twin._steps_builder(), StepKind(cursor="rows"))
         source = twin._source(stepper, data, whole_number("batch_size", batch_size), True, None)
-        if not isinstance(source, ArraySource) or source.compiled is None:
+        if not isinstance(source, ArrayEpochs) or source.compiled is None:
             raise ArgumentError("Only a compiled epoch can be profiled: use bags of one size, and no accumulation.")
         provide_sums(twin._state, [LOSS])
         restart_epoch(twin._state)
@@ -228,63 +233,63 @@ class Trainer(Resumable):
     def _row_weights(self, class_weights: Any, sample_weights: Any) -> objective.RowWeights | None:
         if class_weights is None and sample_weights is None:
             return None
-        labels = {step.inputs[1] for step in objective.classifiers(self._recipe.phases, str(self._recipe.loss))}
+        labels = {step.inputs[1] for step in objective.classifiers(self._definition.phases, str(self._definition.loss))}
         return objective.RowWeights(
             class_weights, sample_weights, list(labels) if labels <= self._inputs.keys() else []
         )
 
     def _source(
         self, stepper: Stepper, data: Any, batch_size: int | None, shuffle: bool, weights: objective.RowWeights | None
-    ) -> Source:
-        task = stepper.first_task
+    ) -> EpochRunner:
+        routine = stepper.first_routine
 
         def convert(table: Any) -> Columns:
-            columns = self._columns(table, task, [weights.key] if weights and weights.key else [])
+            columns = self._columns(table, routine, [weights.key] if weights and weights.key else [])
             if weights is None:
                 return columns
             return {
-                objective.ROW_WEIGHTS: weights.of(table, columns, count_rows(row_columns(columns, task.inputs)))
+                objective.ROW_WEIGHTS: weights.of(table, columns, count_rows(row_columns(columns, routine.inputs)))
             } | columns
 
-        if stepper.variant.cursor == "batches":
+        if stepper.kind.cursor == "batches":
             if weights is not None and weights.samples is not None:
                 raise ArgumentError("With batches, put each one's weights in it, and pass their key as sample_weights.")
-            return StreamSource(stepper, data, convert, batch_size)
-        dataset = Dataset(convert(data), task.inputs)
+            return StreamEpochs(stepper, data, convert, batch_size)
+        dataset = Dataset(convert(data), routine.inputs)
         if weights is not None and not dataset.columns[objective.ROW_WEIGHTS].any():
             raise DataError("Every row has the weight 0, so there is nothing to train on.")
         if batch_size is None:
             raise ArgumentError("fit needs a batch_size to cut arrays into batches.")
-        if not row_columns(dataset.columns, task.inputs):
+        if not row_columns(dataset.columns, routine.inputs):
             raise DataError("The loss reads no input with rows, so there is nothing to cut into batches. Use step.")
         reserve(16 * dataset.rows, f"The order of {dataset.rows:,} rows")
-        source = ArraySource(stepper, self._snapshot, dataset, batch_size, shuffle)
-        self._audit(task, dataset, batch_size, source.compiled.unscanned if source.compiled else ())
+        source = ArrayEpochs(stepper, self._rollback, dataset, batch_size, shuffle)
+        self._audit(routine, dataset, batch_size, source.compiled.unscanned if source.compiled else ())
         if weights is not None and weights.classes is not None:
-            self._require_class(task, dataset, batch_size, weights.label, int(weights.classes[0][-1]))
+            self._require_class(routine, dataset, batch_size, weights.label, int(weights.classes[0][-1]))
         return source
 
-    def _require_class(self, task: Task, data: Dataset, batch_size: int, label: str, number: int) -> None:
+    def _require_class(self, routine: Routine, data: Dataset, batch_size: int, label: str, number: int) -> None:
         """Only the net's own check of a label knows how many classes there are."""
         if number > data.columns[label].max():
             batch = data.take(slice(batch_size))
             batch[label] = np.full(batch[label].shape, number)
             try:
-                self._auditors[task].audit(Dataset(batch, task.inputs), batch_size, unscanned=batch)
+                self._auditors[routine].audit(Dataset(batch, routine.inputs), batch_size, unscanned=batch)
             except DataError:
                 raise ArgumentError(
                     f"class_weights has a weight for the class {number}, which the net has not. Classes count from 0."
                 ) from None
 
     def _validator(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> Callable[[], dict[str, float]]:
-        task = self._evaluation_task(metrics)
+        routine = self._evaluation_routine(metrics)
         try:
             if not (callable(data) or is_stream(data)):
-                data = self._columns(data, task)
+                data = self._columns(data, routine)
                 if batch_size is not None:
-                    self._audit(task, Dataset(data, task.inputs), batch_size)
+                    self._audit(routine, Dataset(data, routine.inputs), batch_size)
             elif isinstance(data, list | tuple):  # A slip must not wait for the end of a long epoch.
-                self._columns(next(self._tables(data)), task)
+                self._columns(next(self._tables(data)), routine)
         except NetBuilderError as error:
             error.args = (f"In the validation data: {error}",)
             raise
@@ -293,9 +298,9 @@ class Trainer(Resumable):
     def _validate(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> dict[str, float]:
         return self.evaluate(data, metrics, batch_size=batch_size)
 
-    def _audit(self, task: Task, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
-        if task not in self._auditors:
-            wanted = [str(self._recipe.loss), *(name for step in task.steps for name in step.inputs)]
-            steps = ex.prune(self._recipe.test_steps, wanted, effects=False)
-            self._auditors[task] = Auditor(steps, task.inputs, self._state.memory, self._state.threads)
-        self._auditors[task].audit(data, batch_size, unscanned)
+    def _audit(self, routine: Routine, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
+        if routine not in self._auditors:
+            wanted = [str(self._definition.loss), *(name for step in routine.steps for name in step.inputs)]
+            steps = ex.prune(self._definition.test_steps, wanted, effects=False)
+            self._auditors[routine] = DataChecker(steps, routine.inputs, self._state.memory, self._state.threads)
+        self._auditors[routine].audit(data, batch_size, unscanned)

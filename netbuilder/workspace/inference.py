@@ -36,7 +36,7 @@ def InferShapesAndTypes(
     Inputs have the shapes of `blob_dimensions`, or without it those in the workspace. An input without an entry in
     `blob_types` is int32 if it serves as labels, indices or lengths, and float32 otherwise.
     """
-    steps = execution.snapshot(op for net in nets for op in as_net_def(net).op)
+    steps = execution.instructions_of(op for net in nets for op in as_net_def(net).op)
     arrays: Mapping[str, np.ndarray] = (workspace or Workspace.current).store.memory if blob_dimensions is None else {}
     blobs = {name: g.placeholder(name, x.shape, x.dtype) for name, x in arrays.items()}
     types = {str(name): number for name, number in (blob_types or {}).items()}
@@ -68,7 +68,7 @@ def InferShapesAndTypes(
     }
 
 
-def _integer_inputs(steps: Iterable[execution.Step]) -> set[str]:
+def _integer_inputs(steps: Iterable[execution.Instruction]) -> set[str]:
     return {
         name
         for step in steps

@@ -9,8 +9,8 @@ from netbuilder import execution
 from netbuilder.core import Net
 from netbuilder.errors import ArgumentError, UsageError
 from netbuilder.execution.bags import BagPadding
+from netbuilder.execution.linking import Signature, require_cpu
 from netbuilder.execution.reporting import explained, missing_input
-from netbuilder.execution.snapshot import Signature, require_cpu
 from netbuilder.proto.caffe2_pb2 import NetDef
 
 _SLICE_SECONDS = 0.05
@@ -42,7 +42,7 @@ class CreatedNet:
         require_cpu(proto.device_option)
         self.name, self.store = proto.name, store
         self.seed = proto.device_option.random_seed if proto.device_option.HasField("random_seed") else None
-        self.steps = execution.snapshot(proto.op, earlier)
+        self.steps = execution.instructions_of(proto.op, earlier)
         self.require_inputs()
         self.runner = execution.Runner(self.steps, store, seed=self.seed, defers=defers)
         self._bags = BagPadding.of(self.steps, store)

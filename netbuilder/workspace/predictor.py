@@ -7,7 +7,7 @@ from typing import Any
 
 from netbuilder import execution
 from netbuilder.errors import ArgumentError, did_you_mean
-from netbuilder.execution.snapshot import require_cpu
+from netbuilder.execution.linking import require_cpu
 from netbuilder.execution.trust import require_self_contained
 from netbuilder.workspace.nets import as_net_def
 from netbuilder.workspace.space import Workspace, blob_name
@@ -24,7 +24,7 @@ class Predictor:
         require_self_contained([init, proto])
         self._workspace = Workspace()
         self._workspace.store.update(execution.initial_values(init.op))
-        steps = execution.snapshot(proto.op)
+        steps = execution.instructions_of(proto.op)
         self._inputs = list(proto.external_input) or execution.free_inputs(steps)
         self._outputs = list(proto.external_output) or list(steps[-1].outputs)
         # What the net both reads and writes is its state, and lasts from call to call.

@@ -13,8 +13,8 @@ import numpy as np
 from netbuilder import core, execution
 from netbuilder.core import BlobReference
 from netbuilder.errors import ArgumentError, DataError, MissingBlobError, UsageError, did_you_mean
-from netbuilder.execution.snapshot import Signature, require_cpu
-from netbuilder.execution.steps import HIDDEN
+from netbuilder.execution.instructions import HIDDEN
+from netbuilder.execution.linking import Signature, require_cpu
 from netbuilder.ops import derived
 from netbuilder.ops.python import TensorCPU
 from netbuilder.proto import blob_files
@@ -221,7 +221,7 @@ class Workspace:
             self._note_forward(signature, step, created.runner.seed)
         created.run()
 
-    def _note_forward(self, signature: Signature, step: execution.Step, seed: int) -> None:
+    def _note_forward(self, signature: Signature, step: execution.Instruction, seed: int) -> None:
         """Keep the old values of what this operator overwrites, for itself and for those that have read them."""
         if step.role is not Role.FORWARD:
             return

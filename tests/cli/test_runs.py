@@ -10,7 +10,7 @@ import pytest
 
 import netbuilder
 from netbuilder.cli.runs import Run
-from netbuilder.training.fitting import Fit
+from netbuilder.training.loop.fit import Fit
 from tests.support.commands import contents, result_of, run, succeed, write_pets
 
 SEARCH = """\

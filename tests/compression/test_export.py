@@ -12,7 +12,7 @@ from netbuilder import UseOverrider, brew
 from netbuilder import compression as c
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.errors import CheckpointError
-from netbuilder.training.archive import read_archive, write_archive
+from netbuilder.training.files.container import read_archive, write_archive
 from tests.support.compression import blobs, classifier, mlp
 
 pytestmark = pytest.mark.usefixtures("reference_engine")

@@ -71,7 +71,7 @@ def test_gradients_agree_with_differences_whatever_is_overwritten(seed):
         return sum(workspace.FetchBlob(name).sum() for name in losses)
 
     both = net.Clone("both")
-    read = execution.free_inputs(execution.prune(execution.snapshot(net.Proto().op), losses))
+    read = execution.free_inputs(execution.prune(execution.instructions_of(net.Proto().op), losses))
     direction = {name: rng.normal(size=(3, 2)) * (name in read) for name in values}
     gradients = both.AddGradientOperators(losses)
     run(both, values)

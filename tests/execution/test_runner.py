@@ -22,7 +22,7 @@ def compiled(monkeypatch):
 def runner_of(net, options=None, **blobs):
     store = execution.Store()
     store.update(blobs)
-    return execution.Runner(execution.snapshot(net.Proto().op), store, **(options or {})), store
+    return execution.Runner(execution.instructions_of(net.Proto().op), store, **(options or {})), store
 
 
 def test_plans_are_cached_by_shape_and_bounded(compiled):
@@ -95,7 +95,7 @@ def test_pruning_follows_versions():
     net = core.Net("n")
     net.Relu("unused", "h")
     net.Relu("x", "h").Tanh([], "h").Exp([], "loss").Print([], [])
-    steps = execution.snapshot(net.Proto().op)
+    steps = execution.instructions_of(net.Proto().op)
     assert [step.type for step in execution.prune(steps, ["h"], effects=False)] == ["Relu", "Tanh"]
     assert execution.free_inputs(execution.prune(steps, ["h"])) == ["x"]
     assert execution.prune(steps, ["h"])[-1].type == "Print"

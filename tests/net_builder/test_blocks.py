@@ -70,7 +70,9 @@ def test_conditions_of_one_element_in_a_vector_still_compile():
         with ops.If(ops.GT(["n", ops.Const(0)])):
             ops.Add(["n", "n"], "n")
     # Without a way to ask for values, only a compiled loop can be expanded.
-    blobs = execution.expand(execution.snapshot(builder.get()[0].Proto().op), {"n": g.placeholder("n", [1], int)})
+    blobs = execution.expand(
+        execution.instructions_of(builder.get()[0].Proto().op), {"n": g.placeholder("n", [1], int)}
+    )
     assert g.evaluate([blobs["n"]], {"n": [3]})[0] == 24
 
 

@@ -158,7 +158,7 @@ def test_transposed_convolution_takes_an_adj_of_a_whole_stride():
 
 
 def padded_bags(indices, lengths):
-    steps = execution.snapshot([core.CreateOperator("SparseLengthsSum", ["table", "ids", "lengths"], "sums")])
+    steps = execution.instructions_of([core.CreateOperator("SparseLengthsSum", ["table", "ids", "lengths"], "sums")])
     blobs = {"table": g.constant([1, 10], np.float32), "ids": g.constant(indices), "lengths": g.constant(lengths)}
     return g.static_value(execution.expand(steps, blobs, execution.Mode(padded=True))["sums"]).tolist()
 

@@ -59,7 +59,7 @@ def test_dropout_scales_what_it_keeps_and_its_gradient_uses_the_same_mask():
 
 
 def dropped(rows, **mode):
-    steps = execution.snapshot([core.CreateOperator("Dropout", "x", ["y", "mask"], is_test=0)])
+    steps = execution.instructions_of([core.CreateOperator("Dropout", "x", ["y", "mask"], is_test=0)])
     return g.static_value(execution.expand(steps, {"x": g.full((rows, 20), 1)}, execution.Mode(**mode))["y"])
 
 

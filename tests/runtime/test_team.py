@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
+from netbuilder import limits
 from netbuilder.compiler import Memory, compile_plan
-from netbuilder.runtime import limits
 
 
 def rotation(threads):

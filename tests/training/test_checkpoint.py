@@ -15,7 +15,8 @@ import netbuilder
 from netbuilder import Trainer, UseOptimizer, brew
 from netbuilder.errors import ArgumentError, CheckpointError, MemoryLimitError
 from netbuilder.optimizer import OPTIMIZERS, AdagradOptimizer, AdamOptimizer, Frozen, LambOptimizer
-from netbuilder.training.archive import Archive, read_archive, write_archive
+from netbuilder.training.archive import Archive
+from netbuilder.training.files.container import read_archive, write_archive
 from tests.support.training import (
     assert_close,
     assert_same_bits,

@@ -23,7 +23,7 @@ def root_trainer():
 
 @pytest.mark.parametrize(("bad_row", "large_bytes"), [(0, 100), (5, 100), (9, 100), (9, 0)])
 def test_a_nan_in_the_first_layers_gradient_leaves_all_layers_as_they_were(engine, bad_row, large_bytes, monkeypatch):
-    monkeypatch.setattr("netbuilder.training.snapshot._LARGE_BYTES", large_bytes)
+    monkeypatch.setattr("netbuilder.training.loop.rollback._LARGE_BYTES", large_bytes)
     data = {"x": np.ones((10, 1), np.float32)}
     data["x"][bad_row] = 0
     expected = root_trainer()

@@ -16,7 +16,7 @@ from netbuilder import ModelHelper, NetBuilderWarning, Trainer, brew
 from netbuilder.errors import MemoryLimitError
 from netbuilder.optimizer import AdamOptimizer
 from netbuilder.training import OnStep
-from netbuilder.training.interrupts import uninterrupted
+from netbuilder.training.loop.interrupts import uninterrupted
 from tests.support.training import (
     assert_same_bits,
     classifier_trainer,

@@ -10,9 +10,9 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
+from netbuilder.limits import reserve
 from netbuilder.ops.onnx.table import defines, integers, known
 from netbuilder.ops.registry import OpContext
-from netbuilder.runtime.limits import reserve
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

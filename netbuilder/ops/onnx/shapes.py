@@ -11,9 +11,9 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
+from netbuilder.limits import reserve
 from netbuilder.ops.onnx.table import defines, element_type, integers, known
 from netbuilder.ops.registry import OpContext
-from netbuilder.runtime.limits import reserve
 
 
 @defines("Constant")

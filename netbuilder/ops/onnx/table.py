@@ -12,8 +12,8 @@ import numpy as np
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
 from netbuilder.graph.tensor import toposort
+from netbuilder.limits import reserve
 from netbuilder.ops.registry import OpContext
-from netbuilder.runtime.limits import reserve
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 

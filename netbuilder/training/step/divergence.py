@@ -1,7 +1,7 @@
 """Stops a run at the first step that is not finite, with the parameters from before it, and says what went wrong.
 
 A guarded step checks its new parameters before it stores any, which keeps the update out of the backward pass. A
-compiled epoch checks only the loss, and keeps a `Snapshot` from which guarded steps can find the bad one again.
+compiled epoch checks only the loss, and keeps a `Rollback` from which guarded steps can find the bad one again.
 """
 
 from __future__ import annotations
@@ -15,14 +15,18 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.errors import DivergenceError
-from netbuilder.execution.steps import visible
+from netbuilder.execution.instructions import visible
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.indexing import Gather
 from netbuilder.graph.views import Reshape
-from netbuilder.training.snapshot import greatest_magnitude
 from netbuilder.training.state import CLOCK, SEED, STEPS, is_finite
 
 _LARGEST_SPARSE_STEP = 1e30
+
+
+def greatest_magnitude(x: g.Tensor) -> g.Tensor:
+    """Finite if all of `x` is, at the price of one pass that stores nothing."""
+    return abs(x).max()
 
 
 def require_finite(token: g.Tensor, *values: g.Tensor) -> g.Tensor:
@@ -47,10 +51,10 @@ def require_bounded(token: g.Tensor, rate: g.Tensor, values: g.Tensor) -> g.Tens
 
 
 def is_guard(step: object) -> bool:
-    return isinstance(step, ex.Step) and step.schema.body in (require_finite, require_bounded)
+    return isinstance(step, ex.Instruction) and step.schema.body in (require_finite, require_bounded)
 
 
-def diagnose(steps: Sequence[ex.Step], store: ex.Store, padded: bool = False) -> DivergenceError:
+def diagnose(steps: Sequence[ex.Instruction], store: ex.Store, padded: bool = False) -> DivergenceError:
     """The error for a step that a guard stopped. The step is taken again in NumPy, one operator at a time."""
     number = int(store[STEPS]) + 1
     culprit, blob, value = _first_fault(steps, store, padded)
@@ -68,10 +72,12 @@ def diagnose(steps: Sequence[ex.Step], store: ex.Store, padded: bool = False) ->
     return error
 
 
-def _first_fault(steps: Sequence[ex.Step], store: ex.Store, padded: bool) -> tuple[ex.Step | None, str, Any]:
+def _first_fault(
+    steps: Sequence[ex.Instruction], store: ex.Store, padded: bool
+) -> tuple[ex.Instruction | None, str, Any]:
     """Follows the value that a guard refuses back to its source. An infinite mask that does no harm is passed over."""
     values: MutableMapping[str, Any] = ChainMap({}, store)
-    sources: dict[str, tuple[ex.Step, str, np.ndarray]] = {}
+    sources: dict[str, tuple[ex.Instruction, str, np.ndarray]] = {}
     count = int(store[STEPS])
     mode = ex.Mode(
         key=g.random_key(int(store[SEED]), count),
@@ -98,7 +104,7 @@ def _first_fault(steps: Sequence[ex.Step], store: ex.Store, padded: bool) -> tup
     return None, "", None
 
 
-def _evaluated(step: ex.Step, values: MutableMapping[str, Any], mode: ex.Mode) -> dict[str, Any]:
+def _evaluated(step: ex.Instruction, values: MutableMapping[str, Any], mode: ex.Mode) -> dict[str, Any]:
     if step.type == "on_gradients":
         return dict(zip(step.outputs, step.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
     if step.host:

@@ -1,4 +1,4 @@
-"""From a user's model to a recipe and its initial state."""
+"""From a user's model to a definition and its initial state."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import numpy as np
 
 from netbuilder.errors import ArgumentError, ModelError
 from netbuilder.optimizer.program import TrainingProgram, record_training
-from netbuilder.training.recipe import Recipe
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, OWN
-from netbuilder.training.tasks import Settings
+from netbuilder.training.step.builder import Settings
+from netbuilder.training.step.definition import NetDefinition
 
 
-def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple[Recipe, TrainingProgram]:
-    """The recipe of a training step, and the program that it was made from."""
+def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple[NetDefinition, TrainingProgram]:
+    """The definition of a training step, and the program that it was made from."""
     if not hasattr(model, "param_init_net"):
         raise ArgumentError(f"Trainer needs a ModelHelper, but was given {type(model).__name__}.")
     if isinstance(loss, list | tuple):
@@ -22,32 +22,34 @@ def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple
             f"The loss must be one blob, not {[str(blob) for blob in loss]}. SoftmaxWithLoss returns the softmax and "
             "the loss: pass the second. Add several losses up with model.net.Sum."
         )
-    Recipe(model.net.Proto().op).require_blob(loss, "the loss")
+    NetDefinition(model.net.Proto().op).require_blob(loss, "the loss")
     program = record_training(model, loss, optimizer)
     if program.clips_rate and settings.max_gradient_norm is not None:
         raise ArgumentError(
             "max_gradient_norm is given twice: the optimizer's scales the learning rate, and Trainer's clips the "
             "gradients. Keep one."
         )
-    return Recipe.of(program, str(loss)), program
+    return NetDefinition.of(program, str(loss)), program
 
 
-def initial_state(recipe: Recipe, values: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def initial_state(definition: NetDefinition, values: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """What a trainer starts with, given the `values` that the init net made."""
-    if missing := [name for name in recipe.parameters if name not in values]:
+    if missing := [name for name in definition.parameters if name not in values]:
         raise ModelError(
             f"The model's param_init_net does not make the parameter {missing[0]!r}. Train the model that was made "
             "with init_params=True, and bring values in with trainer.set_params."
         )
-    read = {name for op in (*recipe.operators, *recipe.evaluation) for name in op.input}
-    slots = {slot for slots in recipe.slots.values() for slot in slots}
-    values = {name: x for name, x in values.items() if name in read or name in recipe.parameters or name in slots}
-    if reserved := [name for name in (*values, *recipe.blobs) if name.startswith(OWN)]:
+    read = {name for op in (*definition.operators, *definition.evaluation) for name in op.input}
+    slots = {slot for slots in definition.slots.values() for slot in slots}
+    values = {name: x for name, x in values.items() if name in read or name in definition.parameters or name in slots}
+    if reserved := [name for name in (*values, *definition.blobs) if name.startswith(OWN)]:
         raise ModelError(f"Names that start with {OWN!r} are the trainer's own. Rename the blob {reserved[0]!r}.")
     if settings.average is not None:
-        if recipe.evaluation:
+        if definition.evaluation:
             raise ArgumentError("A schedule-free optimizer averages the weights by itself. Leave average= out.")
         # Averaging a table would touch all its rows in each step.
-        values |= {AVERAGE + name: values[name] for name, blobs in recipe.gradients.items() if blobs.indices is None}
+        values |= {
+            AVERAGE + name: values[name] for name, blobs in definition.gradients.items() if blobs.indices is None
+        }
         values[AVERAGE_MASS] = np.array(0.0)
     return values

@@ -1,4 +1,4 @@
-"""A step is an operator frozen for running. A list of steps is plain data flow over names."""
+"""An instruction is an operator frozen for running. A list of instructions is plain data flow over names."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def visible(name: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Instruction:
     """One operator, checked, with its arguments converted.
 
-    A gradient step has the schema and the arguments of its forward operator, and a `derivation`. It reads the forward
+    A gradient's has the schema and the arguments of its forward operator, and a `derivation`. It reads the forward
     inputs, on the host also the forward outputs, and then the seeds.
     """
 
@@ -48,10 +48,10 @@ class Step:
     seed: int | None = None
     """The operator's own random seed, which replaces that of the run."""
     derivation: Derivation | None = None
-    nested: dict[int, list[Step]] = field(default_factory=dict)
-    """The snapshots of the nets among the arguments, by their `id`."""
+    nested: dict[int, list[Instruction]] = field(default_factory=dict)
+    """The instructions of the nets among the arguments, by their `id`."""
     remembers: bool = False
-    """Whether a gradient step will go back through the nets that this one runs on the host."""
+    """Whether a gradient instruction will go back through the nets that this one runs on the host."""
 
     def __str__(self) -> str:
         inputs, outputs = self.recorded
@@ -60,7 +60,7 @@ class Step:
 
     __repr__ = __str__
 
-    def renamed(self, inputs: Iterable[str], outputs: Iterable[str]) -> Step:
+    def renamed(self, inputs: Iterable[str], outputs: Iterable[str]) -> Instruction:
         return dataclasses.replace(self, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
@@ -74,39 +74,39 @@ def inline(
     outputs: Iterable[str],
     host: bool = False,
     role: Role = Role.FORWARD,
-) -> Step:
-    """A step that calls an unregistered function of tensors, or on the host of arrays."""
+) -> Instruction:
+    """An instruction that calls an unregistered function of tensors, or on the host of arrays."""
     names = (tuple(inputs), tuple(outputs))
     schema = OperatorSchema(getattr(function, "__name__", "inline"), function, host=host, differentiable=False)
-    return Step(schema.name, *names, schema, role, host=host, recorded=names)
+    return Instruction(schema.name, *names, schema, role, host=host, recorded=names)
 
 
 def keep(*values: Any) -> tuple[Any, ...]:
     return values
 
 
-def aliases(names: Mapping[str, str], role: Role = Role.FORWARD) -> Step:
-    """A step that gives each value's name the value of its key, at no cost within a segment."""
+def aliases(names: Mapping[str, str], role: Role = Role.FORWARD) -> Instruction:
+    """An instruction that gives each value's name the value of its key, at no cost within a segment."""
     return inline(keep, names, names.values(), role=role)
 
 
-def free_inputs(steps: Iterable[Step]) -> list[str]:
+def free_inputs(instructions: Iterable[Instruction]) -> list[str]:
     """The blobs that are read before they are written, in that order."""
     written: set[str] = set()
     free: dict[str, None] = {}
-    for step in steps:
-        free.update((name, None) for name in step.inputs if name not in written)
-        written.update(step.outputs)
+    for instruction in instructions:
+        free.update((name, None) for name in instruction.inputs if name not in written)
+        written.update(instruction.outputs)
     return list(free)
 
 
-def prune(steps: Sequence[Step], wanted: Iterable[str], effects: bool = True) -> list[Step]:
-    """The steps that the final values of `wanted` need; with `effects`, also host steps without outputs."""
+def prune(instructions: Sequence[Instruction], wanted: Iterable[str], effects: bool = True) -> list[Instruction]:
+    """The instructions that the final values of `wanted` need; with `effects`, also host ones without outputs."""
     needed = {str(name) for name in wanted}
     kept = []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs) or (effects and step.host and not step.outputs):
-            kept.append(step)
-            needed.difference_update(step.outputs)
-            needed.update(step.inputs)
+    for instruction in reversed(instructions):
+        if not needed.isdisjoint(instruction.outputs) or (effects and instruction.host and not instruction.outputs):
+            kept.append(instruction)
+            needed.difference_update(instruction.outputs)
+            needed.update(instruction.inputs)
     return kept[::-1]

@@ -9,17 +9,13 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.training.state import CLOCK, State, hidden, is_finite
+from netbuilder.training.step.divergence import greatest_magnitude
 
 _LARGE_BYTES = 1 << 18
 """From this size on, an array is read by compiled code: all cores take part, and each finds its rows in its cache."""
 
 
-def greatest_magnitude(x: g.Tensor) -> g.Tensor:
-    """Finite if all of `x` is, at the price of one pass that stores nothing."""
-    return abs(x).max()
-
-
-class Snapshot:
+class Rollback:
     """Its buffers last from one `fit` to the next."""
 
     def __init__(self, state: State) -> None:

@@ -12,10 +12,11 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.errors import DataError, ShapeError
-from netbuilder.training import audit, divergence
-from netbuilder.training.data import Columns, Inputs, count_rows, require_full_bags, row_columns, unequal_rows
-from netbuilder.training.inputs import Kind
+from netbuilder.training.feeding import checks
+from netbuilder.training.feeding.inputs import Kind
+from netbuilder.training.feeding.tables import Columns, Inputs, count_rows, require_full_bags, row_columns, unequal_rows
 from netbuilder.training.state import CLOCK, State, hidden
+from netbuilder.training.step import divergence
 
 ROWS = hidden("rows")
 """The blob that says how many rows the batch has, as a float64."""
@@ -24,10 +25,10 @@ _serials = itertools.count()
 
 
 @dataclass(eq=False)
-class Task:
+class Routine:
     """Steps that read the net's inputs and `ROWS`, whatever their shapes and wherever the batch comes from."""
 
-    steps: Sequence[ex.Step]
+    steps: Sequence[ex.Instruction]
     inputs: Inputs
     keep: Collection[str]
     training: bool
@@ -41,43 +42,43 @@ class Task:
     """For each flat input of bags: the size that is planned for, and whether batches have been seen to differ."""
 
 
-def rows_step(count: int) -> ex.Step:
+def rows_step(count: int) -> ex.Instruction:
     def rows() -> g.Tensor:
         return g.constant(count, np.float64)
 
     return ex.inline(rows, [], [ROWS])
 
 
-class Call:
-    """A task, planned for batches of one shape and type. It owns the arrays that the batch is copied into."""
+class BoundRoutine:
+    """A routine, planned for batches of one shape and type. It owns the arrays that the batch is copied into."""
 
-    def __init__(self, state: State, task: Task, batch: Columns, padded: bool) -> None:
-        self.task, self.padded, self.memory, self._store = task, padded, state.memory, state.store
-        by_row = row_columns(batch, task.inputs)
+    def __init__(self, state: State, routine: Routine, batch: Columns, padded: bool) -> None:
+        self.routine, self.padded, self.memory, self._store = routine, padded, state.memory, state.store
+        by_row = row_columns(batch, routine.inputs)
         self.rows = count_rows(by_row)
         counts = {len(array) for array in by_row.values()}
         self._uneven = len(counts) > 1
         # Time-major nets have uneven inputs by right. Elsewhere a single row would broadcast in silence.
-        if self._uneven and 1 in counts and not any(step.nested for step in task.steps):
+        if self._uneven and 1 in counts and not any(step.nested for step in routine.steps):
             raise unequal_rows(by_row)
 
         self._purpose = f"call {next(_serials)}"
         self._feeds = {name: hidden(self._purpose, name) for name in batch}
-        self.results = [hidden(f"{self._purpose} result {place}", name) for place, name in enumerate(task.results)]
-        casts = [ex.inline(task.inputs[name].checked_cast, [feed], [name]) for name, feed in self._feeds.items()]
+        self.results = [hidden(f"{self._purpose} result {place}", name) for place, name in enumerate(routine.results)]
+        casts = [ex.inline(routine.inputs[name].checked_cast, [feed], [name]) for name, feed in self._feeds.items()]
         copies = [
-            ex.inline(g.identity, [name], [result]) for name, result in zip(task.results, self.results, strict=True)
+            ex.inline(g.identity, [name], [result]) for name, result in zip(routine.results, self.results, strict=True)
         ]
-        self.steps = [rows_step(self.rows), *casts, *task.steps, *copies]
+        self.steps = [rows_step(self.rows), *casts, *routine.steps, *copies]
         self.runner = ex.Runner(
             self.steps,
             state.store,
-            keep=[*task.keep, *self.results],
-            training=task.training,
+            keep=[*routine.keep, *self.results],
+            training=routine.training,
             threads=state.threads,
-            steady=task.steady,
+            steady=routine.steady,
             padded=padded,
-            clock=task.clock,
+            clock=routine.clock,
         )
         self.revision = state.revision
         """That of the state when the work on steady inputs was done."""
@@ -104,25 +105,25 @@ class Call:
             view[...] = array
         return True
 
-    def run(self, rows: audit.RowNumbers = 0) -> None:
+    def run(self, rows: checks.RowNumbers = 0) -> None:
         """Run on what was fed last; `rows` says which of the user's rows those are."""
         try:
             self.runner.run()
         except (g.CheckError, ShapeError) as error:
             raise self._explained(error, rows) from error.__cause__
 
-    def _explained(self, error: Exception, rows: audit.RowNumbers) -> Exception:
+    def _explained(self, error: Exception, rows: checks.RowNumbers) -> Exception:
         batch = {name: self.memory[feed] for name, feed in self._feeds.items()}
         if not isinstance(error, g.CheckError):
-            return unequal_rows(row_columns(batch, self.task.inputs), error) if self._uneven else error
+            return unequal_rows(row_columns(batch, self.routine.inputs), error) if self._uneven else error
         try:
             for name, array in batch.items():
-                audit.scan(self.task.inputs[name], array, rows)
+                checks.scan(self.routine.inputs[name], array, rows)
         except DataError as found:
             return found
         if divergence.is_guard(error.origin):
             return divergence.diagnose(self.steps, self._store, self.padded)
-        return audit.locate(error, batch, self.task.inputs, rows)
+        return checks.locate(error, batch, self.routine.inputs, rows)
 
     def close(self) -> None:
         self.keys = -1
@@ -131,34 +132,34 @@ class Call:
             self._store.pop(name, None)
 
 
-def fed_call(state: State, task: Task, batch: Columns) -> Call:
-    """The call of `task` for this batch, with the batch fed."""
-    padded = _padded(task, batch)
+def bind(state: State, routine: Routine, batch: Columns) -> BoundRoutine:
+    """The call of `routine` for this batch, with the batch fed."""
+    padded = _padded(routine, batch)
     arrays = batch if padded is None else padded
-    key = (task, padded is None, *((array.shape, array.dtype) for array in arrays.values()))
-    call = state.cached(key, lambda: Call(state, task, arrays, padded is not None), not task.keep)
+    key = (routine, padded is None, *((array.shape, array.dtype) for array in arrays.values()))
+    call = state.cached(key, lambda: BoundRoutine(state, routine, arrays, padded is not None), not routine.keep)
     call.feed(arrays)
     return call
 
 
-def _padded(task: Task, batch: Columns) -> Columns | None:
+def _padded(routine: Routine, batch: Columns) -> Columns | None:
     """Once the number of ids varies, plan for a capacity and pad to it, so that few batches need a new plan."""
-    flat = [name for name, x in batch.items() if task.inputs[name].paddable and x.ndim == 1]
-    if not flat or any(task.inputs[name].lengths not in batch for name in flat):
+    flat = [name for name, x in batch.items() if routine.inputs[name].paddable and x.ndim == 1]
+    if not flat or any(routine.inputs[name].lengths not in batch for name in flat):
         return None
     varies = any(
-        task.capacities.setdefault(name, (len(batch[name]), False)) != (len(batch[name]), False) for name in flat
+        routine.capacities.setdefault(name, (len(batch[name]), False)) != (len(batch[name]), False) for name in flat
     )
-    if not varies or any(batch[name].min(initial=0) < 0 for name in flat if task.inputs[name].kind is Kind.INDEX):
+    if not varies or any(batch[name].min(initial=0) < 0 for name in flat if routine.inputs[name].kind is Kind.INDEX):
         return None
-    require_full_bags(batch, task.inputs)
+    require_full_bags(batch, routine.inputs)
     padded = dict(batch)
     for name in flat:
-        array, (capacity, settled) = batch[name], task.capacities[name]
+        array, (capacity, settled) = batch[name], routine.capacities[name]
         if len(array) > capacity or not settled:
             capacity = max(capacity, len(array)) * 9 // 8 + 16
-            task.capacities[name] = capacity, True
-        target = task.inputs[name].target(array.dtype)
+            routine.capacities[name] = capacity, True
+        target = routine.inputs[name].target(array.dtype)
         padded[name] = np.full(
             capacity, 0 if target.kind == "f" else -1, array.dtype if array.dtype.kind == "f" else target
         )

@@ -14,11 +14,11 @@ import numpy as np
 
 from netbuilder.errors import ArgumentError, CheckpointError
 from netbuilder.training.archive import Archive
+from netbuilder.training.files.shards import SHARDED_VERSION, sharded_arrays
 from netbuilder.training.history import History
-from netbuilder.training.recipe import Recipe
-from netbuilder.training.shards import SHARDED_VERSION, sharded_arrays
 from netbuilder.training.state import AVERAGE, CURSOR, OWN, RATE_SCALE, SEED, STEPS, State
-from netbuilder.training.tasks import Settings
+from netbuilder.training.step.builder import Settings
+from netbuilder.training.step.definition import NetDefinition
 
 KIND, VERSION = "checkpoint", 1
 
@@ -30,7 +30,7 @@ _COUNTERS = {SEED: np.int64, STEPS: np.int64, CURSOR: np.int64, RATE_SCALE: np.f
 class Contents:
     """A trainer, as data."""
 
-    recipe: Recipe
+    definition: NetDefinition
     settings: Settings
     arrays: dict[str, np.ndarray]
     """The net's own, and the counters and sums whose names start with "trainer:"."""
@@ -49,7 +49,7 @@ class Contents:
             arrays.update({f"{_CALLBACK}{key}/{name}": x for name, x in state.items() if isinstance(x, np.ndarray)})
             callbacks[key] = {name: x for name, x in state.items() if not isinstance(x, np.ndarray)}
         description = {
-            "net": self.recipe.to_plain(),
+            "net": self.definition.to_plain(),
             "settings": dataclasses.asdict(self.settings),
             "history": {name: [None if math.isnan(x) else x for x in values] for name, values in self.history.items()},
             "epoch_source": self.epoch_source,
@@ -83,8 +83,8 @@ class Contents:
 
     @classmethod
     def _from_version_1(cls, fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Contents:
-        recipe = Recipe.from_plain(fields["net"])
-        if missing := [name for name in recipe.parameters if name not in arrays]:
+        definition = NetDefinition.from_plain(fields["net"])
+        if missing := [name for name in definition.parameters if name not in arrays]:
             raise KeyError(missing[0])
         for name, dtype in _COUNTERS.items():
             if arrays[name].shape != () or arrays[name].dtype != dtype or not arrays[name] >= 0:
@@ -95,7 +95,7 @@ class Contents:
                 key, _, entry = name.removeprefix(_CALLBACK).partition("/")
                 callbacks[key][entry] = np.asarray(array)
         return cls(
-            recipe,
+            definition,
             Settings(**fields["settings"]),
             {name: array for name, array in arrays.items() if not name.startswith(_CALLBACK)},
             History(
@@ -110,10 +110,10 @@ class Contents:
             fields["outputs"],
         )
 
-    def require_fit(self, recipe: Recipe, state: State, path: str) -> None:
+    def require_fit(self, definition: NetDefinition, state: State, path: str) -> None:
         """Refuse to resume a trainer from the checkpoint of another net, or of other optimizers."""
         faults = []
-        ours, theirs = _essential(recipe, state.names), _essential(self.recipe, self.arrays)
+        ours, theirs = _essential(definition, state.names), _essential(self.definition, self.arrays)
         if missing := [name for name in ours if name not in self.arrays]:
             faults.append(f"it lacks {_some(missing)}")
         if extra := [name for name in theirs if name not in state.names]:
@@ -123,9 +123,9 @@ class Contents:
                 held, stored = state.memory[name], self.arrays[name]
                 if (held.shape, held.dtype) != (stored.shape, stored.dtype):
                     faults.append(f"its {name!r} is {stored.dtype} {stored.shape}, not {held.dtype} {held.shape}")
-        if not faults and (layers := _layers(self.recipe)) != _layers(recipe):
+        if not faults and (layers := _layers(self.definition)) != _layers(definition):
             faults.append(f"its loss is made by other operators ({_some(layers)})")
-        theirs_by, ours_by = _update_operators(self.recipe), _update_operators(recipe)
+        theirs_by, ours_by = _update_operators(self.definition), _update_operators(definition)
         if not faults and (slot := next((x for x in ours_by if theirs_by.get(x, ours_by[x]) != ours_by[x]), None)):
             faults.append(f"its {slot!r} comes from the update {theirs_by[slot]}, not {ours_by[slot]}")
         if faults:
@@ -135,22 +135,22 @@ class Contents:
             )
 
 
-def _essential(recipe: Recipe, held: Mapping[str, Any]) -> list[str]:
+def _essential(definition: NetDefinition, held: Mapping[str, Any]) -> list[str]:
     """All but the constants, which a changed script may name or leave out as it likes."""
-    changing = {name for op in recipe.operators for name in op.output}
-    return [name for name in held if name in recipe.parameters or name in changing or name.startswith(AVERAGE)]
+    changing = {name for op in definition.operators for name in op.output}
+    return [name for name in held if name in definition.parameters or name in changing or name.startswith(AVERAGE)]
 
 
-def _update_operators(recipe: Recipe) -> dict[str, str]:
+def _update_operators(definition: NetDefinition) -> dict[str, str]:
     """The type of the operator that writes each slot: two optimizers may give one name to slots of unlike meaning."""
-    slots = {slot for slots in recipe.slots.values() for slot in slots}
-    types = {name: op.type for op in recipe.operators for name in op.output if name in slots}
+    slots = {slot for slots in definition.slots.values() for slot in slots}
+    types = {name: op.type for op in definition.operators for name in op.output if name in slots}
     # A rule of the user's is numbered when it is defined again.
     return {name: re.sub(r"^Sparse|_\d+$", "", op_type) for name, op_type in types.items()}
 
 
-def _layers(recipe: Recipe) -> list[str]:
-    return [op.type for op in recipe.operators_for([str(recipe.loss)])[0]]
+def _layers(definition: NetDefinition) -> list[str]:
+    return [op.type for op in definition.operators_for([str(definition.loss)])[0]]
 
 
 def _some(names: list[str]) -> str:

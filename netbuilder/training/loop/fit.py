@@ -14,12 +14,12 @@ import numpy as np
 from netbuilder.errors import ArgumentError
 from netbuilder.training.callbacks import Callback, Checkpoint
 from netbuilder.training.history import History
-from netbuilder.training.interrupts import uninterrupted
-from netbuilder.training.progress import ProgressBar
+from netbuilder.training.loop.epochs import EpochRunner
+from netbuilder.training.loop.interrupts import uninterrupted
+from netbuilder.training.loop.progress import ProgressBar
 from netbuilder.training.settings import whole_number
-from netbuilder.training.sources import Source
 from netbuilder.training.state import EPOCH, STEPS, TOTAL, WEIGHT, State
-from netbuilder.training.tasks import LOSS, RATE, last
+from netbuilder.training.step.builder import LOSS, RATE, last
 
 if TYPE_CHECKING:
     from netbuilder.training.trainer import Trainer
@@ -74,15 +74,15 @@ class Fit:
     """One call of `fit`. All that a resume needs is in the trainer at every moment, and none of it here."""
 
     def __init__(
-        self, trainer: Trainer, source: Source, hooks: Hooks, validate: Callable[[], dict[str, float]] | None
+        self, trainer: Trainer, source: EpochRunner, hooks: Hooks, validate: Callable[[], dict[str, float]] | None
     ) -> None:
         self.trainer, self.source, self.hooks, self.validate = trainer, source, hooks, validate
         self.state, self.stepper = source.state, source.stepper
-        self.summed = self.stepper.builder.summed(self.stepper.variant)
+        self.summed = self.stepper.builder.summed(self.stepper.kind)
         self.history = History(first_epoch=trainer.epochs + 1)
         self.stopping = False
         self._bar: ProgressBar | None = None
-        shapes, steps = self.stepper.first_task.pace
+        shapes, steps = self.stepper.first_routine.pace
         self._slice = steps if shapes == source.batch_shapes else 1
 
     def run(self, epochs: int, show_progress: bool) -> History:
@@ -139,9 +139,9 @@ class Fit:
         if count == self._slice or time.perf_counter() - began > self.source.slice_seconds:
             fitting = self.source.slice_seconds * count / max(time.perf_counter() - began, 1e-9)
             self._slice = max(1, int(min(fitting, 32 * count)))
-            self.stepper.first_task.pace = self.source.batch_shapes, self._slice
+            self.stepper.first_routine.pace = self.source.batch_shapes, self._slice
         if self._bar is not None:
-            self._show(count, self._means([LOSS, *self.stepper.variant.metrics]))
+            self._show(count, self._means([LOSS, *self.stepper.kind.metrics]))
         if due := [callback for callback, every in self.hooks.steps if (steps + count) % every == 0]:
             self.source.settle()
             logs = self._latest()
@@ -151,7 +151,7 @@ class Fit:
 
     def _report_update(self) -> None:
         """The update from the gradients left over at an epoch's end has no step, and may be the epoch's only one."""
-        names = self.stepper.builder.logged(self.stepper.variant)
+        names = self.stepper.builder.logged(self.stepper.kind)
         logs = {name: float(self.state.memory[last(name)]) for name in names if last(name) in self.state.memory}
         for callback, every in self.hooks.steps:
             if callback.needs_gradient_norm and self.state.count(STEPS) % every == 0:
@@ -164,8 +164,8 @@ class Fit:
         return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
 
     def _latest(self) -> dict[str, float]:
-        variant = self.stepper.variant
-        names = self.stepper.builder.logged(variant) if self.stepper.has_updated else [LOSS, *variant.metrics]
+        kind = self.stepper.kind
+        names = self.stepper.builder.logged(kind) if self.stepper.has_updated else [LOSS, *kind.metrics]
         return {name: float(self.state.memory[last(name)]) for name in names}
 
     def _show(self, steps: int, values: dict[str, float]) -> None:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import CheckpointError, MissingFileError
-from netbuilder.training.archive import Archive, PathLike, checked_path, read_archive, write_archive
-from netbuilder.training.lazy import LazyArray
+from netbuilder.training.archive import Archive, PathLike
+from netbuilder.training.files.container import checked_path, read_archive, write_archive
+from netbuilder.training.files.lazy import LazyArray
 
 SHARDED_VERSION = 2
 """Of the checkpoint that lists the shards."""

@@ -15,8 +15,8 @@ from netbuilder.errors import DataError, ShapeError
 from netbuilder.graph.guards import Check
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
-from netbuilder.training.data import Columns, Dataset, Inputs, count_rows, row_columns
-from netbuilder.training.inputs import Input, Kind, exact_limit
+from netbuilder.training.feeding.inputs import Input, Kind, exact_limit
+from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, row_columns
 
 _SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
 _CHECK_ELEMENTS = 1 << 22
@@ -93,10 +93,10 @@ def _needs_values(tensor: g.Tensor) -> np.ndarray:
     raise _NeedsValues
 
 
-class Auditor:
+class DataChecker:
     """Runs those of a net's own checks that need only the data over a whole data set, before any step is taken."""
 
-    def __init__(self, steps: Sequence[ex.Step], inputs: Inputs, held: Memory, threads: int | None) -> None:
+    def __init__(self, steps: Sequence[ex.Instruction], inputs: Inputs, held: Memory, threads: int | None) -> None:
         self.steps, self.inputs, self.held, self.threads = steps, inputs, held, threads
         self._plans: dict[Any, tuple[Plan, list[str]]] = {}
 

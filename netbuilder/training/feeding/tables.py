@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import DataError, MissingBlobError, NetBuilderWarning, did_you_mean
-from netbuilder.training.inputs import Input
+from netbuilder.training.feeding.inputs import Input
 
 Columns = dict[str, np.ndarray]
 Inputs = Mapping[str, Input]

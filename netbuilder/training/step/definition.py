@@ -30,15 +30,15 @@ class GradientBlobs(NamedTuple):
 class Phases(NamedTuple):
     """The steps of training. Gradient edits, such as weight decay, open the update: they come after clipping."""
 
-    forward: list[ex.Step]
-    backward: list[ex.Step]
-    update: list[ex.Step]
+    forward: list[ex.Instruction]
+    backward: list[ex.Instruction]
+    update: list[ex.Instruction]
     fed: Collection[str] = ()
     """The blobs that come from the data."""
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class NetDefinition:
     """A net with all that training needs to know of it. It holds no values, and fits in a checkpoint."""
 
     operators: Sequence[OperatorDef]
@@ -52,7 +52,7 @@ class Recipe:
     """Operators that turn parameters into the weights to predict with, where an optimizer tells the two apart."""
 
     @classmethod
-    def of(cls, program: Any, loss: str) -> Recipe:
+    def of(cls, program: Any, loss: str) -> NetDefinition:
         """From what `record_training` returned."""
         tags = {str(name): tuple(map(str, info.tags)) for name, info in program.parameters.items()}
         return cls(
@@ -80,7 +80,7 @@ class Recipe:
         }
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> Recipe:
+    def from_plain(cls, plain: Mapping[str, Any]) -> NetDefinition:
         return cls(
             [from_plain(op, OperatorDef) for op in plain["operators"]],
             plain["loss"],
@@ -101,14 +101,14 @@ class Recipe:
         return [op for op, phase in zip(self.operators, phases, strict=True) if phase in wanted]
 
     @cached_property
-    def test_steps(self) -> list[ex.Step]:
+    def test_steps(self) -> list[ex.Instruction]:
         """Made apart from `phases`, so that a loaded net predicts even if its optimizer is not registered here."""
-        return ex.snapshot(self.forward_operators)
+        return ex.instructions_of(self.forward_operators)
 
     @cached_property
     def phases(self) -> Phases:
-        steps = ex.snapshot(self.operators)
-        phases: tuple[list[ex.Step], list[ex.Step], list[ex.Step]] = [], [], []
+        steps = ex.instructions_of(self.operators)
+        phases: tuple[list[ex.Instruction], list[ex.Instruction], list[ex.Instruction]] = [], [], []
         flow = ((step.role, step.inputs, step.outputs) for step in steps)
         for step, phase in zip(steps, _phases(flow, self.parameters), strict=True):
             phases[phase].append(step)

@@ -13,9 +13,9 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.ops import losses
 from netbuilder.ops.checks import as_matrix
-from netbuilder.training.data import Columns, as_array
-from netbuilder.training.recipe import Phases
+from netbuilder.training.feeding.tables import Columns, as_array
 from netbuilder.training.state import hidden
+from netbuilder.training.step.definition import Phases
 
 ROW_WEIGHTS = hidden("row weights")
 """The input that holds a weight for each row."""
@@ -29,7 +29,7 @@ _SOFTMAX_LOSSES = ("SoftmaxWithLoss", "SpatialSoftmaxWithLoss")
 Body = Callable[..., Any]
 
 
-def classifiers(phases: Phases, loss: str) -> list[ex.Step]:
+def classifiers(phases: Phases, loss: str) -> list[ex.Instruction]:
     """The cross-entropy operators that the loss depends on."""
     return [step for step in ex.prune(phases.forward, [loss], effects=False) if step.type in _CLASSIFIERS]
 
@@ -41,7 +41,7 @@ def smoothed(phases: Phases, loss: str, amount: float) -> Phases:
     return with_bodies(phases, {step: _smoothing(step, amount) for step in steps})
 
 
-def _smoothing(step: ex.Step, amount: float) -> Body:
+def _smoothing(step: ex.Instruction, amount: float) -> Body:
     def body(scores: g.Tensor, targets: g.Tensor, *others: g.Tensor, op: Any, **keywords: Any) -> Any:
         if step.type in _SIGMOID_LOSSES:
             return call_body(step, [scores, targets * (1 - amount) + amount / 2, *others], op, keywords)
@@ -84,7 +84,7 @@ def weighted(phases: Phases, loss: str) -> Phases:
     return with_bodies(phases, {step: _weighting(step) for step in steps}, ROW_WEIGHTS)
 
 
-def _steps_that_read_rows(phases: Phases) -> dict[ex.Step, bool]:
+def _steps_that_read_rows(phases: Phases) -> dict[ex.Instruction, bool]:
     """For each, whether the rows lie along its first axis, as they do not in a time-major tensor.
 
     A penalty on parameters reads no rows, nor does the mean of what is a mean already.
@@ -111,11 +111,11 @@ def _steps_that_read_rows(phases: Phases) -> dict[ex.Step, bool]:
     return steps
 
 
-def _joins_rows(step: ex.Step) -> bool:
+def _joins_rows(step: ex.Instruction) -> bool:
     return step.type in (*_REDUCTIONS, "ReduceL2") and 0 in (step.keywords.get("axes") or [0])
 
 
-def _weighting(step: ex.Step) -> Body:
+def _weighting(step: ex.Instruction) -> Body:
     def body(x: g.Tensor, *others: g.Tensor, op: Any, **keywords: Any) -> Any:
         *rest, weights = others
         weights = g.where(weights > 0, weights / weights.mean(), 0).astype(x.dtype)
@@ -137,15 +137,15 @@ def _spread(weights: g.Tensor, shape: Sequence[int]) -> g.Tensor:
     return repeated.reshape(shape[0], *(1 for _ in shape[1:]))
 
 
-def call_body(step: ex.Step, inputs: Sequence[g.Tensor], op: Any, keywords: Mapping[str, Any]) -> Any:
+def call_body(step: ex.Instruction, inputs: Sequence[g.Tensor], op: Any, keywords: Mapping[str, Any]) -> Any:
     return step.schema.body(*inputs, **keywords, **({"op": op} if step.schema.takes_context else {}))
 
 
-def with_bodies(phases: Phases, bodies: Mapping[ex.Step, Body], *extra: str) -> Phases:
+def with_bodies(phases: Phases, bodies: Mapping[ex.Instruction, Body], *extra: str) -> Phases:
     """Give forward steps new bodies that also read `extra`. Their gradient steps, being derived, follow suit."""
     by_operator = {id(step.recorded): body for step, body in bodies.items()}
 
-    def changed(step: ex.Step) -> ex.Step:
+    def changed(step: ex.Instruction) -> ex.Instruction:
         if id(step.recorded) not in by_operator:
             return step
         count = len(step.recorded[0])

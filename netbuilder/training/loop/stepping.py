@@ -13,15 +13,17 @@ from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.compiler import Plan, profiler
 from netbuilder.errors import ArgumentError, DataError, DivergenceError
-from netbuilder.training import audit, divergence
-from netbuilder.training.calls import Call, Task, fed_call, rows_step
-from netbuilder.training.data import Columns, Dataset
-from netbuilder.training.gradients import NEW_ROWS
-from netbuilder.training.inputs import Input
-from netbuilder.training.interrupts import uninterrupted
-from netbuilder.training.snapshot import Snapshot, greatest_magnitude
+from netbuilder.training.feeding import checks
+from netbuilder.training.feeding.inputs import Input
+from netbuilder.training.feeding.tables import Columns, Dataset
+from netbuilder.training.loop.interrupts import uninterrupted
+from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import CLOCK, CURSOR, PENDING_STEPS, State, hidden
-from netbuilder.training.tasks import StepBuilder, Variant
+from netbuilder.training.step import divergence
+from netbuilder.training.step.bound import BoundRoutine, Routine, bind, rows_step
+from netbuilder.training.step.builder import StepBuilder, StepKind
+from netbuilder.training.step.divergence import greatest_magnitude
+from netbuilder.training.step.gradients import NEW_ROWS
 
 _ORDER, _PICKED = hidden("order"), hidden("picked rows")
 _COPIED_BYTES = 1 << 20
@@ -35,16 +37,16 @@ _SNAPSHOT_SHARE = 0.01
 class Stepper:
     """Takes steps on batches that Python hands over. Each is guarded, so it either succeeds or changes nothing."""
 
-    def __init__(self, state: State, builder: StepBuilder, variant: Variant) -> None:
-        self.state, self.builder, self.variant = state, builder, variant
+    def __init__(self, state: State, builder: StepBuilder, kind: StepKind) -> None:
+        self.state, self.builder, self.kind = state, builder, kind
         self.accumulate = builder.settings.accumulate
-        self.first_task = self.task("whole" if self.accumulate == 1 else "first")
+        self.first_routine = self.routine("whole" if self.accumulate == 1 else "first")
         self.compiles_epochs = self.accumulate == 1
         self.has_updated = False
         """Whether the latest step changed the parameters, which with accumulation most do not."""
 
-    def task(self, part: str) -> Task:
-        return self.builder.task(dataclasses.replace(self.variant, part=part))  # type: ignore[arg-type]
+    def routine(self, part: str) -> Routine:
+        return self.builder.routine(dataclasses.replace(self.kind, part=part))  # type: ignore[arg-type]
 
     def step_batch(self, batch: Columns) -> int:
         """Step on a batch of a stream, and return its number of rows."""
@@ -53,20 +55,20 @@ class Stepper:
     def step_rows(self, data: Dataset, rows: np.ndarray) -> None:
         self.step(data.take(rows), rows)
 
-    def step(self, batch: Columns, rows: audit.RowNumbers = 0) -> Call:
+    def step(self, batch: Columns, rows: checks.RowNumbers = 0) -> BoundRoutine:
         self.state.revision += 1
         if self.accumulate == 1:
             self.flush()
-            call = fed_call(self.state, self.first_task, batch)
+            call = bind(self.state, self.first_routine, batch)
             call.run(rows)
             self.has_updated = True
             return call
         self.flush(least=self.accumulate)
         first = not self.state.count(PENDING_STEPS)
-        call = fed_call(self.state, self.first_task if first else self.task("more"), batch)
+        call = bind(self.state, self.first_routine if first else self.routine("more"), batch)
         with uninterrupted():
             call.run(rows)
-            self._append_rows(call.task.keep, first)
+            self._append_rows(call.routine.keep, first)
         self.has_updated = self.flush(least=self.accumulate)
         return call
 
@@ -83,9 +85,9 @@ class Stepper:
         if self.state.count(PENDING_STEPS) < least:
             return False
         self.state.revision += 1
-        task = self.task("apply")
+        routine = self.routine("apply")
         try:
-            self.state.cached(task, lambda: Call(self.state, task, {}, padded=True)).run()
+            self.state.cached(routine, lambda: BoundRoutine(self.state, routine, {}, padded=True)).run()
         except DivergenceError:
             self.state.memory.put(PENDING_STEPS, np.int64(0))
             raise
@@ -102,21 +104,21 @@ class CompiledEpoch:
     it is in the cache. A fault can be undone as long as the first snapshot stands; the scan happens before it goes.
     """
 
-    def __init__(self, stepper: Stepper, snapshot: Snapshot, data: Dataset, tables: Columns, size: int) -> None:
-        self.state, self.builder, self.snapshot = stepper.state, stepper.builder, snapshot
+    def __init__(self, stepper: Stepper, rollback: Rollback, data: Dataset, tables: Columns, size: int) -> None:
+        self.state, self.builder, self.rollback = stepper.state, stepper.builder, rollback
         self.data, self.tables, self.batch_size = data, tables, size
-        self.guarded = self.task = stepper.first_task
-        if not (self.builder.is_sparse or any(step.host for step in self.task.steps)):
-            self.task = self.builder.task(dataclasses.replace(stepper.variant, guarded=False))
-        self._changing = [name for name in self.task.keep if not ex.is_hidden(name)]
-        self._watched = self.builder.watched(self.task.steps)
+        self.guarded = self.routine = stepper.first_routine
+        if not (self.builder.is_sparse or any(step.host for step in self.routine.steps)):
+            self.routine = self.builder.routine(dataclasses.replace(stepper.kind, guarded=False))
+        self._changing = [name for name in self.routine.keep if not ex.is_hidden(name)]
+        self._watched = self.builder.watched(self.routine.steps)
         self._checked = [
             name
-            for name, table in (tables.items() if self.task is not self.guarded else ())
+            for name, table in (tables.items() if self.routine is not self.guarded else ())
             if _COPIED_BYTES < table.nbytes <= _QUICKLY_SCANNED_BYTES and _has_features(data.inputs[name], table)
         ]
         self.unscanned = [] if self.state.count(CURSOR) else self._checked
-        self._plans: dict[tuple[Task, int], Plan | None] = {}
+        self._plans: dict[tuple[Routine, int], Plan | None] = {}
         self._is_settled, self._snapshot_revision, self._settle_at = True, -1, 0.0
 
     def open(self) -> None:
@@ -138,16 +140,16 @@ class CompiledEpoch:
         self._snapshot_revision = -1
         left = self.data.rows - self.state.count(CURSOR)
         for size in {min(self.batch_size, left), left % self.batch_size} - {0}:
-            self._plan(self.task, size)
+            self._plan(self.routine, size)
 
     def advance(self, most: int) -> int:
         """Take up to `most` steps, and say how many."""
         state = self.state
-        if self.task is not self.guarded and self._snapshot_revision != state.revision:
+        if self.routine is not self.guarded and self._snapshot_revision != state.revision:
             self._take_snapshot()
-        self._is_settled = self.task is self.guarded
+        self._is_settled = self.routine is self.guarded
         try:
-            count = self._run(self.task, most)
+            count = self._run(self.routine, most)
         except g.CheckError:
             self._scan()
             self._replay(state.count(CURSOR) + 1)
@@ -163,7 +165,7 @@ class CompiledEpoch:
         size = min(self.batch_size, self.data.rows)
         self.open()
         self.state.assign({_ORDER: np.resize(np.random.default_rng(0).permutation(self.data.rows), (steps + 1) * size)})
-        if (plan := self._plan(self.task, size)) is None:
+        if (plan := self._plan(self.routine, size)) is None:
             raise ArgumentError("Python takes part in each step of this net, so there is no one plan to profile.")
         with ex.explained():
             plan.run()
@@ -174,46 +176,46 @@ class CompiledEpoch:
         names, self.unscanned = self.unscanned, []
         try:
             for name in names if self.state.count(CURSOR) < self.data.rows else ():
-                audit.scan(self.data.inputs[name], self.data.columns[name])
+                checks.scan(self.data.inputs[name], self.data.columns[name])
         except DataError:
             with uninterrupted():
-                self.snapshot.restore()
+                self.rollback.restore()
             self._is_settled = True
             raise
 
     def _take_snapshot(self) -> None:
         began = time.perf_counter()
-        self.snapshot.take(self._changing)
+        self.rollback.take(self._changing)
         self._settle_at = began + max(1.0, 2 * (time.perf_counter() - began) / _SNAPSHOT_SHARE)
 
     def settle(self) -> None:
         """Make sure that the parameters are finite, or raise with the last ones that were."""
         if not self._is_settled:
             self._scan()
-        if not self._is_settled and not self.snapshot.are_finite(self._watched):
+        if not self._is_settled and not self.rollback.are_finite(self._watched):
             self._replay(self.state.count(CURSOR))
         self._is_settled = True
 
     def _replay(self, until: int) -> None:
         """Take guarded steps up to the row `until`. One of them is expected to raise."""
-        if not self.snapshot.are_finite(self._watched):
+        if not self.rollback.are_finite(self._watched):
             with uninterrupted():
-                self.snapshot.restore()
+                self.rollback.restore()
         self._is_settled, self._snapshot_revision = True, -1
         while (cursor := self.state.count(CURSOR)) < until:
             self._run(self.guarded, min(64, -((cursor - until) // self.batch_size)))
 
-    def _run(self, task: Task, most: int) -> int:
+    def _run(self, routine: Routine, most: int) -> int:
         left = self.data.rows - self.state.count(CURSOR)
         size = min(self.batch_size, left)
-        count, plan = min(most, left // size), self._plan(task, size)
+        count, plan = min(most, left // size), self._plan(routine, size)
         self.state.revision += 1
         try:
             # Machine code cannot be interrupted in the middle of a step, and compiling it must stay interruptible.
             with uninterrupted() if type(plan) is Plan else contextlib.nullcontext(), ex.explained():
-                (plan or self._runner(task, size)).run(count)
+                (plan or self._runner(routine, size)).run(count)
         except g.CheckError as error:
-            if task is not self.guarded:
+            if routine is not self.guarded:
                 raise
             raise self._explained(error, size) from None
         return count
@@ -223,35 +225,37 @@ class CompiledEpoch:
             return divergence.diagnose(self._steps(self.guarded, size), self.state.store)
         cursor = self.state.count(CURSOR)
         rows = np.array(self.state.memory[_ORDER][cursor : cursor + size])
-        return audit.locate(error, self.data.take(rows), self.data.inputs, rows)
+        return checks.locate(error, self.data.take(rows), self.data.inputs, rows)
 
-    def _plan(self, task: Task, size: int) -> Plan | None:
-        if (task, size) not in self._plans:
-            self._plans[task, size] = self._runner(task, size).plan()
-        return self._plans[task, size]
+    def _plan(self, routine: Routine, size: int) -> Plan | None:
+        if (routine, size) not in self._plans:
+            self._plans[routine, size] = self._runner(routine, size).plan()
+        return self._plans[routine, size]
 
-    def _runner(self, task: Task, size: int) -> ex.Runner:
+    def _runner(self, routine: Routine, size: int) -> ex.Runner:
         state = self.state
         return state.cached(
-            (task, "epoch", size, tuple(self.data.bags), tuple(self._checked)),
-            lambda: ex.Runner(self._steps(task, size), state.store, task.keep, threads=state.threads, clock=CLOCK),
+            (routine, "epoch", size, tuple(self.data.bags), tuple(self._checked)),
+            lambda: ex.Runner(
+                self._steps(routine, size), state.store, routine.keep, threads=state.threads, clock=CLOCK
+            ),
         )
 
-    def _steps(self, task: Task, size: int) -> list[ex.Step]:
+    def _steps(self, routine: Routine, size: int) -> list[ex.Instruction]:
         def next_rows(order: g.Tensor, cursor: g.Tensor) -> g.Tensor:
             return g.gather(order, cursor + g.arange(size, np.int64))
 
-        picks = [picking(task, name, _PICKED, name in self.data.bags, name in self._checked) for name in self.tables]
-        return [rows_step(size), ex.inline(next_rows, [_ORDER, CURSOR], [_PICKED]), *picks, *task.steps]
+        picks = [picking(routine, name, _PICKED, name in self.data.bags, name in self._checked) for name in self.tables]
+        return [rows_step(size), ex.inline(next_rows, [_ORDER, CURSOR], [_PICKED]), *picks, *routine.steps]
 
 
 def _has_features(blob: Input, table: np.ndarray) -> bool:
     return blob.finite and table.dtype.kind == blob.target(table.dtype).kind == "f"
 
 
-def picking(task: Task, name: str, picked: str, is_bags: bool, is_checked: bool = False) -> ex.Step:
+def picking(routine: Routine, name: str, picked: str, is_bags: bool, is_checked: bool = False) -> ex.Instruction:
     """Makes an input from the rows that the blob `picked` lists."""
-    blob = task.inputs[name]
+    blob = routine.inputs[name]
 
     def pick(table: g.Tensor, rows: g.Tensor) -> g.Tensor:
         batch = g.gather(table, rows) if table.ndim else table

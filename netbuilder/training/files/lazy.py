@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.runtime.limits import reserve
+from netbuilder.limits import reserve
 
 _PIECE_BYTES = 1 << 21
 

@@ -1,4 +1,4 @@
-"""Freezes recorded operators into steps, and ties each gradient operator to the values that its forward one read."""
+"""Freezes operators into instructions, and ties each gradient operator to what its forward one read."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, NetBuilderError
+from netbuilder.execution.instructions import HIDDEN, Instruction, aliases, free_inputs, is_hidden
 from netbuilder.execution.reporting import blame
-from netbuilder.execution.steps import HIDDEN, Step, aliases, free_inputs, is_hidden
 from netbuilder.ops import derived, registry
 from netbuilder.proto import caffe2_pb2
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
@@ -34,12 +34,12 @@ def require_cpu(option: caffe2_pb2.DeviceOption) -> None:
 
 
 @collector_paused()
-def snapshot(
+def instructions_of(
     operators: Iterable[OperatorDef], earlier: Mapping[Signature, Sequence[str]] | None = None, depth: int = 0
-) -> list[Step]:
-    """Checked steps that later edits of the operators do not reach.
+) -> list[Instruction]:
+    """Checked instructions that later edits of the operators do not reach.
 
-    Where a blob is overwritten before a gradient needs it, a step is added that keeps it under a hidden name.
+    Where a blob is overwritten before a gradient needs it, an instruction is added that keeps it under a hidden name.
     `earlier` names the blobs that hold the inputs of forward operators that are not in the list, but have run.
     """
     if depth > MAX_NESTING:
@@ -50,7 +50,7 @@ def snapshot(
             linker.add(op, depth)
         except NetBuilderError as error:
             names = (tuple(op.input), tuple(op.output))
-            raise blame(error, Step(op.type, *names, _SEED, location=op.location, recorded=names)) from None
+            raise blame(error, Instruction(op.type, *names, _SEED, location=op.location, recorded=names)) from None
     return linker.finish()
 
 
@@ -74,18 +74,20 @@ def _nets_among(arguments: Mapping[str, Any]) -> list[NetDef]:
 
 
 def _with_nested_blobs(
-    inputs: Sequence[str], outputs: Sequence[str], nets: Sequence[Sequence[Step]]
+    inputs: Sequence[str], outputs: Sequence[str], nets: Sequence[Sequence[Instruction]]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The nets of a hand-written If or While share all blobs with the net around them, listed or not."""
-    reads = dict.fromkeys(name for steps in nets for name in free_inputs(steps) if name not in inputs)
-    writes = dict.fromkeys(x for steps in nets for step in steps for x in step.outputs if x not in outputs)
+    reads = dict.fromkeys(name for instructions in nets for name in free_inputs(instructions) if name not in inputs)
+    writes = dict.fromkeys(
+        x for instructions in nets for instruction in instructions for x in instruction.outputs if x not in outputs
+    )
     return (*inputs, *reads), (*outputs, *(name for name in writes if not is_hidden(name)))
 
 
 class _Linker:
     def __init__(self, earlier: Mapping[Signature, Sequence[str]]) -> None:
         self.earlier = earlier
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
         self.places: dict[Signature, list[int]] = defaultdict(list)
         self.last_write: dict[str, int] = {}
         self.occurrences: Counter[tuple[str, ...]] = Counter()
@@ -96,19 +98,19 @@ class _Linker:
         require_cpu(op.device_option)
         arguments = arguments_of(op)
         if op.type.endswith(derived.SUFFIX) and "derived_inputs" in arguments:
-            step = self._gradient(op, arguments, depth)
+            instruction = self._gradient(op, arguments, depth)
         else:
-            step = self._forward(op, op.type, (tuple(op.input), tuple(op.output)), arguments, depth)
-            self.places[op.type, tuple(op.input), tuple(op.output)].append(len(self.steps))
-            self.occurrences[step.outputs] += 1
-        self.last_write.update(dict.fromkeys(step.outputs, len(self.steps)))
-        self.steps.append(step)
+            instruction = self._forward(op, op.type, (tuple(op.input), tuple(op.output)), arguments, depth)
+            self.places[op.type, tuple(op.input), tuple(op.output)].append(len(self.instructions))
+            self.occurrences[instruction.outputs] += 1
+        self.last_write.update(dict.fromkeys(instruction.outputs, len(self.instructions)))
+        self.instructions.append(instruction)
 
-    def _forward(self, op: OperatorDef, type: str, names: Any, arguments: dict[str, Any], depth: int) -> Step:
+    def _forward(self, op: OperatorDef, type: str, names: Any, arguments: dict[str, Any], depth: int) -> Instruction:
         inputs, outputs = names
         is_seed = type == "ConstantFill" and len(inputs) == 1 and arguments == {"value": 1.0}
         if is_seed and outputs == (inputs[0] + derived.SEED_SUFFIX,):
-            return Step(type, inputs, outputs, _SEED, Role.BACKWARD, op.location, recorded=names)
+            return Instruction(type, inputs, outputs, _SEED, Role.BACKWARD, op.location, recorded=names)
         schema = registry.lookup(type)
         schema.check_input_count(len(inputs))
         # Caffe2's brew put `order` on every operator, so its files are full of it.
@@ -116,17 +118,18 @@ class _Linker:
         arguments = {name: x for name, x in arguments.items() if not (name in schema.ignored and isinstance(x, NetDef))}
         if _nets_among(arguments):
             arguments = copy.deepcopy(arguments)
-        nested = {id(net): snapshot(net.op, depth=depth + 1) for net in _nets_among(arguments)}
+        nested = {id(net): instructions_of(net.op, depth=depth + 1) for net in _nets_among(arguments)}
         if type in ("If", "While") and not arguments.get("own_scope"):
             inputs, outputs = names = _with_nested_blobs(inputs, outputs, list(nested.values()))
-        return Step(
+        return Instruction(
             type,
             inputs,
             outputs,
             schema,
             role=Role.BACKWARD if op.is_gradient_op else op.role,
             location=op.location,
-            host=schema.host or any(step.host for steps in nested.values() for step in steps),
+            host=schema.host
+            or any(instruction.host for instructions in nested.values() for instruction in instructions),
             arguments=arguments,
             keywords=schema.bind(arguments),
             recorded=names,
@@ -135,14 +138,16 @@ class _Linker:
             nested=nested,
         )
 
-    def _gradient(self, op: OperatorDef, arguments: dict[str, Any], depth: int) -> Step:
+    def _gradient(self, op: OperatorDef, arguments: dict[str, Any], depth: int) -> Instruction:
         derivation, arguments = derived.Derivation.split(arguments, len(op.input), len(op.output))
         count, blobs = derivation.inputs, tuple(op.input)
         inputs, outputs = blobs[:count], blobs[count : count + derivation.outputs]
         signature = (op.type.removesuffix(derived.SUFFIX), inputs, outputs)
         if len(places := self.places.get(signature, [])) > derivation.later_twins:
             place = places[-1 - derivation.later_twins]
-            forward = self.steps[place] = dataclasses.replace(self.steps[place], remembers=self.steps[place].host)
+            forward = self.instructions[place] = dataclasses.replace(
+                self.instructions[place], remembers=self.instructions[place].host
+            )
             sources = [self._value_at(place, name) for name in inputs]
             sources += [self._value_at(place + 1, name) for name in outputs if forward.host]
         else:
@@ -169,14 +174,16 @@ class _Linker:
         )
 
     def _value_at(self, place: int, name: str) -> str:
-        """The name that now holds what `name` held in front of the step at `place`."""
+        """The name that now holds what `name` held in front of the instruction at `place`."""
         if self.last_write.get(name, -1) < place:
             return name
         return self.kept[place].setdefault(name, f"{HIDDEN}{place}{HIDDEN}{name}")
 
-    def finish(self) -> list[Step]:
-        steps = []
-        for place, step in enumerate(self.steps):
-            steps += [aliases({name: hidden}, step.role) for name, hidden in self.kept.get(place, {}).items()]
-            steps.append(step)
-        return steps
+    def finish(self) -> list[Instruction]:
+        instructions = []
+        for place, instruction in enumerate(self.instructions):
+            instructions += [
+                aliases({name: hidden}, instruction.role) for name, hidden in self.kept.get(place, {}).items()
+            ]
+            instructions.append(instruction)
+        return instructions

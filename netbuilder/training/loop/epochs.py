@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import DataError, NetBuilderError, NetBuilderWarning, ShapeError
-from netbuilder.training.data import Columns, Dataset
-from netbuilder.training.snapshot import Snapshot
+from netbuilder.training.feeding.tables import Columns, Dataset
+from netbuilder.training.loop.rollback import Rollback
+from netbuilder.training.loop.stepping import CompiledEpoch, Stepper
 from netbuilder.training.state import CURSOR, SEED
-from netbuilder.training.stepping import CompiledEpoch, Stepper
 
 
-class Source:
+class EpochRunner:
     """Runs the rest of an epoch, from the place that the state's cursor holds, a few steps at a time."""
 
     identity: list[Any]
@@ -48,17 +48,17 @@ class Source:
         """Let go of the user's data."""
 
 
-class ArraySource(Source):
+class ArrayEpochs(EpochRunner):
     """Batches of a data set, in an order that depends only on the seed and the epoch."""
 
-    def __init__(self, stepper: Stepper, snapshot: Snapshot, data: Dataset, batch_size: int, shuffle: bool) -> None:
+    def __init__(self, stepper: Stepper, rollback: Rollback, data: Dataset, batch_size: int, shuffle: bool) -> None:
         super().__init__(stepper)
         self.data, self.batch_size, self.shuffle = data, batch_size, shuffle
         self.identity = ["rows", data.rows, shuffle]
         self.steps_per_epoch = -(-data.rows // batch_size)
         self.batch_shapes = batch_size, [array.size // data.rows for array in data.columns.values()]
         tables = data.gatherable() if stepper.compiles_epochs else None
-        self.compiled = None if tables is None else CompiledEpoch(stepper, snapshot, data, tables, batch_size)
+        self.compiled = None if tables is None else CompiledEpoch(stepper, rollback, data, tables, batch_size)
 
     def begin(self, epoch: int) -> None:
         self.order = np.arange(self.data.rows, dtype=np.int64)
@@ -102,7 +102,7 @@ def _shuffled(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     return keys
 
 
-class StreamSource(Source):
+class StreamEpochs(EpochRunner):
     """The batches of an iterable, as they come."""
 
     def __init__(

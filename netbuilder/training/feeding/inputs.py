@@ -49,7 +49,7 @@ class Input:
     """A blob that the user feeds."""
 
     name: str
-    reader: ex.Step | None
+    reader: ex.Instruction | None
     kind: Kind
     float_type: np.dtype
     finite: bool = True
@@ -76,7 +76,7 @@ class Input:
         return x.astype(self.target(x.dtype))
 
     def checked_cast(self, x: g.Tensor) -> g.Tensor:
-        """The compiled form of `audit.scan`, which words the error when this fails."""
+        """The compiled form of `checks.scan`, which words the error when this fails."""
         y = self.cast(x)
         if x.dtype.kind != "f" or not self.finite:
             return y
@@ -89,9 +89,9 @@ def exact_limit(dtype: np.dtype) -> float:
     return 2.0 ** (np.finfo(dtype).nmant + 1)
 
 
-def find_inputs(steps: Sequence[ex.Step], held: Collection[str], float_type: np.dtype) -> dict[str, Input]:
+def find_inputs(steps: Sequence[ex.Instruction], held: Collection[str], float_type: np.dtype) -> dict[str, Input]:
     """The blobs that `steps` read, but neither write first nor find among `held`, in the order of first use."""
-    readers: dict[str, list[tuple[ex.Step, int]]] = {}
+    readers: dict[str, list[tuple[ex.Instruction, int]]] = {}
     kinds: dict[str, Kind] = {}
     for step in reversed(steps):
         of_result = kinds.get(step.outputs[0]) if step.outputs else None
@@ -118,13 +118,13 @@ def find_inputs(steps: Sequence[ex.Step], held: Collection[str], float_type: np.
     }
 
 
-def parameter_names(step: ex.Step) -> list[str]:
+def parameter_names(step: ex.Instruction) -> list[str]:
     """What the operator's body calls each of its inputs."""
     names = [p.name for p in step.schema.signature.parameters.values() if p.kind < p.KEYWORD_ONLY] or [""]
     return [names[min(place, len(names) - 1)] for place in range(len(step.inputs))]
 
 
-def _kind(step: ex.Step, parameter: str, of_result: Kind | None) -> Kind:
+def _kind(step: ex.Instruction, parameter: str, of_result: Kind | None) -> Kind:
     if parameter.endswith(_INDEX_PARAMETERS):
         return Kind.FLOAT if step.keywords.get("label_prob") else Kind.INDEX
     if step.type in _READ_ANY_TYPE or parameter == "like":
@@ -137,7 +137,7 @@ def _kind(step: ex.Step, parameter: str, of_result: Kind | None) -> Kind:
     return of_result if step.type in _MOVE_ELEMENTS and of_result is not None else Kind.FLOAT
 
 
-def _bags(steps: Sequence[ex.Step], inputs: set[str]) -> dict[str, Bags]:
+def _bags(steps: Sequence[ex.Instruction], inputs: set[str]) -> dict[str, Bags]:
     """The inputs that reach an operator which divides them by lengths."""
     bags: dict[str, Bags] = {}
     if not any(step.type.startswith(_SPLIT_INTO_BAGS) for step in steps):

@@ -1,0 +1,1 @@
+"""Checkpoints, and the kind of file that they share with exports."""

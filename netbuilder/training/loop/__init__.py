@@ -1,0 +1,1 @@
+"""How steps follow each other in `fit`."""

@@ -1,0 +1,1 @@
+"""What one step computes, and how it is bound to a batch."""
