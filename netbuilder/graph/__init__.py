@@ -81,6 +81,7 @@ from netbuilder.graph.random import normal, random_key, uniform
 from netbuilder.graph.recurrence import scan
 from netbuilder.graph.reductions import argmax, argmin, matmul, mean, reduce
 from netbuilder.graph.reference import evaluate, static_value
+from netbuilder.graph.sizes import FreeSizes, derive
 from netbuilder.graph.sources import arange, constant, full, ones_like, placeholder, zeros_like
 from netbuilder.graph.tensor import NoGradientError, Shape, Tensor, normalize_axis, origin
 from netbuilder.graph.views import (
@@ -104,6 +105,7 @@ from netbuilder.graph.windows import average_pool, conv, conv_transpose, max_poo
 
 __all__ = [
     "CheckError",
+    "FreeSizes",
     "Gradient",
     "NoGradientError",
     "Operand",
@@ -144,6 +146,7 @@ __all__ = [
     "cumsum",
     "custom_gradient",
     "dense",
+    "derive",
     "divide",
     "embed",
     "equal",

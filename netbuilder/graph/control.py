@@ -14,6 +14,7 @@ from netbuilder.graph.blocks import results
 from netbuilder.graph.elementwise import equal, where
 from netbuilder.graph.indexing import gather, scatter
 from netbuilder.graph.regions import Body, Region, describe, differentiable, types_of
+from netbuilder.graph.sizes import derive
 from netbuilder.graph.sources import constant, full, zeros_like
 from netbuilder.graph.tensor import Primitive, Tensor
 
@@ -117,7 +118,7 @@ def _repeat(count: Tensor, step: Step, state: Sequence[Tensor]) -> list[Tensor]:
 def _replayer(step: Step, start: Sequence[Tensor], trips: Tensor) -> Callable[[Tensor], list[Tensor]]:
     """A function from the number of a trip to the state before it."""
     state_bytes = sum(x.size * x.dtype.itemsize for x in start)
-    capacity = min(max(_CHECKPOINT_BYTES // state_bytes, _FEWEST_CHECKPOINTS), _MOST_CHECKPOINTS)
+    capacity = derive(min, derive(max, _CHECKPOINT_BYTES // state_bytes, _FEWEST_CHECKPOINTS), _MOST_CHECKPOINTS)
     spacing = (trips + (capacity - 1)) / capacity
     count = len(start)
 

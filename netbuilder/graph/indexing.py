@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -152,7 +153,7 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     if lines.shape[:-1] != picks.shape[:-1]:
         raise ShapeError(f"indices of {indices.shape} do not match {x.shape} outside axis {axis}")
     length, picks = lines.shape[-1], _index_vector(picks).reshape(picks.shape).astype(np.int64)
-    starts = arange(int(np.prod(lines.shape[:-1])), np.int64).reshape(*lines.shape[:-1], 1) * length
+    starts = arange(math.prod(lines.shape[:-1]), np.int64).reshape(*lines.shape[:-1], 1) * length
     flat = where((picks >= 0) & (picks < length), starts + picks, -1)
     return moveaxis(gather(lines.reshape(lines.size), flat), -1, axis)
 
@@ -213,7 +214,7 @@ def update_rows(
     """
     for table in tables:
         _require_rows(table)
-    if len({table.shape[0] for table in tables}) != 1:
+    if not tables or any(table.shape[0] != tables[0].shape[0] for table in tables):
         raise ShapeError(f"the tables {[table.shape for table in tables]} differ in their number of rows")
     if any(value.shape[: indices.ndim] != indices.shape for value in values):
         raise ShapeError(f"values of {[value.shape for value in values]} do not match indices of {indices.shape}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from netbuilder.graph.elementwise import apply, cos, define, log, sqrt
+from netbuilder.graph.sizes import is_free
 from netbuilder.graph.sources import arange, constant
 from netbuilder.graph.tensor import Tensor
 
@@ -41,7 +42,7 @@ define("draw", _draw)
 def _int64(value: Tensor | int) -> Tensor:
     if isinstance(value, Tensor):
         return value.astype(np.int64).reshape(())
-    return constant((int(value) + 2**63) % 2**64 - 2**63, np.int64)
+    return constant(value if is_free(value) else (int(value) + 2**63) % 2**64 - 2**63, np.int64)
 
 
 def random_key(seed: Tensor | int, *values: Tensor | int) -> Tensor:

@@ -188,10 +188,9 @@ def scan(
     The step returns the next state, in the same shapes, and then any number of outputs. It may use tensors from
     outside. With `reverse` it goes from the last row to the first, and each output stays in the place of its row.
     """
-    lengths = {x.shape[:1] for x in sequences}
-    if len(lengths) != 1 or () in lengths:
+    if not sequences or any(not x.ndim or x.shape[:1] != sequences[0].shape[:1] for x in sequences):
         raise ShapeError(f"a scan needs sequences with first axes of one length, not {describe(sequences)}")
-    (length,), count = lengths.pop(), len(state)
+    length, count = sequences[0].shape[0], len(state)
     region = Region(step, types_of(state) + [(x.shape[1:], x.dtype) for x in sequences], hoist=True)
     before, rows = region.parameters[:count], region.parameters[count:]
     after, outputs = region.outputs[:count], region.outputs[count:]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import netbuilder.graph as g
 from netbuilder.errors import ShapeError
+from netbuilder.graph.sizes import Size, is_free, value_at_hand, whole_sizes
 from netbuilder.graph.tensor import Primitive, Shape, Tensor
 
 if TYPE_CHECKING:
@@ -35,6 +37,16 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True)
+class Measure(Primitive):
+    """A scalar or a vector of numbers, some of which come of free sizes."""
+
+    numbers: tuple[Any, ...]
+
+    def evaluate(self, node: Tensor, /, *arrays: Any) -> np.ndarray:
+        return np.array([x.pinned() if type(x) is Size else x for x in self.numbers], node.dtype).reshape(node.shape)
+
+
+@dataclass(frozen=True)
 class Iota(Primitive):
     """0, 1, 2, ...; kernels compute it from their position, so it takes no memory."""
 
@@ -51,7 +63,7 @@ def element_type(dtype: DTypeLike) -> np.dtype:
 
 
 def valid_shape(shape: Sequence[int]) -> Shape:
-    sizes = tuple(map(int, shape))
+    sizes = whole_sizes(shape)
     if any(size < 0 for size in sizes):
         raise ShapeError(f"the shape {sizes} has a negative size")
     return sizes
@@ -64,6 +76,11 @@ def placeholder(name: str, shape: Sequence[int], dtype: DTypeLike = np.float32) 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """A copy of `value`. A Python float becomes float32 unless `dtype` says otherwise."""
+    if type(value) is Size:  # type: ignore[comparison-overlap]
+        return Tensor(Measure((value,)), (), (), constant(value_at_hand(value), dtype).dtype)
+    if isinstance(value, tuple | list) and is_free(*value) and all(isinstance(x, Real) for x in value):
+        like = constant([value_at_hand(x) for x in value], dtype)
+        return Tensor(Measure(tuple(value)), (), like.shape, like.dtype)
     if dtype is None:
         dtype = np.float32 if type(value) is float else np.asarray(value).dtype
     try:

@@ -7,7 +7,6 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,26 +14,27 @@ import numpy as np
 
 import netbuilder.graph as g
 from netbuilder.errors import NetBuilderError, ShapeError
+from netbuilder.graph.sizes import current_origin
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 Shape = tuple[int, ...]
+"""Any of them may be a free `Size`, which acts as an int."""
 Axes = int | Sequence[int] | None
 
 _serials = itertools.count()
 _is_static, _serial = operator.attrgetter("is_static"), operator.attrgetter("serial")
-_origin: ContextVar[Any] = ContextVar("origin", default=None)
 
 
 @contextlib.contextmanager
 def origin(source: Any) -> Iterator[None]:
     """Stamp the tensors made inside with `source`; errors and the profiler report it."""
-    token = _origin.set(source)
+    token = current_origin.set(source)
     try:
         yield
     finally:
-        _origin.reset(token)
+        current_origin.reset(token)
 
 
 class NoGradientError(NetBuilderError, RuntimeError):
@@ -69,7 +69,7 @@ class Tensor:
         self.ndim = len(shape)
         self.size: int = math.prod(shape)
         self.dtype = dtype
-        self.origin: Any = _origin.get()
+        self.origin: Any = current_origin.get()
         self.serial = next(_serials)
         self.is_static: bool = not primitive.is_variable and all(map(_is_static, self.inputs))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import ShapeError
+from netbuilder.graph.sizes import is_free, is_identical, whole_sizes
 from netbuilder.graph.sources import Constant, constant, valid_shape
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, normalize_axis
 
@@ -102,15 +105,15 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """The same elements in row-major order; one size may be -1."""
-    sizes = tuple(map(int, shape))
-    if sizes == x.shape:
+    sizes = whole_sizes(shape)
+    if len(sizes) == x.ndim and sizes == x.shape:
         return x
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known > 0:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+    if math.prod(sizes) != x.size or any(size < 0 for size in sizes):
         raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {tuple(shape)}")
-    return x if sizes == x.shape else Tensor(Reshape(), [x], sizes, x.dtype)
+    return x if len(sizes) == x.ndim and sizes == x.shape else Tensor(Reshape(), [x], sizes, x.dtype)
 
 
 def expand_dims(x: Tensor, axis: int) -> Tensor:
@@ -134,17 +137,21 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if shapes.count(shapes[0]) == len(shapes):
-        return shapes[0]
     rank = max(map(len, shapes))
-    columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
-    if any(len(sizes) > 1 for sizes in columns):
-        raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
-    return tuple(sizes.pop() if sizes else 1 for sizes in columns)
+    if min(map(len, shapes)) == rank and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (result[axis], 1):
+                raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
+    return tuple(result)
 
 
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    if x.shape == shape:
+    if x.ndim == len(shape) and x.shape == shape:
         return x
     sizes = valid_shape(shape)
     if x.ndim:
@@ -168,24 +175,43 @@ def index(x: Tensor, key: Any) -> Tensor:
         raise ShapeError(f"{named} indices are too many for the shape {x.shape}")
     gap = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     items[gap : gap + 1] = [slice(None)] * (x.ndim - named)
-    ranges: list[range] = []
+    spans: list[tuple[int, int, int]] = []
     shape = []
     for item in items:
         if item is None:
             shape.append(1)
             continue
-        whole = range(x.shape[len(ranges)])
+        size = x.shape[len(spans)]
         if isinstance(item, slice):
-            ranges.append(whole[item] or range(0))
-            shape.append(len(ranges[-1]))
-        elif isinstance(item, int | np.integer) and -len(whole) <= item < len(whole):
-            ranges.append(range(whole[item], whole[item] + 1))
+            spans.append(_span(item, size))
+            shape.append(spans[-1][2])
+        elif isinstance(item, int | np.integer) and -size <= item < size:
+            spans.append((whole_sizes([item + size if item < 0 else item])[0], 1, 1))
         else:
-            raise ShapeError(f"{item!r} is not an index into an axis of size {len(whole)}")
-    if ranges != [range(size) for size in x.shape]:
-        part = Slice(tuple(r.start for r in ranges), tuple(r.step for r in ranges))
-        x = Tensor(part, [x], tuple(map(len, ranges)), x.dtype)
+            raise ShapeError(f"{item!r} is not an index into an axis of size {size}")
+    starts, steps, counts = zip(*spans, strict=True) if spans else ((), (), ())
+    if not is_identical(counts, x.shape) or any(step != 1 and count > 1 for _, step, count in spans):
+        x = Tensor(Slice(starts, steps), [x], counts, x.dtype)
     return reshape(x, shape)
+
+
+def _span(item: slice, size: int) -> tuple[int, int, int]:
+    """The first index, the step and the number of the elements that `item` picks."""
+    if not is_free(item.start, item.stop, size):
+        picked = range(size)[item] or range(0)
+        return picked.start, picked.step, len(picked)
+    step = range(0)[:: item.step].step
+    least, most = (0, size) if step > 0 else (-1, size - 1)
+
+    def clipped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        bound = bound if is_free(bound) and isinstance(bound, int) else operator.index(bound)
+        return max(bound + size, least) if bound < 0 else min(bound, most)
+
+    start, stop = clipped(item.start, least if step > 0 else most), clipped(item.stop, most if step > 0 else least)
+    count = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
+    return (start, step, count) if count > 0 else (0, 1, 0)
 
 
 def slice_axis(x: Tensor, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Tensor:
@@ -200,7 +226,7 @@ def split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
     """Consecutive pieces of the given sizes along `axis`."""
     if sum(sizes) != x.shape[normalize_axis(axis, x.ndim)] or any(size < 0 for size in sizes):
         raise ShapeError(f"cannot split axis {axis} of {x.shape} into the sizes {list(sizes)}")
-    ends = np.cumsum(sizes, dtype=np.int64).tolist()
+    ends = itertools.accumulate(whole_sizes(sizes))
     return [slice_axis(x, axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
 

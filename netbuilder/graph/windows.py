@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import ShapeError
-from netbuilder.graph.sources import constant
+from netbuilder.graph.elementwise import maximum
+from netbuilder.graph.reference import evaluate
+from netbuilder.graph.sizes import is_free, whole_sizes
+from netbuilder.graph.sources import arange, constant
 from netbuilder.graph.tensor import Primitive, Shape, Tensor
 
 Sizes = int | Sequence[int]
@@ -30,13 +33,15 @@ class Window:
     @classmethod
     def of(cls, kernel: Sequence[int], strides: Sizes = 1, pads: Pads = 0, dilations: Sizes = 1) -> Window:
         def each(sizes: Sizes) -> Shape:
-            return (sizes,) * len(kernel) if isinstance(sizes, int) else tuple(map(int, sizes))
+            return (sizes,) * len(kernel) if isinstance(sizes, int) else whole_sizes(sizes)
 
         pairs = [(pads, pads)] * len(kernel) if isinstance(pads, int) else pads
-        window = cls(each(kernel), each(strides), tuple((int(a), int(b)) for a, b in pairs), each(dilations))
+        window = cls(each(kernel), each(strides), tuple((a, b) for a, b in map(whole_sizes, pairs)), each(dilations))
         if not kernel or any(len(v) != len(kernel) for v in (window.strides, window.pads, window.dilations)):
             raise ShapeError(f"{window} needs a size, a stride, two pads and a dilation for each spatial axis")
-        if min(window.kernel + window.strides + window.dilations) < 1 or min(map(min, window.pads)) < 0:
+        if any(n < 1 for n in window.kernel + window.strides + window.dilations) or any(
+            a < 0 or b < 0 for a, b in window.pads
+        ):
             raise ShapeError(f"{window} needs sizes, strides and dilations of 1 or more, and no negative pad")
         return window
 
@@ -46,7 +51,7 @@ class Window:
             raise ShapeError(f"a kernel of {self.kernel} needs an input of {len(self.kernel) + 2} dimensions")
         axes = zip(image[1:-1], self.kernel, self.strides, self.pads, self.dilations, strict=True)
         space = tuple((n + sum(pads) - (k - 1) * d - 1) // s + 1 for n, k, s, pads, d in axes)
-        if min(space) < 1:
+        if any(size < 1 for size in space):
             raise ShapeError(f"a kernel of {self.kernel} does not fit in an image of {image[1:-1]} with its padding")
         return space
 
@@ -213,8 +218,8 @@ def conv_transpose(
     """The adjoint of `conv` on images of the spatial sizes `space`: from [batch, ..., m] to [batch, *space, c]."""
     _require_floats(x, w)
     window = _filter_window(w, strides, pads, dilations, groups)
-    shape = (*x.shape[:1], *map(int, space), w.shape[-2] * groups)
-    if min(shape[1:-1], default=0) < 1 or x.shape[1:] != (*window.output_space(shape), w.shape[-1]):
+    shape = (*x.shape[:1], *whole_sizes(space), w.shape[-2] * groups)
+    if len(shape) < 3 or any(size < 1 for size in space) or x.shape[1:] != (*window.output_space(shape), w.shape[-1]):
         raise ShapeError(f"filters of {w.shape} cannot spread an input of {x.shape} over {tuple(space)}")
     return Tensor(ConvInputGradient(window, groups), [x, w], shape, x.dtype)
 
@@ -241,7 +246,10 @@ def average_pool(x: Tensor, kernel: Sequence[int], strides: Sizes = 1, pads: Pad
     total = _pool("sum", x, window)
     if not any(map(any, window.pads)):
         return total * (1 / math.prod(window.kernel))
-    counts = np.zeros((1, *total.shape[1:-1], 1))
-    for _, _, target in window.taps(x.shape):
-        counts[target] += 1
-    return total * constant(1 / np.maximum(counts, 1), x.dtype)
+    counts = constant(1, np.int64)
+    for axis, size in enumerate(x.shape[1:-1]):
+        firsts = arange(total.shape[axis + 1], np.int64) * window.strides[axis] - window.pads[axis][0]
+        places = firsts[:, None] + arange(window.kernel[axis], np.int64) * window.dilations[axis]
+        counts = counts[..., None] * ((places >= 0) & (places < size)).astype(np.int64).sum(1)
+    shares = (1 / maximum(counts, 1).astype(np.float64)).astype(x.dtype)[None, ..., None]
+    return total * (shares if is_free(*x.shape[1:-1]) else constant(evaluate([shares])[0]))

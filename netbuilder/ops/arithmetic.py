@@ -79,7 +79,7 @@ def _logical(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, 
 
 def _subtract(a: Tensor, b: Tensor) -> Tensor:
     """A column of predictions minus a vector of targets would train on all pairs, with a loss that looks fine."""
-    if a.size > 1 and {a.shape, b.shape} == {(a.size,), (a.size, 1)}:
+    if a.size > 1 and sorted((a.shape, b.shape), key=len) == [(a.size,), (a.size, 1)]:
         message = (
             f"Sub of the shapes {a.shape} and {b.shape} takes each element from every other. To subtract row by row, "
             "give both one shape; if you mean all pairs, make the vector a row."

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import Tensor
+from netbuilder.graph.measuring import static_numbers
+from netbuilder.graph.sizes import whole_sizes
 from netbuilder.ops.registry import OpContext
 
 Value = Tensor | np.ndarray
@@ -29,8 +31,8 @@ def require_rank(x: Value, what: str, least: int, most: int | None = None) -> No
 
 def require_shape(x: Value, what: str, *shapes: Sequence[int]) -> None:
     """Demand one of `shapes`."""
-    allowed = dict.fromkeys(map(tuple, shapes))
-    if x.shape not in allowed:
+    if not any(len(shape) == x.ndim and tuple(shape) == x.shape for shape in shapes):
+        allowed = dict.fromkeys(map(tuple, shapes))
         raise ShapeError(f"{what} must have the shape {' or '.join(map(str, allowed))}, not {x.shape}.")
 
 
@@ -66,8 +68,8 @@ def require_at_least(least: float, **arguments: float) -> None:
 
 def require_size(shape: Sequence[int]) -> tuple[int, ...]:
     """A shape that came from arguments or data, if a tensor can have it."""
-    sizes = tuple(map(int, shape))
-    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) > LARGEST_SIZE:
+    sizes = whole_sizes(shape)
+    if any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) > LARGEST_SIZE:
         raise ShapeError(f"No tensor can have the shape {sizes}.")
     return sizes
 
@@ -102,15 +104,30 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
+def known_numbers(op: OpContext, x: Tensor) -> list[Any]:
+    """The elements of an input that decides a shape. Unlike `op.value`, it leaves free sizes free."""
+    numbers = static_numbers(x)
+    return op.value(x).ravel().tolist() if numbers is None else numbers
+
+
 def known_integers(op: OpContext, x: Tensor, what: str) -> list[int]:
     """The values of an input that decides a shape."""
     integers(x, what)
-    return op.value(x).ravel().tolist()
+    return known_numbers(op, x)
 
 
 def known_integer(op: OpContext, x: Tensor, what: str) -> int:
     sized(x, what)
     return known_integers(op, x, what)[0]
+
+
+def range_length(start: Any, stop: Any, step: Any, error: type[Exception]) -> int:
+    """How many numbers `numpy.arange` gives."""
+    if step != 0 and all(isinstance(x, int) for x in (start, stop, step)):
+        return max(-((start - stop) // step), 0)
+    if step == 0 or not g.derive(math.isfinite, (stop - start) / step):
+        raise error(f"No range goes from {start} to {stop} in steps of {step}.")
+    return max(math.ceil((stop - start) / step), 0)
 
 
 def checked_indices(indices: Tensor, size: int, blob: str, noun: str = "index", among: str = "rows") -> Tensor:

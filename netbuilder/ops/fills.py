@@ -13,7 +13,18 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import Shape, Tensor
 from netbuilder.limits import reserve
-from netbuilder.ops.checks import Value, integers, known_integer, require_at_least, require_rank, require_size, sized
+from netbuilder.ops.checks import (
+    Value,
+    integers,
+    known_integer,
+    known_integers,
+    known_numbers,
+    range_length,
+    require_at_least,
+    require_rank,
+    require_size,
+    sized,
+)
 from netbuilder.ops.element_types import element_type
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.signatures import argument_group
@@ -39,8 +50,8 @@ class Extent:
         if not self.input_as_shape:
             return require_size((*like.shape, *self.extra_shape))
         require_rank(like, "With input_as_shape, the input", 1, 1)
-        sizes = op.value(like) if isinstance(like, Tensor) else like
-        return require_size((*integers(sizes, "Sizes").tolist(), *self.extra_shape))
+        sizes = known_integers(op, like, "Sizes") if isinstance(like, Tensor) else integers(like, "Sizes").tolist()
+        return require_size((*sizes, *self.extra_shape))
 
 
 def fill(*names: str, host: bool = False) -> Any:
@@ -118,11 +129,9 @@ def range_fill(like: Tensor | None = None, *, extent: Extent, op: OpContext) -> 
 @operator("Range", differentiable=False)
 def range_(first: Tensor, second: Tensor | None = None, step: Tensor | None = None, *, op: OpContext) -> Tensor:
     """Like `numpy.arange`: the inputs are stop, or start, stop and perhaps step."""
-    given = [op.value(sized(x, "Each input")).item() for x in (first, second, step) if x is not None]
+    given = [known_numbers(op, sized(x, "Each input"))[0] for x in (first, second, step) if x is not None]
     start, stop, stride = (0, *given, 1) if second is None else (*given, 1)[:3]
-    if stride == 0 or not math.isfinite((stop - start) / stride):
-        raise DataError(f"No range goes from {start} to {stop} in steps of {stride}.")
-    (count,) = require_size([max(0, math.ceil((stop - start) / stride))])
+    (count,) = require_size([range_length(start, stop, stride, DataError)])
     return g.arange(count, first.dtype) * stride + start
 
 

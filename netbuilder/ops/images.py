@@ -88,7 +88,7 @@ def _resized(x: Tensor, order: Order, scales: Sequence[float], along: Callable[[
 
 def _scaled(size: int, scale: float) -> int:
     """Caffe2 multiplies in float32, which decides where a product such as 10 * 0.7 is cut off."""
-    return int(np.float32(size) * np.float32(scale))
+    return g.derive(lambda size: int(np.float32(size) * np.float32(scale)), size)
 
 
 def _nearest(image: Tensor, axis: int, scale: float) -> Tensor:

@@ -56,7 +56,7 @@ def split_(
         split = [x.shape[axis] // count] * count
     if len(split) != count:
         raise ShapeError(f"There are {len(split)} size(s) for {count} output(s).")
-    if add_axis and set(split) != {1}:
+    if add_axis and (not split or any(size != 1 for size in split)):
         raise ShapeError(f"add_axis needs one output for each index of axis {axis} of the shape {x.shape}.")
     pieces = g.split(x, split, axis)
     return [piece.reshape(x.shape[:axis] + x.shape[axis + 1 :]) for piece in pieces] if add_axis else pieces

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from netbuilder import graph as g
@@ -50,7 +52,7 @@ def top_k(
 def flexible_top_k(x: Tensor, lengths: Tensor, *, op: OpContext) -> tuple[Tensor, Tensor]:
     """TopK along the last axis with a k for each row; the results of all rows in one vector."""
     require_rank(x, "The input", 1)
-    rows = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     lengths = sized(lengths, "With one k for each row, the second input", rows.shape[0])
     total = known_total(op, lengths, op.inputs[1])
     lengths = bounded_lengths(lengths, rows.shape[1], op.inputs[1], shortest=1)

@@ -12,7 +12,8 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
 from netbuilder.limits import reserve
-from netbuilder.ops.onnx.table import defines, element_type, integers, known
+from netbuilder.ops.checks import range_length
+from netbuilder.ops.onnx.table import defines, element_type, integers, numbers
 from netbuilder.ops.registry import OpContext
 
 
@@ -42,10 +43,9 @@ def size(x: Tensor, /) -> Tensor:
 @defines("Range", data=())
 def arange(start: Tensor, limit: Tensor, delta: Tensor, /, *, stash_type: int = 1, op: OpContext) -> Tensor:
     """It is computed in 64 bits, whatever `stash_type` says."""
-    first, last, step = (known(op, x).item() for x in (start, limit, delta))
-    if not step or not math.isfinite((last - first) / step):
-        raise ArgumentError(f"there is no range from {first} to {last} in steps of {step}")
-    counter = g.arange(max(0, math.ceil((last - first) / step)), np.float64 if start.dtype.kind == "f" else np.int64)
+    (first,), (last,), (step,) = (numbers(op, x) for x in (start, limit, delta))
+    count = range_length(first, last, step, ArgumentError)
+    counter = g.arange(count, np.float64 if start.dtype.kind == "f" else np.int64)
     return (counter * step + first).astype(start.dtype)
 
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
+from netbuilder.graph.sizes import value_at_hand, whole_sizes
 from netbuilder.graph.tensor import toposort
 from netbuilder.limits import reserve
+from netbuilder.ops.checks import known_numbers
 from netbuilder.ops.registry import OpContext
 
 Body = TypeVar("Body", bound=Callable[..., Any])
@@ -55,12 +57,24 @@ def known(op: OpContext, x: Tensor | Any) -> np.ndarray:
     """The value of what newer opsets give as an input, and older ones as an attribute."""
     if not isinstance(x, Tensor):
         return np.asarray(x)
-    reserve(max(8 * node.size for node in toposort([x])), "A shape that this model computes")
+    _reserve(x)
     return op.value(x)
 
 
+def numbers(op: OpContext, x: Tensor | Any) -> list[Any]:
+    """The elements of what is `known`. Those that come of free sizes stay free."""
+    if not isinstance(x, Tensor):
+        return np.ravel(x).tolist()
+    _reserve(x)
+    return known_numbers(op, x)
+
+
+def _reserve(x: Tensor) -> None:
+    reserve(max(8 * value_at_hand(node.size) for node in toposort([x])), "A shape that this model computes")
+
+
 def integers(op: OpContext, x: Tensor | Any) -> list[int]:
-    return [] if x is None else [int(number) for number in known(op, x).reshape(-1)]
+    return [] if x is None else list(whole_sizes(numbers(op, x)))
 
 
 def element_type(number: int) -> np.dtype:

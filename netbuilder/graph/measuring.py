@@ -1,0 +1,168 @@
+"""Between free sizes and numbers: a graph at given sizes, and the arithmetic that nets do on their own shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from netbuilder.graph.autodiff import Identity
+from netbuilder.graph.blocks import Block, Parameter
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.guards import Check
+from netbuilder.graph.indexing import Gather
+from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.reference import evaluate
+from netbuilder.graph.sizes import FreeSizes, Size, derive, is_free
+from netbuilder.graph.sources import Measure, constant
+from netbuilder.graph.tensor import Tensor, toposort
+from netbuilder.graph.views import Concatenate, View
+
+T = TypeVar("T")
+
+
+class AtSizes:
+    """Makes copies with plain numbers in place of free sizes. `values` are those of the named sizes, in order."""
+
+    def __init__(self, sizes: FreeSizes, values: Sequence[int]) -> None:
+        self._sizes = sizes
+        self._numbers: dict[int, Any] = dict(enumerate(values))
+        self.tensors: dict[Tensor, Tensor] = {}
+        """The copies so far. What is put here beforehand stands for its key."""
+
+    def __call__(self, x: T) -> T:
+        """A size, a tensor with all that it depends on, or a tuple or dataclass that holds some."""
+        return self._copy(x)
+
+    def _copy(self, x: Any) -> Any:
+        if type(x) is Size:
+            if x.serial not in self._numbers:
+                assert x.function is not None
+                self._numbers[x.serial] = x.function(*map(self._copy, x.arguments))
+            return self._numbers[x.serial]
+        if isinstance(x, Tensor):
+            return self.tensors.get(x) or self.graph([x])[0]
+        if isinstance(x, tuple):
+            return getattr(x, "_make", tuple)(map(self._copy, x))
+        if isinstance(x, Block):
+            self.graph([*x.parameters, *x.outputs])
+        if dataclasses.is_dataclass(x) and x.__dataclass_params__.frozen and not isinstance(x, type | Parameter):  # type: ignore[union-attr]
+            return type(x)(**{field.name: self._copy(getattr(x, field.name)) for field in dataclasses.fields(x)})
+        return x
+
+    def graph(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        for node in toposort(outputs):
+            if node not in self.tensors:
+                self.node(node)
+        return [self.tensors[x] for x in outputs]
+
+    def node(self, node: Tensor) -> Tensor:
+        """The copy of one node, whose inputs have theirs."""
+        primitive, shape = self._copy(node.primitive), self._copy(node.shape)
+        if isinstance(primitive, Measure):
+            primitive = constant(primitive.numbers, node.dtype).primitive
+        copy = self.tensors[node] = Tensor(primitive, [self.tensors[x] for x in node.inputs], shape, node.dtype)
+        copy.origin = node.origin
+        return copy
+
+    def text(self, message: str) -> str:
+        """A message that was written while tracing, with the values of the sizes that it mentions."""
+        for written, size in sorted(self._sizes.mentioned.items(), key=lambda pair: -len(pair[0])):
+            if written in message:
+                message = message.replace(written, str(self._copy(size)))
+        return message
+
+
+def _holds_size(x: Any) -> bool:
+    if isinstance(x, tuple):
+        return any(map(_holds_size, x))
+    if isinstance(x, Block):
+        return any(map(depends_on_sizes, x.nodes))
+    if dataclasses.is_dataclass(x):
+        return any(_holds_size(getattr(x, field.name)) for field in dataclasses.fields(x))
+    return type(x) is Size
+
+
+def depends_on_sizes(node: Tensor) -> bool:
+    """Whether the shape of `node`, or what it does with its inputs, changes with a free size."""
+    return is_free(*node.shape) or (type(node.primitive) is not Map and _holds_size(node.primitive))
+
+
+def _truncated_quotient(a: int, b: int) -> int:
+    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_ON_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _truncated_quotient,
+    "fmod": lambda a, b: 0 if b == 0 else a - b * _truncated_quotient(a, b),
+    "negative": operator.neg,
+    "absolute": abs,
+    "cast": operator.pos,
+    "maximum": lambda a, b: derive(max, a, b),
+    "minimum": lambda a, b: derive(min, a, b),
+}
+_TESTS = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq, "not_equal": operator.ne}
+
+
+def _one_element(node: Tensor) -> Callable[..., Any]:
+    assert isinstance(node.primitive, Map)
+    function = node.primitive.function
+    if function == "where":
+        return lambda test, a, b: a if test else b
+    if function in _ON_WHOLE_NUMBERS and all(x.dtype in (np.int32, np.int64) for x in (node, *node.inputs)):
+        return _ON_WHOLE_NUMBERS[function]
+    if function in _TESTS and node.inputs[0].dtype.kind == "i":
+        return _TESTS[function]
+
+    def compute(*numbers: Any) -> Any:
+        arrays = [np.asarray(number, x.dtype) for number, x in zip(numbers, node.inputs, strict=True)]
+        with np.errstate(all="ignore"):
+            return np.asarray(node.primitive.evaluate(node, *arrays), node.dtype).item()
+
+    return lambda *numbers: derive(compute, *numbers)
+
+
+def _with_sizes(node: Tensor, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The value of a node that reads arrays of `Size` objects, if it can be had without pinning them."""
+    primitive = node.primitive
+    if isinstance(primitive, Identity | View | Concatenate | Check):
+        return primitive.evaluate(node, *arrays)
+    if isinstance(primitive, Map):
+        columns = zip(*(array.astype(object).flat for array in arrays), strict=True)
+        compute = _one_element(node)
+        values = np.fromiter((compute(*column) for column in columns), object).reshape(node.shape)
+        return values if is_free(*values.flat) else values.astype(node.dtype)
+    if isinstance(primitive, Reduce) and node.dtype.kind == "i" and not is_free(node.inputs[0].size):
+        return primitive.evaluate(node, *arrays)
+    if isinstance(primitive, Gather) and all(0 <= index < len(arrays[0]) for index in arrays[1]):
+        return arrays[0][arrays[1].astype(np.int64)]
+    return None
+
+
+def static_numbers(x: Tensor) -> list[Any] | None:
+    """The elements of `x` if it depends on no placeholder, else None. Those that come of free sizes stay free."""
+    if not x.is_static:
+        return None
+    nodes = toposort([x])
+    if not any(isinstance(node.primitive, Measure) for node in nodes):
+        return evaluate([x])[0].ravel().tolist()
+    values: dict[Tensor, Any] = {}
+    for node in nodes:
+        arrays = [values[source] for source in node.inputs]
+        if node.dtype == object:
+            return evaluate([x])[0].ravel().tolist()
+        if isinstance(node.primitive, Measure):
+            values[node] = np.fromiter(node.primitive.numbers, object).reshape(node.shape)
+        elif any(array.dtype == object for array in arrays) and (value := _with_sizes(node, arrays)) is not None:
+            values[node] = value
+        else:
+            plain = [array.astype(source.dtype) for array, source in zip(arrays, node.inputs, strict=True)]
+            with np.errstate(all="ignore"):
+                values[node] = np.asarray(node.primitive.evaluate(node, *plain), node.dtype)
+    return values[x].ravel().tolist()
