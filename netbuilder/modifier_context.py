@@ -6,18 +6,17 @@
 2. A key that is one of the parameter's tags wins over DEFAULT, even if the DEFAULT is further in.
 3. NORM and EMBEDDING win over WEIGHT and BIAS. Any other two matching tags are an error.
 
-The stack lives in a context variable, so each thread and each asyncio task has its own.
+The open blocks lie on the stack of `netbuilder.context`, so each thread and each asyncio task has its own.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from netbuilder import core
+from netbuilder import context, core
 from netbuilder.errors import ModelError, NetBuilderWarning, did_you_mean
 from netbuilder.modeling.parameter_info import ParameterTags
 
@@ -60,31 +59,25 @@ class _Frame:
     kind: type[ModifierContext[Any]]
     choices: dict[str, Choice[Any]]
     wanted: set[str] = field(default_factory=set)
-    hides_outer: bool = False
 
 
-_STACK: ContextVar[tuple[_Frame, ...]] = ContextVar("netbuilder_modifiers", default=())
+def _kind_of(entry: object) -> type[ModifierContext[Any]] | None:
+    """None for an entry of the stack that belongs to another sort of context."""
+    return entry.kind if isinstance(entry, _Frame) else type(entry) if isinstance(entry, ModifierContext) else None
 
 
-def _push(frame: _Frame) -> None:
-    _STACK.set((*_STACK.get(), frame))
-
-
-def _remove(frame: _Frame) -> None:
-    """Close a frame, and with it the frames of its kind that were pushed inside it and left open."""
-    stack = _STACK.get()
-    if frame in stack:
-        place = len(stack) - 1 - stack[::-1].index(frame)
-        _STACK.set((*stack[:place], *(inner for inner in stack[place:] if inner.kind is not frame.kind)))
+def _close(entry: _Frame | ModifierContext[Any]) -> None:
+    """Close an entry, and with it the frames of its kind that were pushed inside it and left open."""
+    context.remove(entry, lambda inner: _kind_of(inner) is _kind_of(entry))
 
 
 def open_contexts() -> list[ModifierContext[Any]]:
     """One context of each kind that is open, outermost first."""
-    return [kind.current() for kind in dict.fromkeys(frame.kind for frame in _STACK.get())]
+    return [kind.current() for kind in dict.fromkeys(map(_kind_of, context.stack())) if kind]
 
 
-class ModifierContext(Generic[Modifier]):
-    """A view of the open contexts of one kind. Each subclass is a kind, with a stack of its own.
+class ModifierContext(context.DefaultManaged, Generic[Modifier]):
+    """A view of the open contexts of one kind. Each subclass is a kind, which does not see the others.
 
     Entering an instance (`with OptimizerContext():`) hides the contexts of that kind that are open outside.
     """
@@ -95,25 +88,22 @@ class ModifierContext(Generic[Modifier]):
     @classmethod
     def current(cls: type[Context], value: Context | None = None, required: bool = True) -> Context:
         """The contexts that are open in this thread or task. There always is one, if only an empty one."""
-        return cls() if value is None else value
-
-    def __enter__(self: Context) -> Context:
-        _push(_Frame(type(self), {}, hides_outer=True))
-        return self
+        found = super().current(value)
+        return found if value is not None or type(found) is cls else cls()
 
     def __exit__(self, *error: object) -> None:
-        _remove(self._frames()[0])
+        _close(self)
 
     def push_modifiers(self, modifiers: Modifier | Mapping[str, Modifier]) -> None:
         """Open a context by hand; `pop_modifiers` closes it."""
-        _push(self._frame(modifiers, core.user_location()))
+        context.push(self._frame(modifiers, core.user_location()))
 
     def pop_modifiers(self) -> None:
         """Close the innermost context."""
         frames = self._frames()
-        if not frames or frames[-1].hides_outer:
+        if not frames:
             raise ModelError(f"No {self.noun} context is open, so there is none to pop.")
-        _remove(frames[-1])
+        _close(frames[-1])
 
     def choices(self) -> dict[str, Choice[Modifier]]:
         """The open contexts, merged."""
@@ -131,6 +121,8 @@ class ModifierContext(Generic[Modifier]):
         if name not in choices:
             raise ModelError(f"No open context has the {self.noun} {name!r}.{did_you_mean(str(name), choices)}")
         return choices[name].modifier
+
+    _has_modifier, _get_modifier = has_modifier, get_modifier  # Subclasses written for Caffe2 call these.
 
     def choose(self, param_name: str, tags: Collection[str]) -> Choice[Modifier] | None:
         """The entry that a parameter with these tags gets, or None if it is left to the fallback."""
@@ -168,8 +160,11 @@ class ModifierContext(Generic[Modifier]):
         return _Frame(type(self), {key: Choice(key, self.check(key, each), location) for key, each in entries.items()})
 
     def _frames(self) -> list[_Frame]:
-        frames = [frame for frame in _STACK.get() if frame.kind is type(self)]
-        return frames[max((place for place, frame in enumerate(frames) if frame.hides_outer), default=0) :]
+        frames: list[_Frame] = []
+        for entry in context.stack():
+            if _kind_of(entry) is type(self):
+                frames = [*frames, entry] if isinstance(entry, _Frame) else []
+        return frames
 
     def _want(self, keys: Collection[str]) -> None:
         for frame in self._frames():
@@ -178,8 +173,9 @@ class ModifierContext(Generic[Modifier]):
 
 def note_tags(tags: Collection[str]) -> None:
     """Count these tags as matched, for a parameter that is shared and so was given its modifiers earlier."""
-    for frame in _STACK.get():
-        frame.wanted.update(tags, [DEFAULT_MODIFIER])
+    for entry in context.stack():
+        if isinstance(entry, _Frame):
+            entry.wanted.update(tags, [DEFAULT_MODIFIER])
 
 
 class UseModifierBase(Generic[Modifier]):
@@ -200,15 +196,19 @@ class UseModifierBase(Generic[Modifier]):
         warn_unused: bool = True,
         location: str | None = None,
     ) -> None:
-        self._frame = self.context_class.current()._frame(modifier_or_dict, location or core.user_location())
+        self._frame = self._context_class().current()._frame(modifier_or_dict, location or core.user_location())
         self._warn_unused = warn_unused
 
+    def _context_class(self) -> type[ModifierContext[Any]]:
+        """Subclasses written for Caffe2 override this, and set no `context_class`."""
+        return self.context_class
+
     def __enter__(self) -> UseModifierBase[Modifier]:
-        _push(self._frame)
+        context.push(self._frame)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
-        _remove(self._frame)
+        _close(self._frame)
         if error_type is None and self._warn_unused:
             for key, choice in self._frame.choices.items():
                 if key not in self._frame.wanted:
@@ -220,7 +220,7 @@ class UseModifierBase(Generic[Modifier]):
                 f"No parameter was created inside the {type(self).__name__} at {choice.location}, so it changes "
                 "nothing. Open it around the helpers that create the parameters."
             )
-        known = self.context_class.known_keys
+        known = self._frame.kind.known_keys
         hint = "" if choice.key in known else did_you_mean(choice.key, sorted({*known, *self._frame.wanted}))
         return (
             f"{type(self).__name__} at {choice.location} has the key {choice.key!r}, "

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from contextvars import ContextVar
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, TypeVar
 
-from netbuilder import control_ops_util, core, scope
+from netbuilder import context, control_ops_util, core
 from netbuilder.core import BlobReference, ExecutionStep, Net
 from netbuilder.errors import UsageError
 
 Builder = TypeVar("Builder", bound="NetBuilder")
-
-_innermost: ContextVar[NetBuilder | None] = ContextVar("net builder", default=None)
 
 
 def set_flag(net: Net, blob: BlobReference | None, value: bool) -> BlobReference:
     return net.ConstantFill([], blob or 1, value=value, dtype=core.DataType.BOOL)
 
 
-class NetBuilder:
+class NetBuilder(context.Managed):
     """Collects what `ops` records inside `with NetBuilder() as builder:`.
 
     Run it as `core.to_execution_step(builder)`. With `_use_control_ops=True`, `builder.get()` is a single net, in
@@ -45,7 +42,7 @@ class NetBuilder:
     ) -> None:
         if name and _fullname:
             raise UsageError("Give a NetBuilder either a name or a _fullname.")
-        self._parent = parent = _innermost.get()
+        self._parent = parent = NetBuilder.current(required=False)
         self.name: str = _fullname or "/".join(part for part in (parent and parent.name, name) if part)
         self._use_control_ops: bool = _use_control_ops or (parent is not None and parent._use_control_ops)
         self._scope: set[str] = {str(blob) for blob in initial_scope or ()} | (parent._visible() if parent else set())
@@ -59,22 +56,18 @@ class NetBuilder:
         self._is_frozen = False
         self._contexts = contextlib.ExitStack()
 
-    @overload
-    @staticmethod
-    def current(*, required: Literal[True] = True) -> NetBuilder: ...
-    @overload
-    @staticmethod
-    def current(*, required: bool) -> NetBuilder | None: ...
-    @staticmethod
-    def current(*, required: bool = True) -> NetBuilder | None:
+    @classmethod
+    def current(cls, value: Any = None, required: bool = True) -> Any:
         """The innermost open builder."""
-        if required and _innermost.get() is None:
+        builder = super().current(value, required=False)
+        if required and builder is None:
             raise UsageError("`ops` records into a builder. Use it inside `with NetBuilder():`.")
-        return _innermost.get()
+        return builder
 
     def __enter__(self: Builder) -> Builder:
         self._require_open()
-        self._contexts.enter_context(scope.holding(_innermost, self))
+        context.push(self)
+        self._contexts.callback(context.remove, self)
         self._contexts.enter_context(core.net_name_prefix(self.name))
         return self
 
