@@ -22,6 +22,15 @@ SUFFIX = "Gradient"
 SEED_SUFFIX = "_autogen_grad"
 _PREFIX = "derived_"
 
+MAIN_OUTPUT = {
+    **dict.fromkeys(("Concat", "DepthConcat", "Reshape", "Dropout", "BooleanMask", "SparseToDenseMask"), 0),
+    **dict.fromkeys(("GroupNorm", "InstanceNorm", "LRN", "LayerNorm", "RMSNorm", "SpatialBN"), 0),
+    **dict.fromkeys(("AddPadding", "PackSegments", "RemovePadding"), 0),
+    **dict.fromkeys(("FlexibleTopK", "LengthsTopK", "MaxPoolWithIndex", "TopK"), 0),
+    **dict.fromkeys(("SoftmaxWithLoss", "SpatialSoftmaxWithLoss"), 1),
+}
+"""Operators of which Caffe2 reads only this output's gradient. Scripts name gradients of the others, and feed none."""
+
 
 @dataclass(frozen=True)
 class Derivation:

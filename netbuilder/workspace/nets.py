@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 
@@ -9,9 +10,11 @@ from netbuilder import execution
 from netbuilder.core import Net
 from netbuilder.errors import ArgumentError, UsageError
 from netbuilder.execution.bags import BagPadding
-from netbuilder.execution.linking import Signature, require_cpu
+from netbuilder.execution.linking import Signature
 from netbuilder.execution.reporting import explained, missing_input
+from netbuilder.ops.derived import MAIN_OUTPUT
 from netbuilder.proto.caffe2_pb2 import NetDef
+from netbuilder.proto.devices import require_cpu
 
 _SLICE_SECONDS = 0.05
 
@@ -29,6 +32,23 @@ def as_net_def(net: object) -> NetDef:
     raise UsageError(f"Expected a Net, a NetDef or its bytes, not {type(net).__name__} ({net!r:.60}).")
 
 
+def _without_unfed_gradients(steps: list[execution.Instruction], store: execution.Store) -> list[execution.Instruction]:
+    """Let gradient operators do without the gradients of side outputs that nobody has fed."""
+    unfed = {name for name in execution.free_inputs(steps) if name not in store}
+
+    def trimmed(step: execution.Instruction) -> execution.Instruction:
+        main = MAIN_OUTPUT.get(step.schema.name)
+        if step.derivation is None or main not in step.derivation.seeded:
+            return step
+        first = len(step.inputs) - len(step.derivation.seeded)
+        named = zip(step.derivation.seeded, step.inputs[first:], strict=True)
+        seeds = {place: name for place, name in named if place == main or name not in unfed}
+        derivation = dataclasses.replace(step.derivation, seeded=tuple(seeds))
+        return dataclasses.replace(step, inputs=(*step.inputs[:first], *seeds.values()), derivation=derivation)
+
+    return list(map(trimmed, steps)) if unfed else steps
+
+
 class CreatedNet:
     """A snapshot of a net's operators. It sees later feeds, and no later edits."""
 
@@ -42,7 +62,7 @@ class CreatedNet:
         require_cpu(proto.device_option)
         self.name, self.store = proto.name, store
         self.seed = proto.device_option.random_seed if proto.device_option.HasField("random_seed") else None
-        self.steps = execution.instructions_of(proto.op, earlier)
+        self.steps = _without_unfed_gradients(execution.instructions_of(proto.op, earlier), store)
         self.require_inputs()
         self.runner = execution.Runner(self.steps, store, seed=self.seed, defers=defers)
         self._bags = BagPadding.of(self.steps, store)
