@@ -1,9 +1,10 @@
 """Build neural nets in Caffe2's way, and train them fast on a CPU."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from netbuilder import brew, core, optimizer, regularizer, workspace
+from netbuilder import brew, compat, core, optimizer, regularizer, workspace
 from netbuilder.errors import NetBuilderError, NetBuilderWarning
 from netbuilder.model_helper import ModelHelper
 from netbuilder.ops import registry as _registry
@@ -34,6 +35,10 @@ __all__ = [
     "regularizer",
     "workspace",
 ]
+
+# What only old scripts need lies in a folder of its own, and keeps the import path that it has in Caffe2.
+__path__.extend(compat.__path__)
+sys.meta_path.append(compat.LeftOutFinder())
 
 # Most scripts compress nothing, so they should not wait for this import. A stored net that needs it brings it in.
 _COMPRESSION = "netbuilder.compression"

@@ -275,13 +275,14 @@ class ModelHelper:
         return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size, **kwargs)
 
     def RunAllOnGPU(self, *args: Any, **kwargs: Any) -> None:
-        """Refused: netbuilder runs on the CPU."""
+        """`Net.RunAllOnGPU` for both nets."""
+        self.param_init_net.RunAllOnGPU(*args, **kwargs)
         self.net.RunAllOnGPU(*args, **kwargs)
 
     def GetDevices(self) -> list[int]:
         """The devices of a data-parallel model."""
         if not self._devices:
-            raise ModelError("This model is on no devices. To train in parallel, see netbuilder.distributed.")
+            raise ModelError("This model is on no devices. Call data_parallel_model.Parallelize on it first.")
         return self._devices
 
     def GetCompleteNet(self) -> core.Net:

@@ -5,9 +5,9 @@ import pickle
 
 import numpy as np
 import pytest
+from netbuilder.cnn import CNNModelHelper
 
 from netbuilder import ModelHelper, NetBuilderError, UseOptimizer, brew, core, workspace
-from netbuilder.cnn import CNNModelHelper
 from netbuilder.model_helper import ExtractPredictorNet
 from netbuilder.modeling.initializers import Initializer, PseudoFP16Initializer
 from netbuilder.modeling.parameter_sharing import ParameterSharing

@@ -11,6 +11,10 @@ from netbuilder.core.devices import (
     InferOpBlobDevices,
     InferOpBlobDevicesAsDict,
     IsGPUDeviceType,
+    SetEnginePref,
+    SetGlobalEnginePref,
+    SetOpEnginePref,
+    SetPerOpEnginePref,
     device_option_equal,
 )
 from netbuilder.core.gradient_registry import GradientRegistry
@@ -56,6 +60,10 @@ __all__ = [
     "Role",
     "ScopedBlobReference",
     "ScopedName",
+    "SetEnginePref",
+    "SetGlobalEnginePref",
+    "SetOpEnginePref",
+    "SetPerOpEnginePref",
     "device_option_equal",
     "execution_step",
     "get_net_name",

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from netbuilder.errors import NetBuilderWarning
 from netbuilder.proto import caffe2_pb2
+from netbuilder.proto.devices import GPU_TYPES
 
 # These flags chose logging, threads and allocation in Caffe2; none changes a result.
 _HARMLESS_FLAGS = ("caffe2_", "logtostderr", "minloglevel", "v")
@@ -44,6 +45,13 @@ def GlobalInit(args: Iterable[str]) -> bool:
     return True
 
 
+def SetEnginePref(*preferences: object) -> None:
+    """Changes nothing: each operator has one engine."""
+
+
+SetGlobalEnginePref = SetOpEnginePref = SetPerOpEnginePref = SetEnginePref
+
+
 def GetGlobalInitArgs() -> list[str]:
     """The flags that `GlobalInit` was given."""
     return list(_init_args)
@@ -57,7 +65,7 @@ def DeviceOption(
     numa_node_id: int | None = None,
     extra_info: Iterable[str] | None = None,
 ) -> caffe2_pb2.DeviceOption:
-    """A device option. Any can be recorded; only those of the CPU can run."""
+    """A device option. Any can be recorded; a GPU's runs, on the CPU, only with NETBUILDER_GPU_ON_CPU=1."""
     return caffe2_pb2.DeviceOption(
         device_type=device_type,
         device_id=device_id,
@@ -69,7 +77,7 @@ def DeviceOption(
 
 
 def IsGPUDeviceType(device_type: int) -> bool:
-    return device_type in (caffe2_pb2.CUDA, caffe2_pb2.HIP)
+    return device_type in GPU_TYPES
 
 
 def InferOpBlobDevices(op: caffe2_pb2.OperatorDef) -> tuple[list[caffe2_pb2.DeviceOption], ...]:

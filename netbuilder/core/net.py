@@ -22,7 +22,8 @@ from netbuilder.core.naming import UniqueNames
 from netbuilder.core.operators import CreateOperator
 from netbuilder.errors import ArgumentError, MissingBlobError, UsageError, did_you_mean
 from netbuilder.ops.python import register_functions
-from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from netbuilder.proto.caffe2_pb2 import CUDA, DeviceOption, NetDef, OperatorDef
+from netbuilder.proto.devices import require_cpu
 from netbuilder.proto.values import arguments_of, make_argument
 
 if TYPE_CHECKING:
@@ -193,7 +194,9 @@ class Net:
             self._net.device_option.random_seed = seed
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
-        raise ArgumentError("netbuilder runs on the CPU alone. Remove the call of RunAllOnGPU.")
+        """Give the net a GPU's device option, which runs on the CPU. It needs NETBUILDER_GPU_ON_CPU=1."""
+        require_cpu(option := DeviceOption(device_type=CUDA, device_id=gpu_id))
+        self._net.device_option.MergeFrom(option)
 
     def RunAllOnMKL(self) -> None:
         """Changes nothing: there is one engine for the CPU."""

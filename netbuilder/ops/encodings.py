@@ -85,6 +85,26 @@ def batch_bucket_one_hot(x: Tensor, lengths: Tensor, boundaries: Tensor, *, op: 
     return g.equal(buckets.T, positions_in_segments(lengths + 1, width)).astype(np.float32)
 
 
+@operator("Percentile", differentiable=False)
+def percentile(x: Tensor, table: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
+    """Interpolates each column in its own ascending rows of (value, percentile). Below them is 0, and above them 1."""
+    require_floats(x)
+    if table.shape[1:] != (2,):
+        raise ShapeError(f"The table needs two columns, a value and its percentile, but has the shape {table.shape}.")
+    values, shares = table[:, 0].astype(x.dtype), table[:, 1].astype(x.dtype)
+    lengths = _features(x, lengths, values, op)
+    lengths = g.check(lengths, lengths > 0, f"{op.inputs[2]!r} gives the column {{index}} no rows of the table.")
+    owners = g.segment_ids(lengths, values.size)
+    ascends = (values[1:] >= values[:-1]) | (owners[1:] > owners[:-1])
+    values = g.check(values, ascends, f"The values in {op.inputs[1]!r} fall after row {{index}}. Sort each column's.")
+    below = g.segment_sum((g.gather(x.T, owners) > values[:, None]).astype(lengths.dtype), lengths).T
+    above = g.cumsum(lengths) - lengths + g.minimum(below, lengths - 1)
+    under = g.maximum(above - 1, 0)
+    x0, x1, y0, y1 = (g.gather(column, row) for column in (values, shares) for row in (under, above))
+    between = g.where(below > 0, y0 + (x - x0) * (y1 - y0) / (x1 - x0), 0)
+    return g.where(g.isnan(x), x, g.where(x > x1, 1, g.where(g.equal(x, x1), y1, between)))
+
+
 @operator("BatchSparseToDense", differentiable=(2,))
 def batch_sparse_to_dense(
     lengths: Tensor,

@@ -33,7 +33,7 @@ def _require_distinct(names: Sequence[str]) -> None:
         raise ArgumentError(f"it names the blob {repeated[0]!r} twice")
 
 
-@operator("Save", host=True, differentiable=False, ignored=("db_options",))
+@operator("Save", outputs=0, host=True, differentiable=False, ignored=("db_options",))
 def save(
     *blobs: Any,
     db: str,
@@ -64,7 +64,7 @@ def save(
     databases.write(db_type, _path(db, absolute_path, op), records())
 
 
-@operator("Checkpoint", "Snapshot", host=True, differentiable=False, ignored=("db_options",))
+@operator("Checkpoint", "Snapshot", outputs=0, host=True, differentiable=False, ignored=("db_options",))
 def checkpoint(
     iteration: np.ndarray,
     *blobs: Any,

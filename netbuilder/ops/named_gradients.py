@@ -87,7 +87,11 @@ def _register(forward: str, layout: Sequence[str]) -> None:
         return _backward(y, blobs[layout.index("dy")], [inputs[place] for place in wanted])
 
     body.__doc__ = f"From {', '.join(layout)} and the arguments of the forward operator."
-    _gradient_operator(forward)(body)
+
+    def outputs(inputs: int, arguments: Mapping[str, Any]) -> int:
+        return len(lookup(forward).differentiable_inputs(inputs - len(layout) + layout.count("x"), arguments))
+
+    _gradient_operator(forward, outputs=outputs)(body)
 
 
 for _layout, _names in _LAYOUTS.items():

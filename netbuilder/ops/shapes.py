@@ -150,7 +150,7 @@ def expand(x: Tensor, shape: Tensor, *, op: OpContext) -> Tensor:
     return g.broadcast_to(x, require_size(g.broadcast_shapes(x.shape, sizes)))
 
 
-@operator("Copy", "Alias", "CopyFromCPUInput", "EnsureCPUOutput")
+@operator("Copy", "Alias", "CopyFromCPUInput", "EnsureCPUOutput", "CopyCPUToGPU", "CopyGPUToCPU")
 def copy(x: Tensor) -> Tensor:
     """The same value under another name."""
     return x

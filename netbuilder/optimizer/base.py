@@ -85,9 +85,14 @@ class Optimizer:
     def get_cpu_blob_name(self, base_str: str, node_name: str = "") -> str:
         return f"{type(self).__name__}_{self._instance_num}_{base_str}{node_name}_cpu"
 
+    def get_gpu_blob_name(self, base_str: str, gpu_id: int, node_name: str = "") -> str:
+        return f"{type(self).__name__}_{self._instance_num}_{base_str}{node_name}_gpu{gpu_id}"
+
     def make_unique_blob_name(self, base_str: str) -> str:
         """A name that no other optimizer of this process uses."""
         device = scope.CurrentDeviceScope()
+        if device is not None and core.IsGPUDeviceType(device.device_type):
+            return self.get_gpu_blob_name(base_str, device.device_id, device.node_name)
         return self.get_cpu_blob_name(base_str, "" if device is None else device.node_name)
 
     def build_lr(

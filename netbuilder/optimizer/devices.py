@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from netbuilder import core
@@ -14,6 +15,19 @@ from netbuilder.proto.caffe2_pb2 import DeviceOption
 def _get_param_to_device(model: ModelHelper) -> dict[str, DeviceOption]:
     operators = [*model.net.Proto().op, *model.param_init_net.Proto().op]
     return {blob: op.device_option for op in operators for blob in (*op.input, *op.output)}
+
+
+def gpu_scopes(model: ModelHelper) -> Callable[[str], contextlib.AbstractContextManager[None]]:
+    """A function that gives a parameter on a GPU that device's scope, in which Caffe2 names its rate after the GPU."""
+    operators = (op for op in model.param_init_net.Proto().op if op.HasField("device_option"))
+    devices = {blob: op.device_option for op in operators for blob in op.output}
+
+    def scope_of(param: str) -> contextlib.AbstractContextManager[None]:
+        if param not in devices or not core.IsGPUDeviceType(devices[param].device_type):
+            return contextlib.nullcontext()
+        return core.DeviceScope(core.DeviceOption(devices[param].device_type, devices[param].device_id))
+
+    return scope_of
 
 
 def get_param_device(

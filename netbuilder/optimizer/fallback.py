@@ -13,6 +13,7 @@ from netbuilder.model_helper import ModelHelper
 from netbuilder.modeling.parameter_info import ParameterInfo
 from netbuilder.optimizer import descent
 from netbuilder.optimizer.base import Optimizer
+from netbuilder.optimizer.devices import gpu_scopes
 from netbuilder.optimizer.rule import RuleOptimizer
 from netbuilder.optimizer.settings import require_range, warn
 from netbuilder.optimizer_context import checked_optimizer
@@ -42,11 +43,13 @@ def build(
     keeps = optimizer._lr_multiplier is None or optimizer._multiplied_net is not None
     if keeps:
         optimizer._lr_multiplier, optimizer._multiplied_net = multiplier, model.net.Name()
+    device_of = gpu_scopes(model)
     for info in infos:
         chosen = info.optimizer or optimizer
         chosen._model_lr_multiplier = None if keeps and chosen is optimizer else multiplier
         try:
-            record_update(model, info, chosen)
+            with device_of(info.name):
+                record_update(model, info, chosen)
         finally:
             chosen._model_lr_multiplier = None
     return optimizer

@@ -13,7 +13,7 @@ from netbuilder import core, scope, workspace
 from netbuilder.errors import UsageError
 from netbuilder.execution.trust import require_self_contained
 from netbuilder.predictor import predictor_py_utils as parts
-from netbuilder.predictor_constants import predictor_constants
+from netbuilder.predictor.keys import predictor_constants
 from netbuilder.proto import DecodeError, blob_files, databases
 from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef
 from netbuilder.proto.metanet_pb2 import MetaNetDef

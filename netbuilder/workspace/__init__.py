@@ -1,5 +1,7 @@
 """Caffe2's `workspace`: blobs by name, and the nets that run on them. Feeding and fetching copy."""
 
+import numpy as np
+
 from netbuilder.core import GlobalInit
 from netbuilder.proto import caffe2_pb2
 from netbuilder.workspace import native as C
@@ -52,13 +54,15 @@ from netbuilder.workspace.inference import InferShapesAndTypes
 from netbuilder.workspace.predictor import Predictor
 from netbuilder.workspace.space import Workspace
 
-has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = is_asan = False
+has_gpu_support = has_cuda_support = C.has_gpu_support
+has_hip_support = has_fbgemm = is_asan = False
 GpuDeviceType = caffe2_pb2.CUDA
+NumGpuDevices = NumCudaDevices = C.num_cuda_devices
 
 
-def NumGpuDevices() -> int:
-    """There are none: netbuilder runs on the CPU."""
-    return 0
+def GetGpuPeerAccessPattern() -> np.ndarray:
+    """Which GPU can read which other's memory: all can."""
+    return np.ones((NumGpuDevices(),) * 2, bool)
 
 
 def GetCuDNNVersion() -> int:
@@ -66,7 +70,7 @@ def GetCuDNNVersion() -> int:
     return 0
 
 
-NumCudaDevices = NumGpuDevices
+GetCudaPeerAccessPattern = GetGpuPeerAccessPattern
 GetCUDAVersion = GetCuDNNVersion
 
 __all__ = [
@@ -86,6 +90,7 @@ __all__ = [
     "GetBlobSizeBytes",
     "GetCUDAVersion",
     "GetCuDNNVersion",
+    "GetGpuPeerAccessPattern",
     "GetNameScope",
     "GetNetName",
     "GlobalInit",

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from netbuilder.core import devices
 from netbuilder.ops import registry
 from netbuilder.ops.python import TensorCPU
 from netbuilder.proto.databases import Mode, create_db, registered_dbs
+from netbuilder.proto.devices import cpu_stands_in
+from netbuilder.workspace import current
 from netbuilder.workspace.current import Blobs as blobs
 from netbuilder.workspace.current import Nets as nets
 from netbuilder.workspace.current import RegisteredOperators as registered_operators
@@ -22,6 +25,7 @@ __all__ = [
     "Predictor",
     "TensorCPU",
     "Workspace",
+    "benchmark_net",
     "blobs",
     "create_db",
     "nets",
@@ -29,7 +33,25 @@ __all__ = [
     "registered_operators",
 ]
 
-has_gpu_support = has_cuda_support = has_hip_support = has_mkldnn = use_mkldnn = use_rocm = use_trt = False
+has_gpu_support = has_cuda_support = cpu_stands_in()
+has_hip_support = has_mkldnn = use_mkldnn = use_rocm = use_trt = False
+
+# Caffe2's `workspace` wrapped these, and some scripts go around it.
+benchmark_net, benchmark_net_once = current.BenchmarkNet, current.BenchmarkNetOnce
+create_blob, has_blob, reset_blob = current.CreateBlob, current.HasBlob, current.ResetBlob
+feed_blob, fetch_blob = current.FeedBlob, current.FetchBlob
+serialize_blob, deserialize_blob = current.SerializeBlob, current.DeserializeBlob
+create_net, run_net, run_net_once = current.CreateNet, current.RunNet, current.RunNetOnce
+run_operator_once, run_plan = current.RunOperatorOnce, current.RunPlan
+current_workspace, switch_workspace, workspaces = current.CurrentWorkspace, current.SwitchWorkspace, current.Workspaces
+reset_workspace, root_folder = current.ResetWorkspace, current.RootFolder
+global_init = devices.GlobalInit
+set_engine_pref = set_global_engine_pref = set_op_engine_pref = set_per_op_engine_pref = devices.SetEnginePref
+
+
+def num_cuda_devices() -> int:
+    """0, or 1 if NETBUILDER_GPU_ON_CPU lets the CPU stand in for GPUs. Any number of them can then be used."""
+    return int(cpu_stands_in())
 
 
 class OpSchema:
@@ -43,6 +65,7 @@ class OpSchema:
         required: bool
 
     def __init__(self, schema: registry.OperatorSchema) -> None:
+        self._schema = schema
         code = getattr(schema.body, "__code__", None)
         self.file: str = code.co_filename if code else ""
         self.line: int = code.co_firstlineno if code else 0
@@ -62,6 +85,10 @@ class OpSchema:
     def get(cls, name: str) -> OpSchema | None:
         schema = registry.find(name)
         return None if schema is None else cls(schema)
+
+    def CalculateOutput(self, num_input: int) -> int:
+        """How many outputs the operator gets if it is recorded with so many inputs, and without names for them."""
+        return self._schema.output_count(num_input, {})
 
     def num_inputs_allowed(self, count: int) -> bool:
         return self.min_input <= count <= self.max_input

@@ -7,8 +7,8 @@ from typing import Any
 
 from netbuilder import execution
 from netbuilder.errors import ArgumentError, did_you_mean
-from netbuilder.execution.linking import require_cpu
 from netbuilder.execution.trust import require_self_contained
+from netbuilder.proto.devices import require_cpu
 from netbuilder.workspace.nets import as_net_def
 from netbuilder.workspace.space import Workspace, blob_name
 

@@ -14,11 +14,12 @@ from netbuilder import core, execution
 from netbuilder.core import BlobReference
 from netbuilder.errors import ArgumentError, DataError, MissingBlobError, UsageError, did_you_mean
 from netbuilder.execution.instructions import HIDDEN
-from netbuilder.execution.linking import Signature, require_cpu
+from netbuilder.execution.linking import Signature
 from netbuilder.ops import derived
 from netbuilder.ops.python import TensorCPU
 from netbuilder.proto import blob_files
 from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef, Role
+from netbuilder.proto.devices import require_cpu
 from netbuilder.workspace import plans
 from netbuilder.workspace.nets import CreatedNet, as_net_def
 

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from netbuilder.gradient_checker import GradientChecker, GradientMismatchError, NetGradientChecker
 
 from netbuilder import NetBuilderError, core, execution, workspace
 from netbuilder import graph as g
-from netbuilder.gradient_checker import GradientChecker, GradientMismatchError, NetGradientChecker
 from tests.support.workspaces import feed, fresh_workspace  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("reference_engine")

@@ -115,7 +115,7 @@ def test_a_copied_net_stays_live(duplicate):
     ("call", "way_out"),
     [
         (lambda: dyndep.InitOpsLibrary("ops.so"), "ops.operator"),
-        (lambda: data_parallel_model.Parallelize_CPU(None), "netbuilder.distributed"),
+        (lambda: data_parallel_model.Parallelize_BMUF(None), "netbuilder.distributed"),
         (lambda: core.Net("n").RunAllOnGPU(), "CPU alone"),
     ],
 )

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from netbuilder.control_ops_grad import disambiguate_grad_if_op_output
 
 from netbuilder import ModelHelper, Trainer, brew, core, execution, load, workspace
 from netbuilder import graph as g
-from netbuilder.control_ops_grad import disambiguate_grad_if_op_output
 from netbuilder.errors import DataError, NetBuilderError, UsageError
 from netbuilder.net_builder import NetBuilder, ops
 from netbuilder.optimizer import SgdOptimizer

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 import pytest
+from netbuilder.gradient_checker import GradientChecker
 
 from netbuilder import NetBuilderError, core, workspace
 from netbuilder import graph as g
-from netbuilder.gradient_checker import GradientChecker
 from netbuilder.ops import lookup, operator, registry
 from tests.support.workspaces import feed, fresh_workspace  # noqa: F401
 

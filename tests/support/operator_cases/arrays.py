@@ -113,6 +113,8 @@ INDEXING = [
     Case("OneHot", i64([2, 0, 2]), i64(4)),
     Case("BatchOneHot", i64([[2, 3], [4, 1]]), i32([2, 3]), i64([2, 4, 1, 3, 5])),
     Case("BatchBucketOneHot", f32([[2, 3], [4, 1], [0.1, 9]]), i32([2, 3]), f32([0.1, 2.5, 1, 3.1, 4.5]), smooth=False),
+    Case("Percentile", real(5, 2), f32([[-1, 0.1], [0, 0.4], [1.5, 0.8], [0.2, 0.5]]), i32([3, 1])),
+    Case("Percentile", f32([[0], [1], [2], [2.5], [3]]), f32([[1, 0.1], [2, 0.3], [2, 0.6], [3, 0.9]]), i32([4])),
     Case("BatchBucketOneHot", f32([[1], [2], [2.5]]), i32([4]), f32([1, 2, 2, 3])),
     Case("SegmentOneHot", i32([2, 0, 1]), i64([1, 3, 0]), i64(4)),
     Case("BooleanMask", real(4, 2), flags([1, 0, 1, 1]), differs="gradients"),

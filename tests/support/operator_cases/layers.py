@@ -257,7 +257,7 @@ IMAGES = [
 UNRECORDED = [
     Case("MaxPoolWithIndex", image(order, 2, 2, 4, 5), kernel=3, stride=2, pad=1, order=order, outputs=2)
     for order in ORDERS
-]
+] + [Case(name, real(2, 3)) for name in ("CopyCPUToGPU", "CopyGPUToCPU")]
 
 FAMILIES = {
     "linear": LINEAR,

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
-
 from netbuilder.errors import NotOfferedError
 
 __all__ = ["GetImportedOpsLibraries", "InitOpsLibrary"]
 
 
-def InitOpsLibrary(name: str, trigger_lazy: bool = True) -> NoReturn:
-    """Raises: a compiled library of Caffe2's cannot be loaded."""
+def InitOpsLibrary(name: str, trigger_lazy: bool = True) -> None:
+    """Raises, since a compiled library of Caffe2's cannot be loaded.
+
+    A name such as "@/caffe2/caffe2/contrib/gloo:gloo_ops" is a build target and no file. It passes, as in Caffe2.
+    """
+    if str(name).startswith(("@", "//")) and ":" in name:
+        return
     raise NotOfferedError(
         f"netbuilder cannot load the C++ library {name!r}. If the script uses none of its operators, remove this "
         "call. Otherwise write each as a function and register it with @netbuilder.ops.operator."
