@@ -11,11 +11,24 @@ from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import column_or_1d, compute_class_weight
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, is_multilabel, unique_labels
 
 from netbuilder import ModelHelper
 from netbuilder.errors import ArgumentError, DataError
-from netbuilder.sklearn.fitting import TARGET, NetEstimator, Samples, checked_weights
+from netbuilder.sklearn.fitting import (
+    TARGET,
+    TOTAL_WEIGHT,
+    WEIGHT,
+    NetEstimator,
+    Samples,
+    checked_weights,
+    learns_by_steps,
+)
+
+
+def _weighted_mean(losses: Any, name: str) -> Any:
+    return losses.Mul(WEIGHT, "weighted_losses").SumElements([], "total_loss").Div(TOTAL_WEIGHT, name)
 
 
 class NetClassifier(ClassifierMixin, NetEstimator):
@@ -50,6 +63,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         beta_2: float = 0.999,
         epsilon: float = 1e-8,
         n_iter_no_change: float = 10,
+        max_fun: int = 15000,
         dropout: float = 0.0,
         optimizers: Any = None,
         build: Callable[..., Any] | None = None,
@@ -68,6 +82,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         """Train on labels of any type, or on a matrix of zeros and ones for several labels at once."""
         return self._fit(X, y, sample_weight, None, partial=False)
 
+    @available_if(learns_by_steps)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> NetClassifier:
         """Train for one more epoch. The first call needs all the `classes`."""
         if classes is None and not self.__sklearn_is_fitted__():
@@ -107,9 +122,9 @@ class NetClassifier(ClassifierMixin, NetEstimator):
     def _record_losses(self, model: ModelHelper, output: Any) -> tuple[Any, Any]:
         if self._is_multilabel:
             mean = model.net.SigmoidCrossEntropyWithLogits([output, TARGET], "mean_over_labels")
-            loss = mean.Scale([], "row_losses", scale=float(len(self.classes_))).AveragedLoss([], "cross_entropy")
+            loss = _weighted_mean(mean.Scale([], "row_losses", scale=float(len(self.classes_))), "cross_entropy")
         else:
-            _, loss = model.net.SoftmaxWithLoss([output, TARGET], ["probabilities", "cross_entropy"])
+            _, loss = model.net.SoftmaxWithLoss([output, TARGET, WEIGHT], ["probabilities", "cross_entropy"])
         return loss, loss
 
     def _decide(self, logits: np.ndarray) -> np.ndarray:
@@ -146,6 +161,7 @@ class NetRegressor(RegressorMixin, NetEstimator):
         """Train on one target for each sample, or on a row of them."""
         return self._fit(X, y, sample_weight, partial=False)
 
+    @available_if(learns_by_steps)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> NetRegressor:
         """Train for one more epoch."""
         return self._fit(X, y, sample_weight, partial=True)
@@ -159,7 +175,7 @@ class NetRegressor(RegressorMixin, NetEstimator):
 
     def _record_losses(self, model: ModelHelper, output: Any) -> tuple[Any, Any]:
         """scikit-learn trains on the sum over the targets, and reports their mean."""
-        loss = model.net.SquaredL2Distance([output, TARGET], "row_losses").AveragedLoss([], "squared_error")
+        loss = _weighted_mean(model.net.SquaredL2Distance([output, TARGET], "row_losses"), "squared_error")
         return loss, loss.Scale([], "mean_squared_error", scale=1 / math.prod(self._target_shape))
 
     def _score(self, outputs: np.ndarray, held_out: Samples) -> float:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.utils import check_array, check_random_state
@@ -18,11 +17,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from netbuilder import ModelHelper, Trainer
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.limits import reserve
-from netbuilder.regularizer import L2Norm
+from netbuilder.sklearn.lbfgs import minimize
 from netbuilder.sklearn.settings import DATA, NetSettings
 from netbuilder.training import OnEpoch
 
-TARGET = "target"
+TARGET, WEIGHT, TOTAL_WEIGHT = "target", "sample_weight", "total_weight"
 _REPORTED = "reported_loss"
 _AUTOMATIC_BATCH = 200
 _LEAST_ADAPTIVE_RATE = 1e-6
@@ -35,6 +34,9 @@ class Samples(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Samples:
         return Samples(*(column[rows] for column in self))
+
+    def batch(self) -> dict[str, np.ndarray]:
+        return {DATA: self.x, TARGET: self.targets, WEIGHT: self.weights.astype(np.float32)}
 
     def merged(self) -> Samples:
         """Each distinct row once, in sorted order, with the sum of its weights."""
@@ -61,10 +63,21 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weights
 
 
+def learns_by_steps(estimator: NetSettings) -> bool:
+    return estimator.solver != "lbfgs"
+
+
 class NetEstimator(NetSettings):
     """What the classifier and the regressor share. After a fit, `trainer_` is the `Trainer` underneath."""
 
     _waited: int  # Epochs without improvement.
+    _made_from: list[Any]  # The `_net_settings` of `trainer_`.
+    _reads_weights = False  # The net of an older pickle has no input for the samples' weights.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__sklearn_is_fitted__() and not self._reads_weights:
+            self._made_from = self._net_settings()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -116,56 +129,81 @@ class NetEstimator(NetSettings):
             raise DataError("Every sample weight is zero, so there is nothing to fit.")
         samples = samples if samples.weights.all() else samples.take(samples.weights > 0)
         random = check_random_state(self.random_state)
-        samples, held_out = self._split(samples, random) if self.early_stopping else (samples, None)
-        batch_size = min(len(samples.x), _AUTOMATIC_BATCH if self.batch_size == "auto" else int(self.batch_size))
-        if batch_size == len(samples.x) and not self.dropout and self.build is None:
+        stops_early = self.early_stopping and learns_by_steps(self)
+        samples, held_out = self._split(samples, random) if stops_early else (samples, None)
+        if not self.__sklearn_is_fitted__():
+            self._start(n_outputs, random)
+        elif n_outputs != self.n_outputs_:
+            raise DataError(f"y has {n_outputs} outputs, but the net that is trained further has {self.n_outputs_}.")
+        elif not (partial and all(map(np.array_equal, self._made_from, self._net_settings()))):
+            self._renew_trainer(random, self.trainer_.get_params())
+
+        if learns_by_steps(self):
+            has_converged = self._descend(samples, held_out, 1 if partial else int(self.max_iter)) or partial
+        else:
+            limits = {"maxiter": int(self.max_iter), "maxfun": int(self.max_fun), "gtol": float(self.tol)}
+            self.loss_, self.n_iter_, has_converged = minimize(self.trainer_, samples.merged().batch(), limits)
+        if not has_converged:
+            message = f"Training had not converged after {self.n_iter_} iterations, with max_iter={self.max_iter}."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+    def _descend(self, samples: Samples, held_out: Samples | None, epochs: int) -> bool:
+        """Train by steps, and say whether the stopping rule ended it."""
+        rows = len(samples.x)
+        batch_size = min(rows, _AUTOMATIC_BATCH if self.batch_size == "auto" else int(self.batch_size))
+        if batch_size == rows and not self.dropout and self.build is None:
             # A full batch is a weighted set: in this form, neither the order nor a repeat for a weight changes a bit.
             samples = samples.merged()
             batch_size = len(samples.x)
-        if not self.__sklearn_is_fitted__():
-            self._start(n_outputs, samples.weights.sum() * batch_size / len(samples.x), random)
-        elif n_outputs != self.n_outputs_:
-            raise DataError(f"y has {n_outputs} outputs, but the net that is trained further has {self.n_outputs_}.")
-
-        epochs, done = 1 if partial else self.max_iter, self.n_iter_
-        self._waited = self._waited if partial else 0
+        self.n_iter_ = 0
+        if held_out is not None:
+            self._best_params = self.trainer_.get_params()
         self.trainer_.fit(
-            {DATA: samples.x, TARGET: samples.targets},
+            samples.batch(),
             batch_size=batch_size,
             epochs=epochs,
             shuffle=bool(self.shuffle),
-            sample_weights=None if np.ptp(samples.weights) == 0 else samples.weights,
+            sample_weights=None if self._reads_weights else WEIGHT,
             metrics=[_REPORTED],
-            callbacks=[OnEpoch(self._after_epoch(len(samples.x), held_out))],
+            callbacks=[OnEpoch(self._after_epoch(rows, held_out))],
             progress=bool(self.verbose),
         )
         if (best := self.__dict__.pop("_best_params", None)) is not None:
             self.trainer_.set_params(best)
-        if not partial and self.n_iter_ - done == epochs and self._waited <= self.n_iter_no_change:
-            message = f"Training had not converged after max_iter={self.max_iter} epochs."
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        return self._waited > self.n_iter_no_change
 
     def _split(self, samples: Samples, random: np.random.RandomState) -> tuple[Samples, Samples]:
-        classes = samples.targets if is_classifier(self) and samples.targets.ndim == 1 else None
-        rows = np.arange(len(samples.x))
+        """As in scikit-learn, only two classes are stratified: of many, one may be too rare for that."""
+        is_binary = samples.targets.ndim == 1 and len(getattr(self, "classes_", ())) == 2
+        rows, classes = np.arange(len(samples.x)), samples.targets if is_binary else None
         parts = train_test_split(rows, test_size=self.validation_fraction, random_state=random, stratify=classes)
+        if len(parts[1]) < 2:
+            raise DataError("The validation set is too small for early_stopping. Raise validation_fraction.")
         return samples.take(parts[0]), samples.take(parts[1])
 
-    def _start(self, n_outputs: int, batch_weight: float, random: np.random.RandomState) -> None:
-        model, output = self._record(self.n_features_in_, n_outputs)
-        losses = [[loss] for loss in self._record_losses(model, output)]
-        for weight in model.weights if self.alpha else ():
-            penalty = L2Norm(self.alpha / 2 / batch_weight)(model.net, model.param_init_net, weight, by="on_loss")
-            scalar = model.net.Squeeze(penalty, f"{weight}_penalty", dims=[0])
-            losses = [[*parts, scalar] for parts in losses]
-        loss, _ = (model.net.Sum(parts, name) for parts, name in zip(losses, ("loss", _REPORTED), strict=True))
-        seed = int(random.randint(2**31))
-        self.trainer_ = Trainer(model, loss, optimizer=self._solver(), seed=seed, threads=self.threads)
-        self.trainer_.outputs = str(output)
+    def _start(self, n_outputs: int, random: np.random.RandomState) -> None:
         self.n_outputs_, self.n_iter_, self.t_, self._waited = n_outputs, 0, 0, 0
         self.loss_curve_: list[float] = []
         self.validation_scores_: list[float] = []
         self.best_loss_, self.best_validation_score_ = math.inf, -math.inf
+        self._renew_trainer(random, {})
+
+    def _renew_trainer(self, random: np.random.RandomState, params: dict[str, np.ndarray]) -> None:
+        """A trainer of the present settings, with a new optimizer, that starts from `params`."""
+        model, output = self._record(self.n_features_in_, self.n_outputs_)
+        if model.GetComputedParams() and not learns_by_steps(self):
+            raise ArgumentError("solver 'lbfgs' takes no steps that could update running statistics. Use 'adam'.")
+        total = model.net.SumElements(WEIGHT, TOTAL_WEIGHT)
+        losses = [[loss] for loss in self._record_losses(model, output)]
+        if self.alpha and model.weights:
+            squares = model.net.Sum([model.net.SumSqrElements(x, f"{x}_squares") for x in model.weights], "squares")
+            penalty = squares.Scale([], "batch_penalty", scale=float(self.alpha) / 2).Div(total, "penalty")
+            losses = [[*parts, penalty] for parts in losses]
+        loss, _ = (model.net.Sum(parts, name) for parts, name in zip(losses, ("loss", _REPORTED), strict=True))
+        trainer = Trainer(model, loss, optimizer=self._solver(), seed=int(random.randint(2**31)), threads=self.threads)
+        trainer.outputs = str(output)
+        trainer.set_params(params)
+        self.trainer_, self._made_from, self._reads_weights = trainer, self._net_settings(), True
 
     def _after_epoch(self, rows: int, held_out: Samples | None) -> Callable[[Trainer, Any], None]:
         def after_epoch(trainer: Trainer, logs: Any) -> None:
@@ -184,10 +222,11 @@ class NetEstimator(NetSettings):
         return after_epoch
 
     def _steer(self, trainer: Trainer) -> None:
-        if self.learning_rate == "invscaling":
-            trainer.rate_scale = (self.t_ + 1) ** -self.power_t
+        schedule = self.learning_rate if self.solver == "sgd" else "constant"
+        if schedule == "invscaling":
+            trainer.rate_scale = (self.t_ + 1) ** -float(self.power_t)
         if self._waited > self.n_iter_no_change:
-            if self.learning_rate == "adaptive" and trainer.rate_scale * self.learning_rate_init > _LEAST_ADAPTIVE_RATE:
+            if schedule == "adaptive" and trainer.rate_scale * self.learning_rate_init > _LEAST_ADAPTIVE_RATE:
                 trainer.rate_scale, self._waited = trainer.rate_scale / 5, 0
             else:
                 trainer.stop()

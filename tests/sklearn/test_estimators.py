@@ -44,7 +44,7 @@ def problem(name):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"activation": "tanh", "beta_1": 0.8},
+        {"activation": "tanh", "beta_1": 0.8, "epsilon": 0.01, "batch_size": 40},
         {"solver": "sgd", "learning_rate_init": 0.02},
         {"solver": "sgd", "activation": "logistic", "nesterovs_momentum": False, "learning_rate": "invscaling"},
     ],
@@ -52,7 +52,15 @@ def problem(name):
 def test_the_same_weights_train_as_in_scikit_learn(name, settings):
     ours, theirs, x, y = problem(name)
     settings = {"hidden_layer_sizes": (7, 5), "batch_size": 30, "shuffle": False, "random_state": 0, **settings}
-    ours, theirs = (kind(max_iter=5, alpha=0.5, **settings) for kind in (ours, theirs))
+    ours, theirs = twins(ours, theirs, max_iter=5, alpha=0.5, **settings)
+    theirs.fit(x, y)
+    ours.fit(x, y)
+    assert_alike(ours, theirs)
+
+
+def twins(ours, theirs, **settings):
+    """Two estimators that start from the same weights, provided that scikit-learn's is fitted first."""
+    ours, theirs = ours(**settings), theirs(**settings)
     start = {}
     initial = theirs._init_coef
 
@@ -63,13 +71,47 @@ def test_the_same_weights_train_as_in_scikit_learn(name, settings):
         return weights, biases
 
     theirs._init_coef = recorded
-    theirs.fit(x, y)
     begin = ours._start
     ours._start = lambda *arguments: (begin(*arguments), ours.trainer_.set_params(start))
-    ours.fit(x, y)
+    return ours, theirs
+
+
+def assert_alike(ours, theirs):
+    assert (ours.n_iter_, ours.t_) == (theirs.n_iter_, theirs.t_)
     np.testing.assert_allclose(ours.loss_curve_, theirs.loss_curve_, rtol=1e-4)
     for got, want in zip(ours.coefs_ + ours.intercepts_, theirs.coefs_ + theirs.intercepts_, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.usefixtures("reference_engine")
+@pytest.mark.filterwarnings("ignore:learning_rate changes nothing")
+@pytest.mark.parametrize("settings", [{"learning_rate": "invscaling"}, {"solver": "sgd", "momentum": 1.0}])
+def test_later_calls_mean_what_they_do_in_scikit_learn(settings):
+    *kinds, x, y = problem("classes")
+    counts = {"hidden_layer_sizes": np.array([4]), "max_iter": np.int64(2), "n_iter_no_change": np.int32(5)}
+    ours, theirs = twins(*kinds, alpha=np.float32(0.5), shuffle=np.False_, **counts, **settings)
+    for net in (theirs, ours):
+        net.partial_fit(x[:1], y[:1], classes=[0, 1, 2]).partial_fit(x, y)
+        net.set_params(warm_start=True, alpha=2.0, learning_rate_init=0.01, batch_size=np.int64(50)).fit(x, y).fit(x, y)
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.usefixtures("reference_engine")
+def test_lbfgs_takes_the_steps_of_scikit_learn():
+    *kinds, x, y = problem("classes")
+    ours, theirs = twins(*kinds, solver="lbfgs", hidden_layer_sizes=5, activation="tanh", alpha=0.5, max_iter=8)
+    for net in (theirs, ours):
+        with pytest.warns(ConvergenceWarning):
+            net.fit(x, y)
+    assert (ours.n_iter_, ours.loss_) == (theirs.n_iter_, pytest.approx(theirs.loss_, rel=1e-3))
+    np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-3)
+    assert not hasattr(ours, "partial_fit")
+
+
+@pytest.mark.usefixtures("reference_engine")
+def test_early_stopping_takes_a_class_of_one_sample():
+    *_, x, y = problem("classes")
+    assert 7 in NetClassifier((4,), early_stopping=True, max_iter=2).fit(x, np.r_[7, y[1:]]).classes_
 
 
 def test_a_search_over_a_pipeline_in_two_processes(digits):
@@ -91,14 +133,14 @@ def test_early_stopping_keeps_the_best_epoch(digits):
 
 
 def test_an_adaptive_rate_falls_before_training_stops(digits):
-    net = NetClassifier(learning_rate="adaptive", tol=100, n_iter_no_change=1).fit(*digits)
+    net = NetClassifier(solver="sgd", learning_rate="adaptive", tol=100, n_iter_no_change=1).fit(*digits)
     assert net.trainer_.rate_scale == pytest.approx(5.0**-5)
 
 
 def test_training_goes_on_as_if_it_had_never_paused(digits):
     whole = NetClassifier(max_iter=3, random_state=0).fit(*digits)
-    parts = NetClassifier(max_iter=1, warm_start=True, random_state=0).partial_fit(*digits, classes=range(10))
-    parts.partial_fit(*digits).fit(*digits)
+    parts = NetClassifier(random_state=0).partial_fit(*digits, classes=range(10))
+    parts = pickle.loads(pickle.dumps(parts.partial_fit(*digits))).partial_fit(*digits)
     assert parts.loss_curve_ == whole.loss_curve_
 
 
@@ -124,7 +166,7 @@ def test_any_net_with_optimizers_by_tag(digits):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"solver": "lbfgs"}, {"hidden_layer_sizes": (4, 0)}, {"dropout": 1}, {"batch_size": "all"}, {"build": 3}],
+    [{"solver": "newton"}, {"hidden_layer_sizes": (4, 0)}, {"dropout": 1}, {"batch_size": "all"}, {"build": 3}],
 )
 def test_a_bad_setting_is_refused_by_name(digits, setting):
     with pytest.raises(NetBuilderError, match=next(iter(setting))):

@@ -20,6 +20,13 @@ def adamw(
     return _decayed(param, lr, weight_decay) - lr * factor * direction
 
 
+def folded_adam(param: Param, grad: Tensor, *, lr: Tensor, beta1: float, beta2: float, epsilon: float) -> Tensor:
+    """Adam with its bias corrections folded into the rate, as in scikit-learn, so that epsilon meets the raw moment."""
+    mean, squares = adam_moments(param, grad, beta1, beta2)
+    factor = g.sqrt(bias_correction(beta2, param.step)) / bias_correction(beta1, param.step)
+    return param - lr * factor * (mean / (g.sqrt(squares) + epsilon))
+
+
 def lamb(
     param: Param, grad: Tensor, *, lr: Tensor, beta1: float, beta2: float, epsilon: float, weight_decay: float
 ) -> Tensor:
@@ -110,6 +117,7 @@ def _norm(x: Tensor) -> Tensor:
 
 
 register_rule(adamw, "AdamW")
+register_rule(folded_adam, "FoldedAdam")
 register_rule(lamb, "Lamb")
 register_rule(lion, "Lion")
 register_rule(muon, "Muon")
