@@ -149,6 +149,29 @@ def db_input(model: ModelHelper, blobs_out: Sequence[Blob], batch_size: int, db:
 
 
 @helper
+def image_input(
+    model: ModelHelper,
+    blob_in: Blob,
+    blob_out: Sequence[Blob],
+    order: str = "NCHW",
+    use_gpu_transform: bool = False,
+    **kwargs: Any,
+) -> tuple[core.BlobReference, ...]:
+    """Read a batch of images and labels on each run. The other arguments are those of the ImageInput operator.
+
+    Args:
+        blob_in: A reader, from `model.CreateDB`.
+        blob_out: The names of the images, which are float32 with the channels blue, green, red; and of the labels.
+    """
+    if "is_test" not in kwargs:
+        raise ModelError("brew.image_input needs is_test: True for centre crops, or False for random ones.")
+    if order != "NCHW" or use_gpu_transform:
+        return model.net.ImageInput(blob_in, blob_out, use_gpu_transform=order == "NCHW", **kwargs)
+    images, *labels = model.net.ImageInput(blob_in, [blob_out[0] + "_nhwc", *blob_out[1:]], **kwargs)
+    return model.net.NHWC2NCHW(images, blob_out[0]), *labels
+
+
+@helper
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     """Add `weight_decay * w` to the gradient of each of `model.weights`. Call it after `AddGradientOperators`."""
     if weight_decay < 0:

@@ -8,12 +8,10 @@ from netbuilder.brew.registry import helper
 from netbuilder.errors import NetBuilderError
 
 _PRUNE = "Use brew.fc under a pruner from netbuilder.compression."
-_DECODE = "Decode the files with another library, and feed the arrays."
 _INSTEAD = {
     "fc_prune": _PRUNE,
     "fc_sparse": _PRUNE,
-    "image_input": _DECODE,
-    "video_input": _DECODE,
+    "video_input": "Decode the files with another library, and feed the arrays.",
 }
 
 

@@ -103,7 +103,7 @@ def load(
         raise ArgumentError("source_blob_names needs a name for each output, and no load_all or strip_prefix")
     wanted = list(source_blob_names or op.outputs)
     _require_distinct(wanted)
-    sources = [(_reader(reader).db_type, reader.source) for reader in readers]
+    sources = [(checked_reader(reader).db_type, reader.source) for reader in readers]
     sources = sources or [(db_type, _path(name, absolute_path, op)) for name in dbs or [db]]
 
     found: dict[str, Any] = {}
@@ -144,7 +144,7 @@ def create_db(*, db: str, db_type: str = "leveldb", num_shards: int = 1, shard_i
     return reader
 
 
-def _reader(value: Any) -> databases.Reader:
+def checked_reader(value: Any) -> databases.Reader:
     if not isinstance(value, databases.Reader):
         raise ArgumentError("its input must be a reader, which CreateDB makes")
     return value
@@ -153,7 +153,7 @@ def _reader(value: Any) -> databases.Reader:
 @operator("TensorProtosDBInput", host=True, differentiable=False, ignored=("no_prefetch",))
 def tensor_protos_db_input(reader: databases.Reader, *, batch_size: int = 0, op: OpContext) -> list[np.ndarray]:
     """The next `batch_size` records, stacked, one output for each of their tensors; with 0, one record as it is."""
-    source = _reader(reader).source
+    source = checked_reader(reader).source
     try:
         rows = blob_files.tensor_rows([reader.read() for _ in range(max(batch_size, 1))])
     except DecodeError as error:

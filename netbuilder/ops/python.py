@@ -11,6 +11,7 @@ import numpy as np
 
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import NoGradientError
+from netbuilder.ops.queues import others_may_run
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.proto.values import DTYPES
 
@@ -83,7 +84,8 @@ def _call(function: Any, token: str, inputs: list[Any], outputs: list[TensorCPU]
     if "function" not in op.state:
         built = function[0](*function[1], **function[2]) if isinstance(function, tuple) else function
         op.state["function"] = functions.wrapper(built) if functions.wrapper else built
-    op.state["function"](inputs, outputs, *([op.blobs.owner] if functions.pass_workspace else []))
+    with others_may_run(op):
+        op.state["function"](inputs, outputs, *([op.blobs.owner] if functions.pass_workspace else []))
     return [output.data for output in outputs]
 
 

@@ -24,7 +24,7 @@ def mirror_class(cls: type[Message]) -> Any:
 
 @functools.cache
 def _mirrors() -> dict[str, Any]:
-    from netbuilder.proto import metanet_pb2  # noqa: F401  (one file describes all messages)
+    from netbuilder.proto import caffe2_legacy_pb2, metanet_pb2  # noqa: F401  (one file describes all messages)
     from netbuilder.proto.message import MESSAGE_CLASSES
 
     descriptor_pb2 = require("google.protobuf.descriptor_pb2", "interop")

@@ -86,7 +86,8 @@ def ResetBlob(name: Any) -> None:
     """Free a blob's value."""
     if not HasBlob(name):
         raise Workspace.current.missing(blob_name(name))
-    Workspace.current.store[blob_name(name)] = None
+    with Workspace.current.lock:
+        Workspace.current.store[blob_name(name)] = None
 
 
 def FeedBlob(name: Any, arr: Any, device_option: DeviceOption | None = None) -> bool:
@@ -169,7 +170,7 @@ def RunPlan(plan_or_step: Any) -> bool:
 
 
 class BackgroundPlan:
-    """A plan that runs in a thread. Leave its workspace alone until it is done."""
+    """A plan that runs in a thread. Other threads can use its workspace between its nets."""
 
     def __init__(self, plan: Any, workspace: Workspace) -> None:
         self._succeeded = False

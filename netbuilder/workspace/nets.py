@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import time
 from collections.abc import Mapping, Sequence
 
@@ -56,11 +57,13 @@ class CreatedNet:
         self,
         proto: NetDef,
         store: execution.Store,
+        lock: threading.RLock,
         earlier: Mapping[Signature, Sequence[str]] | None = None,
         defers: bool = False,
     ) -> None:
         require_cpu(proto.device_option)
-        self.name, self.store = proto.name, store
+        self.name, self.store, self._lock = proto.name, store, lock
+        self._runs_under_way, self._is_closed = 0, False
         self.seed = proto.device_option.random_seed if proto.device_option.HasField("random_seed") else None
         self.steps = _without_unfed_gradients(execution.instructions_of(proto.op, earlier), store)
         self.require_inputs()
@@ -80,6 +83,16 @@ class CreatedNet:
 
     def run(self, num_iter: int = 1) -> None:
         """Run the net `num_iter` times."""
+        with self._lock:
+            self._runs_under_way += 1
+            try:
+                self._run(num_iter)
+            finally:
+                self._runs_under_way -= 1
+                if self._is_closed:
+                    self.close()
+
+    def _run(self, num_iter: int) -> None:
         if num_iter == 1 and self._bags is None:
             self.runner.run()
         elif num_iter < 0:
@@ -108,6 +121,10 @@ class CreatedNet:
                 size *= 2 if time.perf_counter() - start < _SLICE_SECONDS / 2 else 1
 
     def close(self) -> None:
+        """Free the net's own blobs. If a thread is waiting in the middle of it, that thread does so at its end."""
+        self._is_closed = True
+        if self._runs_under_way:
+            return
         self.runner.close()
         if self._bags is not None:
             self._bags.close()

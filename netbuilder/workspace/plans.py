@@ -1,7 +1,11 @@
-"""Runs plans. Concurrent steps take turns, one net at a time, so they need no locks and repeat exactly."""
+"""Runs plans. Concurrent steps take turns, one net at a time, so they repeat exactly.
+
+A step that waits on a queue cannot hand over its turn, so in a plan with queues each concurrent step has a thread.
+"""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,13 +14,16 @@ import numpy as np
 
 from netbuilder import core
 from netbuilder.errors import ArgumentError, MissingBlobError, UsageError
+from netbuilder.ops.queues import WAITING_OPERATORS
 from netbuilder.proto.caffe2_pb2 import ExecutionStep, PlanDef
+from netbuilder.proto.values import nested_operators
 
 if TYPE_CHECKING:
     from netbuilder.workspace.space import Workspace
 
 Turns = Generator[None, None, None]
 """Yields after each net, to let other steps run."""
+_TURN_SECONDS = 0.01
 
 
 def run(plan: Any, workspace: Workspace) -> None:
@@ -47,13 +54,46 @@ class _Execution:
         self.workspace = workspace
         self.definitions = {net.name: net for net in plan.network}
         self.created: set[str] = set()
+        operators = (each for net in plan.network for op in net.op for each in (op, *nested_operators(op)))
+        self.waits = any(op.type in WAITING_OPERATORS for op in operators)
+
+    def together(self, runs: list[Turns]) -> Turns:
+        return self.threaded(runs) if self.waits and len(runs) > 1 else _interleaved(runs)
+
+    def threaded(self, runs: list[Turns]) -> Turns:
+        """An error in one run, or Ctrl-C, closes the queues and ends the others."""
+        failures: list[BaseException] = []
+
+        def finish(turns: Turns) -> None:
+            try:
+                while not failures and next(turns, turns) is not turns:
+                    pass
+            except BaseException as error:
+                failures.append(error)
+                self.workspace.close_queues()
+
+        threads = [threading.Thread(target=finish, args=(turns,), daemon=True) for turns in runs]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(_TURN_SECONDS)
+                    yield
+        except BaseException as error:
+            failures.append(error)
+            self.workspace.close_queues()
+            raise
+        if failures:
+            raise failures[0]
 
     def run_net(self, name: str, count: int = 1) -> None:
-        if name not in self.created:
-            if name not in self.definitions:
-                raise MissingBlobError(f"A step names the net {name!r}, which the plan does not hold.")
-            self.workspace.create_net(self.definitions[name], overwrite=True)
-            self.created.add(name)
+        if name not in self.definitions:
+            raise MissingBlobError(f"A step names the net {name!r}, which the plan does not hold.")
+        with self.workspace.lock:
+            if name not in self.created:
+                self.workspace.create_net(self.definitions[name], overwrite=True)
+                self.created.add(name)
         self.workspace.nets[name].run(count)
 
     def should_stop(self, step: ExecutionStep) -> bool:
@@ -70,7 +110,7 @@ class _Execution:
         if step.create_workspace and step.num_concurrent_instances > 1:
             raise ArgumentError(f"The instances of the step {step.name!r} cannot each have a workspace. Run one.")
         before = set(self.workspace.store) if step.create_workspace else None
-        yield from _interleaved(self.reported(step) for _ in range(max(step.num_concurrent_instances, 1)))
+        yield from self.together([self.reported(step) for _ in range(max(step.num_concurrent_instances, 1))])
         for name in () if before is None else set(self.workspace.store) - before:
             self.workspace.remove_blob(name)
 
@@ -107,7 +147,7 @@ class _Execution:
                 if self.should_stop(step):
                     return
             runs = [self.instances(sub) for sub in substeps]
-            for turns in [_interleaved(runs)] if step.concurrent_substeps else runs:
+            for turns in [self.together(runs)] if step.concurrent_substeps else runs:
                 yield from turns
                 if self.should_stop(step):
                     return

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import threading
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,11 +20,15 @@ from netbuilder.execution.instructions import HIDDEN
 from netbuilder.execution.linking import Signature
 from netbuilder.ops import derived
 from netbuilder.ops.python import TensorCPU
+from netbuilder.ops.queues import BlobsQueue
 from netbuilder.proto import blob_files
 from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef, Role
 from netbuilder.proto.devices import require_cpu
 from netbuilder.workspace import plans
 from netbuilder.workspace.nets import CreatedNet, as_net_def
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _RECENT = 8
 """How many nets and operators that were run once stay planned, since scripts run them again in loops."""
@@ -59,6 +66,15 @@ def _admitted(name: str, value: Any) -> Any:
     return array
 
 
+def _in_turn(method: Callable[Concatenate[Workspace, P], T]) -> Callable[Concatenate[Workspace, P], T]:
+    @functools.wraps(method)
+    def locked(self: Workspace, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.lock:
+            return method(self, *args, **kwargs)
+
+    return locked
+
+
 class Blob:
     """A handle on one blob of a workspace."""
 
@@ -86,7 +102,8 @@ class Blob:
         return blob_files.to_blob_proto(blob_name(name), self.fetch()).SerializeToString()
 
     def deserialize(self, content: bytes) -> None:
-        self._workspace.store[self._name] = blob_files.from_blob_bytes(content)
+        with self._workspace.lock:
+            self._workspace.store[self._name] = blob_files.from_blob_bytes(content)
 
 
 class _LiveTensor(TensorCPU):
@@ -121,13 +138,18 @@ class _Blobs(Mapping[Any, Blob]):
 
 
 class Workspace:
-    """Blobs, and the nets that were created on them. The functions of `workspace` act on `Workspace.current`."""
+    """Blobs, and the nets that were created on them. The functions of `workspace` act on `Workspace.current`.
+
+    Threads take turns: a call has the workspace to itself, except while a net waits on a queue or runs a `Python`
+    operator.
+    """
 
     current: ClassVar[Workspace]
 
     def __init__(self, root_folder: str | os.PathLike[str] = ".") -> None:
         # The store does not keep us alive, so dropping a workspace frees its arrays without a wait for the collector.
         self.store = execution.Store(folder=os.fspath(root_folder), owner=weakref.proxy(self))
+        self.lock = threading.RLock()
         self.nets: dict[str, CreatedNet] = {}
         self._recent: OrderedDict[int, tuple[Any, int, CreatedNet]] = OrderedDict()
         self._earlier: dict[Signature, Sequence[str]] = {}
@@ -138,6 +160,26 @@ class Workspace:
     def blobs(self) -> Mapping[Any, Blob]:
         return _Blobs(self)
 
+    @contextlib.contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Give up this thread's turn for the length of a block, however deep in calls it is."""
+        depth = 0
+        try:
+            with contextlib.suppress(RuntimeError):  # It says that the lock is not ours, or no longer.
+                while True:
+                    self.lock.release()
+                    depth += 1
+            yield
+        finally:
+            for _ in range(depth):
+                self.lock.acquire()
+
+    def close_queues(self, drop: bool = False) -> None:
+        """Wake every thread that waits on a queue of this workspace."""
+        for value in list(self.store.objects.values()):
+            if isinstance(value, BlobsQueue):
+                value.close(drop)
+
     def missing(self, name: str) -> MissingBlobError:
         if name in self.store:
             return MissingBlobError(f"The blob {name!r} has no value yet. Feed it, or run the net that writes it.")
@@ -146,11 +188,13 @@ class Workspace:
     def has_blob(self, name: Any) -> bool:
         return blob_name(name) in self.store
 
+    @_in_turn
     def create_blob(self, name: Any) -> Blob:
         if not self.has_blob(name):
             self.store[blob_name(name)] = None
         return Blob(self, blob_name(name))
 
+    @_in_turn
     def remove_blob(self, name: Any) -> bool:
         existed = self.has_blob(name)
         if existed:
@@ -162,26 +206,29 @@ class Workspace:
             name = blob_name(name)
         if device_option is not None:
             require_cpu(device_option)
-        if type(arr) is np.ndarray and arr.dtype in _NUMBERS:
-            self.store.memory.put(name, arr)
-        else:
-            self.store[name] = _admitted(name, arr)
+        with self.lock:
+            if type(arr) is np.ndarray and arr.dtype in _NUMBERS:
+                self.store.memory.put(name, arr)
+            else:
+                self.store[name] = _admitted(name, arr)
         return True
 
     def fetch_blob(self, name: Any) -> Any:
         if type(name) is not str:
             name = blob_name(name)
-        value = self.store.get(name)
-        if value is None:
-            raise self.missing(name)
-        return value.copy() if isinstance(value, np.ndarray) else value
+        with self.lock:
+            value = self.store.get(name)
+            if value is None:
+                raise self.missing(name)
+            return value.copy() if isinstance(value, np.ndarray) else value
 
+    @_in_turn
     def create_net(self, net: Any, overwrite: bool = False) -> CreatedNet:
         """Take a snapshot of a net, to be run by its name. All that it reads must exist."""
         proto = as_net_def(net)
         if proto.name in self.nets and not overwrite:
             raise ArgumentError(f"The net {proto.name!r} was created before. Pass overwrite=True to replace it.")
-        created = CreatedNet(proto, self.store, defers=True)
+        created = CreatedNet(proto, self.store, self.lock, defers=True)
         created.declare_outputs()
         if proto.name in self.nets:
             self.nets[proto.name].close()
@@ -202,19 +249,21 @@ class Workspace:
         else:
             self.run_net_once(obj)
 
+    @_in_turn
     def run_net_once(self, net: Any) -> None:
         proto = as_net_def(net)
-        created = self._recall(proto) or self._remember(proto, CreatedNet(proto, self.store))
+        created = self._recall(proto) or self._remember(proto, CreatedNet(proto, self.store, self.lock))
         created.runner.restart(created.seed)
         created.run()
 
+    @_in_turn
     def run_operator(self, op: OperatorDef | bytes) -> None:
         """Run one operator, and keep what its gradient operator needs if that is run next."""
         op = OperatorDef.FromString(op) if isinstance(op, bytes) else op
         if not isinstance(op, OperatorDef):
             raise UsageError(f"Expected an OperatorDef, such as core.CreateOperator makes, not {type(op).__name__}.")
         created = None if op.is_gradient_op else self._recall(op)
-        created = created or self._remember(op, CreatedNet(NetDef(op=[op]), self.store, self._earlier))
+        created = created or self._remember(op, CreatedNet(NetDef(op=[op]), self.store, self.lock, self._earlier))
         step = created.steps[-1]
         signature = (step.type.removesuffix(derived.SUFFIX) if step.derivation else step.type, *step.recorded)
         created.runner.restart(self._seeds.get(signature) if step.derivation else None)
@@ -264,8 +313,10 @@ class Workspace:
     def run_plan(self, plan: Any) -> None:
         plans.run(plan, self)
 
+    @_in_turn
     def clear(self) -> None:
         """Drop all blobs and nets."""
+        self.close_queues(drop=True)
         self.store.discard_all("")
         for created in [*self.nets.values(), *(entry[2] for entry in self._recent.values())]:
             created.close()

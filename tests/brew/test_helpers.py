@@ -77,7 +77,7 @@ def test_low_rank_and_split_layers():
         (lambda model: brew.conv(model, "x", "y", 3, 4, 3, order="CHWN"), "'NCHW' or 'NHWC'"),
         (lambda model: brew.embedding(model, "x", "y", 3, 4, mode="max"), "mode"),
         (lambda model: brew.maxpool, "Did you mean 'max_pool'"),
-        (lambda model: brew.image_input(model, "reader", ["x", "label"]), "feed the arrays"),
+        (lambda model: brew.video_input(model, "reader", ["x", "label"]), "feed the arrays"),
     ],
 )
 def test_mistakes_are_named_and_record_nothing(mistake, message):
