@@ -81,6 +81,7 @@ class Executable:
         self._lasting, lasting_bytes = arena.pack(lasting)
         self._passing, passing_bytes = arena.pack({x: span for x, span in spans.items() if x not in lasting})
         self.arena_bytes = lasting_bytes + passing_bytes
+        self.own_bytes = lasting_bytes if self._memory.takes_turns else self.arena_bytes
         reserve(self.arena_bytes + result_bytes, "One step of this net")
         self._own = allocate([lasting_bytes], np.dtype(np.uint8))
         self._arena, self._arena_start = self._memory.arena_for(self, passing_bytes), 0

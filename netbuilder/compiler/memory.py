@@ -50,6 +50,7 @@ class Memory(Mapping[str, np.ndarray]):
     """
 
     def __init__(self, takes_turns: bool = False) -> None:
+        self.takes_turns = takes_turns
         self._arena = Arena() if takes_turns else None
         self._arrays: dict[str, np.ndarray] = {}
         self._borrowed: set[str] = set()
@@ -75,7 +76,7 @@ class Memory(Mapping[str, np.ndarray]):
         self.version += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._arena is not None,), dict(self._arrays)
+        return type(self), (self.takes_turns,), dict(self._arrays)
 
     def __setstate__(self, arrays: dict[str, np.ndarray]) -> None:
         for name, array in arrays.items():

@@ -39,6 +39,11 @@ class Plan:
             for name, value in zip(self.results, values, strict=True):
                 self.memory.put(name, value)
 
+    @property
+    def nbytes(self) -> int:
+        """The space that goes when this plan does."""
+        return 0
+
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""
 
@@ -79,6 +84,10 @@ class JittedPlan(Plan):
         for name, stand_in in self._stand_ins.items():
             self.memory.put(name, self.memory[stand_in])
             del self.memory[stand_in]
+
+    @property
+    def nbytes(self) -> int:
+        return self._executable.own_bytes if self._executable else 0
 
     def refresh(self) -> None:
         self._version = -1

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from netbuilder import execution as ex
-from netbuilder.compression.interpreter import run_step
 from netbuilder.compression.links import CHANNEL_MASK, Link
 from netbuilder.compression.low_rank import LowRank
 from netbuilder.compression.pruners import ChannelPruner
@@ -75,7 +74,7 @@ class FoldedNet:
         values = {**self.arrays, **data}
         for node, step in zip(list(self.nodes), self.steps(), strict=True):
             inputs = [values.get(name) for name in step.inputs]
-            values.update(run_step(step, values))
+            values.update(ex.evaluate(step, values))
             yield node, step, inputs, [values.get(name) for name in step.outputs]
 
     def unused_name(self, name: str) -> str:
@@ -138,7 +137,7 @@ def _fold_nested(op: OperatorDef, net: FoldedNet, written: set[str], heirs: dict
 
 def _folded(step: ex.Instruction, link: Link | None, net: FoldedNet) -> Stored:
     x, arrays = net.stored[step.inputs[0]], net.arrays
-    y = run_step(step, arrays)[step.outputs[0]] + 0.0  # -0.0 becomes 0.0
+    y = ex.evaluate(step, arrays)[step.outputs[0]] + 0.0  # -0.0 becomes 0.0
     if link is None:
         return Stored(y, x.bits, x.unit)
     site, overrider = link.site(arrays), link.overrider

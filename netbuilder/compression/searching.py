@@ -18,11 +18,10 @@ from netbuilder.compression.links import Link
 from netbuilder.compression.subject import Data, Subject
 from netbuilder.compression.targets import Knob, Target, make_knobs
 from netbuilder.compression.updating import configure, update
-from netbuilder.errors import ArgumentError, CheckpointError, DivergenceError, did_you_mean
+from netbuilder.errors import ArgumentError, CheckpointError, DivergenceError, did_you_mean, real_number, whole_number
 from netbuilder.training.archive import Archive, PathLike
 from netbuilder.training.callbacks import Callback
 from netbuilder.training.files.container import read_archive, write_archive
-from netbuilder.training.settings import real_number, whole_number
 from netbuilder.training.trainer import Trainer
 
 _KIND, _VERSION = "search", 1

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from netbuilder import execution as ex
-from netbuilder.compression.interpreter import leading_to, run_step
 from netbuilder.compression.links import Link, Selection, select
 from netbuilder.compression.overrider import Overrider, walk
 from netbuilder.compression.site import KINDS, Site
 from netbuilder.compression.subject import Data, Model, Subject
-from netbuilder.errors import ArgumentError, DataError, did_you_mean
+from netbuilder.errors import ArgumentError, DataError, did_you_mean, whole_number
 from netbuilder.training.callbacks import Callback, Logs
-from netbuilder.training.settings import whole_number
 
 if TYPE_CHECKING:
     from netbuilder.training.trainer import Trainer
@@ -60,11 +58,11 @@ def update(model: Model, *, only: Selection = None, data: Data | None = None) ->
             raise ArgumentError(f"{min(missed)} is inside a nested net, where it cannot measure. Give it fixed values.")
         batch = subject.batch(data) if goals and data is not None and kind != "parameter" else {}
         blobs = {**values, **batch}
-        for step in leading_to(steps, goals):
+        for step in ex.prune(steps, (), effects=False, also=goals):
             if step in goals:
                 refresh(goals[step], np.asarray(blobs[step.inputs[0]]))
                 blobs.update({name: values[name] for name in goals[step].blobs})
-            blobs.update(run_step(step, blobs, training=kind == "gradient"))
+            blobs.update(ex.evaluate(step, blobs, training=kind == "gradient"))
     subject.write({name: array for name, array in values.items() if array is not before[name]})
 
 

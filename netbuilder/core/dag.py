@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
+from netbuilder.proto.dependencies import dependency_graph, needed_places
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -30,17 +31,11 @@ def versioned(operators: Iterable[OperatorDef], versions: dict[str, int]) -> Ssa
 
 def build_graph(operators: Sequence[OperatorDef]) -> nx.DiGraph:
     """The graph that `Net.graph` describes."""
-    import networkx as nx  # It takes a tenth of a second to load, and running a net does not need it.
-
-    ssa = versioned(operators, {})
-    producers = get_output_producers(ssa)
-    graph = nx.DiGraph()
-    for index, (op, (reads, writes)) in enumerate(zip(operators, ssa, strict=True)):
+    graph = dependency_graph((op.input, op.output) for op in operators)
+    for index, (op, (reads, writes)) in enumerate(zip(operators, versioned(operators, {}), strict=True)):
         graph.add_node(index, op=op, type=op.type, reads=reads, writes=writes)
-        for value in dict.fromkeys(reads):
-            if value in producers:
-                graph.add_edge(producers[value], index)
-                graph.edges[producers[value], index].setdefault("blobs", []).append(value)
+        for _, _, edge in graph.in_edges(index, data=True):
+            edge["blobs"] = [(name, dict(reads)[name]) for name in edge.pop("names")]
     return graph
 
 
@@ -70,12 +65,6 @@ def get_op_ids_in_path(
     ssa: Ssa, blob_versions: Mapping[str, int], inputs: Iterable[Any], outputs: Iterable[Any]
 ) -> list[int]:
     """The operators that compute the final `outputs`, given the final `inputs`."""
-    given = {(str(blob), blob_versions[str(blob)]) for blob in inputs}
-    needed = {(str(blob), blob_versions[str(blob)]) for blob in outputs} - given
-    path = []
-    for index in reversed(range(len(ssa))):
-        reads, writes = ssa[index]
-        if not needed.isdisjoint(writes):
-            path.append(index)
-            needed.update(value for value in reads if value not in given)
-    return path[::-1]
+    given, wanted = ([repr((str(blob), blob_versions[str(blob)])) for blob in blobs] for blobs in (inputs, outputs))
+    accesses = ((list(map(repr, reads)), list(map(repr, writes))) for reads, writes in ssa)
+    return needed_places(accesses, wanted, given=given)

@@ -9,12 +9,13 @@ from netbuilder import graph as g
 from netbuilder.distributed import shares
 from netbuilder.distributed.window import Window
 from netbuilder.training.feeding.tables import Columns, Dataset
-from netbuilder.training.loop.stepping import picking
+from netbuilder.training.loop.stepping import next_rows, picking
 from netbuilder.training.state import STEPS, State, hidden
-from netbuilder.training.step.bound import rows_step
+from netbuilder.training.step.bound import ROWS
 from netbuilder.training.step.builder import StepBuilder
 
 _ORDER, _PLACE, _PICKED, _SUMS = (hidden(name) for name in ("own order", "own place", "own rows", "own sums"))
+_EXTENT = hidden("own extent")
 _MOST_STEPS = 1024
 
 
@@ -63,16 +64,15 @@ class Sprint:
         return None if np.isnan(merged[0, 0]) else (len(rows), merged[0], merged[1])
 
     def _runner(self, share: shares.Share, size: int) -> ex.Runner:
-        def next_rows(order: g.Tensor, place: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-            return g.gather(order, place + g.arange(size, np.int64)), place + size
-
         def runner() -> ex.Runner:
             picks = [picking(routine, name, _PICKED, name in self.data.bags) for name in self.tables]
-            steps = [rows_step(size), ex.inline(next_rows, [_ORDER, _PLACE], [_PICKED, _PLACE]), *picks, *routine.steps]
+            steps = [ex.inline(next_rows, [_ORDER, _PLACE, _EXTENT], [_PICKED, ROWS]), *picks, *routine.steps]
+            steps.append(ex.inline(lambda place, extent: place + extent.shape[0], [_PLACE, _EXTENT], [_PLACE]))
             steps.append(ex.inline(g.add, [_SUMS, shares.TALLIES], [_SUMS]))
             return ex.Runner(
                 steps, state.store, [*routine.keep, _PLACE, _SUMS], threads=state.threads, clock=routine.clock
             )
 
         state, routine = self.state, share.routine
-        return state.cached((routine, Sprint, size, tuple(self.data.bags)), runner)
+        state.memory.put(_EXTENT, np.empty((size, 0)))
+        return state.runner((routine, Sprint, tuple(self.data.bags)), runner)

@@ -12,11 +12,12 @@ from netbuilder import execution as ex
 from netbuilder.distributed import shares
 from netbuilder.distributed.job import Job
 from netbuilder.errors import DataError, DivergenceError, NetBuilderError, ShapeError
+from netbuilder.execution.bags import pad_into
 from netbuilder.training.feeding.tables import Columns, Dataset
 from netbuilder.training.loop.epochs import EpochRunner
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.state import CURSOR, STEPS, TOTAL, WEIGHT, State
-from netbuilder.training.step.bound import BoundRoutine, Routine, bind
+from netbuilder.training.step.bound import BoundRoutine, Routine, bind, bound_routine
 from netbuilder.training.step.builder import LOSS, StepBuilder, StepKind, last
 from netbuilder.training.step.objective import ROW_WEIGHTS
 
@@ -141,16 +142,9 @@ class SharedStepper(Stepper):
 def join_rows(state: State, name: str, by_worker: Sequence[Sequence[SparseRows]]) -> None:
     """Put the workers' rows in the order of the whole batch, padded to a size that few steps outgrow."""
     runs = [run for lookup in zip(*by_worker, strict=True) for run in lookup]
-    count, memory, like = sum(len(ids) for ids, _ in runs), state.memory, runs[0][1]
-    names = [joined_blob(blob) for blob in (shares.indices_blob(name), shares.values_blob(name))]
-    capacity = len(memory[names[0]]) if names[0] in memory else -1
-    if not count <= capacity <= 64 * count + 1024:
-        capacity = count * 9 // 8 + 16
-    indices = memory.writable(names[0], (capacity,), np.dtype(np.int64))
-    values = memory.writable(names[1], (capacity, *like.shape[1:]), like.dtype)
-    np.concatenate([ids for ids, _ in runs], out=indices[:count])
-    np.concatenate([rows for _, rows in runs], out=values[:count])
-    indices[count:], values[count:] = -1, 0
+    ids, rows = zip(*runs, strict=True)
+    pad_into(state.memory, joined_blob(shares.indices_blob(name)), ids, np.dtype(np.int64), -1)
+    pad_into(state.memory, joined_blob(shares.values_blob(name)), rows, rows[0].dtype, 0)
 
 
 def joined_blob(blob: str) -> str:
@@ -164,7 +158,7 @@ def update_call(state: State, builder: StepBuilder, kind: StepKind) -> BoundRout
     if ("update", kind) not in builder.derived:
         builder.derived["update", kind] = _update_routine(builder, kind)
     routine = builder.derived["update", kind]
-    return state.cached(routine, lambda: BoundRoutine(state, routine, {}, padded=True))
+    return bound_routine(state, routine, padded=True)
 
 
 def _update_routine(builder: StepBuilder, kind: StepKind) -> Routine:

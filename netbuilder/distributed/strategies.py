@@ -6,9 +6,8 @@ import warnings
 from dataclasses import dataclass
 
 from netbuilder.distributed import job
-from netbuilder.errors import ArgumentError, NetBuilderWarning
+from netbuilder.errors import ArgumentError, NetBuilderWarning, whole_number
 from netbuilder.training import Trainer
-from netbuilder.training.settings import whole_number
 from netbuilder.training.strategy import Strategy
 
 

@@ -11,11 +11,10 @@ from netbuilder.distributed.fills import lazy_values
 from netbuilder.distributed.placement import Piece, place
 from netbuilder.distributed.prefetch import SERVERS, only_looked_up, prefetching
 from netbuilder.distributed.program import Program, block_of, describe
-from netbuilder.errors import ArgumentError
+from netbuilder.errors import ArgumentError, whole_number
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import make_argument
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
-from netbuilder.training.settings import whole_number
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import BACKWARD, FORWARD, UPDATE, GradientBlobs, NetDefinition
 from netbuilder.training.step.recording import recorded

@@ -27,7 +27,7 @@ from netbuilder.graph.tensor import toposort
 from netbuilder.graph.views import Broadcast, Reshape
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.state import AVERAGE, State, hidden
-from netbuilder.training.step.bound import BoundRoutine
+from netbuilder.training.step.bound import bound_routine
 from netbuilder.training.step.builder import RATE, StepBuilder, StepKind, last
 from netbuilder.training.step.definition import NetDefinition
 
@@ -144,7 +144,7 @@ class Window:
         for rank, gradients in enumerate(self._gradients):
             for name, array in gradients.items():
                 self._show(_gradient(name, rank), array, name, self._orders[name])
-        self._call = part.cached(routine, lambda: BoundRoutine(part, routine, {}, padded=False))
+        self._call = bound_routine(part, routine)
         self._version, self._builder = memory.version, builder
 
     def _show(self, name: str, array: np.ndarray, like: str, order: tuple[int, ...] | None) -> None:

@@ -6,6 +6,7 @@ from netbuilder.execution.linking import instructions_of
 from netbuilder.execution.reporting import explained
 from netbuilder.execution.runner import Clock, Runner, initial_values
 from netbuilder.execution.store import Store
+from netbuilder.execution.tracing import evaluate, placeholders, trace, tracing
 
 __all__ = [
     "Clock",
@@ -13,6 +14,7 @@ __all__ = [
     "Mode",
     "Runner",
     "Store",
+    "evaluate",
     "expand",
     "explained",
     "free_inputs",
@@ -20,5 +22,8 @@ __all__ = [
     "inline",
     "instructions_of",
     "is_hidden",
+    "placeholders",
     "prune",
+    "trace",
+    "tracing",
 ]

@@ -6,12 +6,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from netbuilder.compiler import Memory
 from netbuilder.execution.instructions import Instruction, free_inputs
 from netbuilder.execution.runner import Runner
 from netbuilder.execution.store import Store
 
 _PATIENCE = 2
 """So many different counts are planned exactly: a full batch and a last one are no reason to pad."""
+
+
+def pad_into(memory: Memory, name: str, parts: Sequence[np.ndarray], dtype: np.dtype, fill: int) -> None:
+    """Store `parts` one after the other, and `fill` up to a capacity that few other sizes would change."""
+    count, capacity = sum(map(len, parts)), len(memory[name]) if name in memory else -1
+    if not count <= capacity <= 8 * count + 1024:
+        capacity = count + count // 8 + 16
+    padded = memory.writable(name, (capacity, *parts[0].shape[1:]), dtype)
+    np.concatenate(parts, out=padded[:count], casting="unsafe")
+    padded[count:] = fill
 
 
 def _padded_outputs(instruction: Instruction) -> list[str]:
@@ -66,7 +77,6 @@ class BagPadding:
         self.exact: Runner | None = None
         self.padded: Runner | None = None
         self.aliases: dict[str, str] = {}
-        self.capacities = dict.fromkeys(self.fed, 0)
         self.is_active = False
         self.version = -1
 
@@ -122,11 +132,7 @@ class BagPadding:
         memory = self.store.memory
         for name in self.fed:
             array = memory[name]
-            if not self.capacities[name] // 4 <= len(array) <= self.capacities[name]:
-                self.capacities[name] = len(array) + len(array) // 4 + 16
-            padded = memory.writable(self.aliases[name], (self.capacities[name], *array.shape[1:]), array.dtype)
-            padded[: len(array)] = array
-            padded[len(array) :] = -1 if np.issubdtype(array.dtype, np.integer) else 0
+            pad_into(memory, self.aliases[name], [array], array.dtype, -1 if array.dtype.kind == "i" else 0)
 
     def publish(self) -> None:
         memory = self.store.memory

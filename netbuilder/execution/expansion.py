@@ -42,7 +42,7 @@ class Context:
         self.instruction, self.mode = instruction, mode
         self.type = instruction.schema.name
         self.inputs, self.outputs = instruction.recorded
-        self.training, self.first_row = mode.training, mode.first_row
+        self.training, self.first_row = mode.training and not instruction.is_frozen, mode.first_row
         self.padded = mode.padded and bool(instruction.schema.ragged)
         self.on_host = instruction.host
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from netbuilder.ops.derived import Derivation
 from netbuilder.ops.registry import OperatorSchema
 from netbuilder.proto.caffe2_pb2 import Role
+from netbuilder.proto.dependencies import needed_places
 
 HIDDEN = "\0"
 """Starts the names of blobs that the machinery makes for itself."""
@@ -52,6 +53,8 @@ class Instruction:
     """The instructions of the nets among the arguments, by their `id`."""
     remembers: bool = False
     """Whether a gradient instruction will go back through the nets that this one runs on the host."""
+    is_frozen: bool = False
+    """Its running state is held still, so it runs as in test mode even while the net trains."""
 
     def __str__(self) -> str:
         inputs, outputs = self.recorded
@@ -59,6 +62,11 @@ class Instruction:
         return f"{self.type}({_listed(inputs)}){' -> ' if outputs else ''}{_listed(outputs)}{where}"
 
     __repr__ = __str__
+
+    @property
+    def index_places(self) -> list[int]:
+        """Those of the inputs that hold labels, indices or lengths."""
+        return [] if self.derivation else self.schema.index_inputs(len(self.inputs), self.arguments)
 
     def renamed(self, inputs: Iterable[str], outputs: Iterable[str]) -> Instruction:
         return dataclasses.replace(self, inputs=tuple(inputs), outputs=tuple(outputs))
@@ -100,13 +108,10 @@ def free_inputs(instructions: Iterable[Instruction]) -> list[str]:
     return list(free)
 
 
-def prune(instructions: Sequence[Instruction], wanted: Iterable[str], effects: bool = True) -> list[Instruction]:
-    """The instructions that the final values of `wanted` need; with `effects`, also host ones without outputs."""
-    needed = {str(name) for name in wanted}
-    kept = []
-    for instruction in reversed(instructions):
-        if not needed.isdisjoint(instruction.outputs) or (effects and instruction.host and not instruction.outputs):
-            kept.append(instruction)
-            needed.difference_update(instruction.outputs)
-            needed.update(instruction.inputs)
-    return kept[::-1]
+def prune(
+    instructions: Sequence[Instruction], wanted: Iterable[str], effects: bool = True, also: Collection[Instruction] = ()
+) -> list[Instruction]:
+    """Those that the final values of `wanted` need, and `also`. With `effects`, host ones without outputs stay too."""
+    goals = [place for place, x in enumerate(instructions) if x in also or (effects and x.host and not x.outputs)]
+    places = needed_places(((x.inputs, x.outputs) for x in instructions), map(str, wanted), goals)
+    return [instructions[place] for place in places]

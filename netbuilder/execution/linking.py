@@ -14,8 +14,8 @@ from netbuilder.errors import ArgumentError, NetBuilderError
 from netbuilder.execution.instructions import HIDDEN, Instruction, aliases, free_inputs, is_hidden
 from netbuilder.execution.reporting import blame
 from netbuilder.ops import derived, registry
-from netbuilder.proto import caffe2_pb2
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
+from netbuilder.proto.devices import require_cpu
 from netbuilder.proto.values import arguments_of
 from netbuilder.runtime.collector import collector_paused
 
@@ -23,14 +23,6 @@ MAX_NESTING = 32
 
 Signature = tuple[str, tuple[str, ...], tuple[str, ...]]
 """An operator's type, inputs and outputs."""
-
-
-def require_cpu(option: caffe2_pb2.DeviceOption) -> None:
-    if option.device_type not in (caffe2_pb2.CPU, caffe2_pb2.MKLDNN, caffe2_pb2.IDEEP):
-        raise ArgumentError(
-            f"netbuilder runs on the CPU alone, and device type {option.device_type} is a GPU or another device. "
-            "Use core.DeviceOption(caffe2_pb2.CPU), or no device option."
-        )
 
 
 @collector_paused()

@@ -76,6 +76,8 @@ class Runner:
         stored = {*also_keep, *(name for name in written if not is_hidden(name))} if kept is None else kept
         self.outputs = [name for name in written if name in stored]
         self._is_one_segment = bool(instructions) and not any(instruction.host for instruction in instructions)
+        self.is_random = not self._is_one_segment
+        """Whether a run so far may have read the clock."""
         self._defers = defers and self._is_one_segment
         self._parts = self._cut(
             instructions if self._is_one_segment else self._made_private(instructions, kept is not None)
@@ -167,16 +169,14 @@ class Runner:
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""
         for part in self._parts:
-            for _, shaped in part.graphs if isinstance(part, Segment) else ():
-                if shaped.plan is not None:
-                    shaped.plan.refresh()
+            if isinstance(part, Segment):
+                part.refresh()
 
     def close(self) -> None:
-        """Free the runner's own blobs. It cannot run after this."""
+        """Free the runner's own blobs and plans. It cannot run after this."""
         for part in self._parts:
-            for name, deferred in part.deferred.items() if isinstance(part, Segment) else ():
-                if self.store.objects.get(name) is deferred:
-                    self.store.get(name)
+            if isinstance(part, Segment):
+                part.close()
         self.store.discard_all(self._prefix)
         self._parts.clear()
 

@@ -1,11 +1,10 @@
-"""A run of instructions that compiles into one plan, and the cache of its plans."""
+"""A run of instructions that compiles into one plan."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from netbuilder.execution import reporting
 from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.instructions import Instruction, free_inputs, visible
+from netbuilder.execution.plans import Key, ShapedGraph
 from netbuilder.execution.strings import run_on_objects
 from netbuilder.graph import Tensor
 from netbuilder.graph.pieces import PIECE_ELEMENTS, Pieces
@@ -26,24 +26,6 @@ from netbuilder.runtime.collector import collector_paused
 
 if TYPE_CHECKING:
     from netbuilder.execution.runner import Runner
-
-MAX_PLANS = 16
-"""For each segment. A plan holds an arena, so the least recently used one makes room."""
-
-
-@dataclass(eq=False)
-class ShapedGraph:
-    """A segment's graph for one set of shapes."""
-
-    results: dict[str, Tensor]
-    guards: list[tuple[Tensor, np.ndarray]]
-    """The tensors whose values decided shapes, with those values."""
-    lasts: bool
-    """It still fits after it has run: no value decided a shape, and no input changes its shape or type."""
-    is_fill: bool
-    """It reads no blob, as a net that fills parameters does not."""
-    deferred: dict[str, Deferred]
-    plan: Plan | None = None
 
 
 class Segment:
@@ -57,7 +39,8 @@ class Segment:
             for name in dict.fromkeys(x for instruction in instructions for x in instruction.outputs)
             if name in wanted
         ]
-        self.graphs: list[tuple[Any, ShapedGraph]] = []
+        self.name = runner.hidden(f"segment {id(self)}")
+        self.latest: ShapedGraph | None = None
         self.pieces: list[Segment] = []
         self.deferrable = set(unread_gradients(instructions)) if defers else set()
         self.deferred: dict[str, Deferred] = {}
@@ -114,18 +97,42 @@ class Segment:
         return shaped.plan
 
     def select(self) -> ShapedGraph:
-        """The shaped for what the memory holds now."""
+        """The graph for what the memory holds now."""
         # A blob that was asked for once is likely to be asked for again.
         if asked := {name for name in self.deferrable if name in self.memory}:
             self.deferrable -= asked
-            self.graphs = [pair for pair in self.graphs if asked.isdisjoint(pair[1].deferred)]
-        types = [(x.shape, x.dtype) for x in map(self._read, self.inputs)]
-        for index, (known, shaped) in enumerate(self.graphs):
-            if known == types and all(np.array_equal(self._evaluate(x), value) for x, value in shaped.guards):
-                self.graphs.insert(0, self.graphs.pop(index))
+            self.runner.store.plans.forget(self.name)
+        shaped = self._cached((self.name, *((x.shape, x.dtype) for x in map(self._read, self.inputs))))
+        if shaped is not self.latest:
+            self.latest = shaped
+            self.refresh()
+        return shaped
+
+    def _cached(self, key: Key) -> ShapedGraph:
+        """A graph that other values fit lies under the shapes and the values up to the first that differs."""
+        plans, agreed = self.runner.store.plans, 0
+        while (shaped := plans.get(key)) is not None:
+            for tensor, expected in shaped.guards[agreed:]:
+                value, agreed = self._evaluate(tensor), agreed + 1
+                key += (value.tobytes(),)
+                if not np.array_equal(value, expected):
+                    break
+            else:
                 return shaped
-        self.graphs = [(types, self._expand()), *self.graphs[: MAX_PLANS - 1]]
-        return self.graphs[0][1]
+        return plans.add(key, self._expand())
+
+    def refresh(self) -> None:
+        if self.latest is not None and self.latest.plan is not None:
+            self.latest.plan.refresh()
+
+    def close(self) -> None:
+        store = self.runner.store
+        for name, deferred in self.deferred.items():
+            if store.objects.get(name) is deferred:
+                store.get(name)
+        store.plans.forget(self.name)
+        for piece in self.pieces:
+            piece.close()
 
     def _evaluate(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor.primitive, Placeholder):
@@ -176,7 +183,8 @@ class Segment:
         same_types = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in updated)
         nodes = toposort([*results.values(), *(tensor for tensor, _ in guards)])
         read = {node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder)}
+        self.runner.is_random |= not read.isdisjoint((self.runner.clock.seed, self.runner.clock.step))
         results.update(self.runner.ticks(read))
         is_fill = read.isdisjoint(self.inputs)
         deferred = defer(results, () if is_fill else sorted(self.deferrable), self.runner.hidden)
-        return ShapedGraph(results, guards, same_types and not guards, is_fill, deferred)
+        return ShapedGraph(results, len(nodes), guards, same_types and not guards, is_fill, deferred)

@@ -10,6 +10,7 @@ import numpy as np
 from netbuilder.compiler import Memory
 from netbuilder.execution.deferral import Deferred
 from netbuilder.execution.instructions import is_hidden
+from netbuilder.execution.plans import PlanCache
 
 
 class Store(MutableMapping[str, Any]):
@@ -21,6 +22,7 @@ class Store(MutableMapping[str, Any]):
     def __init__(self, memory: Memory | None = None, folder: str = ".", owner: Any = None) -> None:
         self.memory = Memory() if memory is None else memory
         self.objects: dict[str, Any] = {}
+        self.plans = PlanCache()
         self.folder = folder
         """Where operators write their files."""
         self.owner = owner

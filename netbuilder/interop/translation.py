@@ -42,9 +42,9 @@ class Expansion:
                 raise OnnxError(f"a shape depends on the values in {fed[0]!r}, which cannot be exported")
             return g.evaluate([x], arrays)[0]
 
-        for step in steps:
-            read = {name: self.blobs[name] for name in step.inputs if name in self.blobs}
-            written = ex.expand([step], read, ex.Mode(training=False, value_of=value_of))
+        for step, read, written in ex.tracing(steps, self.blobs, ex.Mode(training=False, value_of=value_of)):
+            if written is None:
+                raise OnnxError(f"{step} runs in Python or reads a blob that has no value, so it cannot be exported.")
             for place, name in enumerate(step.outputs):
                 if name in written and written[name] is not read.get(name):
                     with g.origin(step):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from netbuilder import core
 from netbuilder.errors import MissingBlobError, ModelError, did_you_mean
+from netbuilder.proto.dependencies import needed_places
 from netbuilder.regularizer import RegularizationBy
 
 if TYPE_CHECKING:
@@ -57,11 +58,7 @@ def require_no_own_penalty(*bodies: ModelHelper | None) -> None:
 
 def _sources(net: core.Net, outputs: Iterable[str]) -> set[str]:
     """The blobs whose gradient `outputs` may have."""
+    accesses = [(() if op.type == "StopGradient" else op.input, op.output) for op in net.Proto().op]
     needed = set(outputs)
-    for op in reversed(net.Proto().op):
-        if not needed.isdisjoint(op.output):
-            if op.type == "StopGradient":
-                needed.difference_update(op.output)
-            else:
-                needed.update(op.input)
+    needed.update(*(accesses[place][0] for place in needed_places(accesses, needed)))
     return needed

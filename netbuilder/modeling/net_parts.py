@@ -10,6 +10,7 @@ from netbuilder import core
 from netbuilder.core.cloning import rename_blobs
 from netbuilder.errors import ModelError
 from netbuilder.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from netbuilder.proto.dependencies import needed_places
 from netbuilder.proto.values import arguments_of
 
 _INIT_MARK = "/param_init_net"
@@ -86,17 +87,17 @@ def _between(net: NetDef, inputs: list[str], outputs: list[str], disabled: set[s
     start = next((place for place, op in enumerate(net.op) if not set(inputs).isdisjoint(op.input)), None)
     if start is None:
         raise ModelError(f"No operator of {net.name!r} reads any of the inputs {inputs}.")
-    needed, kept = set(outputs), []
-    for place, op in reversed(list(enumerate(net.op))):
-        feeds_input = place < start and not set(inputs).isdisjoint(op.output)
-        if op.role == core.Role.FORWARD and not feeds_input and not needed.isdisjoint(op.output):
-            if bad := next((x for x in _with_nested(op) if not arguments_of(x).get("is_test", True)), None):
-                raise ModelError(
-                    f"The {bad.type} that writes {bad.output[0]!r} has is_test=0. Extract from a net built for testing."
-                )
-            needed.difference_update(op.output)
-            needed.update(set(op.input) - disabled)
-            kept.append(op)
+    usable = [
+        op
+        for place, op in enumerate(net.op)
+        if op.role == core.Role.FORWARD and (place >= start or set(inputs).isdisjoint(op.output))
+    ]
+    accesses = (([name for name in op.input if name not in disabled], op.output) for op in usable)
+    kept = [usable[place] for place in needed_places(accesses, outputs)]
+    if bad := next((x for op in kept for x in _with_nested(op) if not arguments_of(x).get("is_test", True)), None):
+        raise ModelError(
+            f"The {bad.type} that writes {bad.output[0]!r} has is_test=0. Extract from a net built for testing."
+        )
     if missing := [name for name in outputs if not any(name in op.output for op in kept)]:
         raise ModelError(f"No operator of {net.name!r} writes the outputs {missing}.")
-    return kept[::-1]
+    return kept

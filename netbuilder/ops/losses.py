@@ -71,7 +71,13 @@ def _checked_distributions(targets: Tensor, logits: Tensor, blob: str) -> Tensor
     return g.check(targets, abs(mass - 1) < 1e-3, message, mass)
 
 
-@operator("SoftmaxWithLoss", outputs=2, differentiable=(0,), ignored=(*BREW_ARGUMENTS, "only_loss"))
+@operator(
+    "SoftmaxWithLoss",
+    outputs=2,
+    differentiable=(0,),
+    ignored=(*BREW_ARGUMENTS, "only_loss"),
+    indices=lambda inputs, arguments: () if arguments.get("label_prob") else (1,),
+)
 def softmax_with_loss(
     logits: Tensor,
     labels: Tensor,

@@ -50,6 +50,7 @@ ENGINE_HINTS = frozenset(
         "ws_nbytes_limit",
     }
 )
+INDEX_WORDS = ("labels", "indices", "ids", "lengths")
 
 
 class UnknownOperatorError(NetBuilderError, AttributeError, RuntimeError):
@@ -131,6 +132,7 @@ class OperatorSchema:
     ragged: Sequence[int] = ()
     ignored: Sequence[str] = ()
     refused: Sequence[str] | Mapping[str, Any] = ()
+    indices: Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -172,6 +174,18 @@ class OperatorSchema:
         if self.differentiable is True:
             return list(range(inputs))
         places = self.differentiable(inputs, arguments) if callable(self.differentiable) else self.differentiable
+        return [place for place in places if place < inputs]
+
+    def input_names(self, inputs: int) -> list[str]:
+        """What the body calls each of so many inputs."""
+        names = [p.name for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY] or [""]
+        return [names[min(place, len(names) - 1)] for place in range(inputs)]
+
+    def index_inputs(self, inputs: int, arguments: Mapping[str, Any]) -> list[int]:
+        """The places of the inputs that hold labels, indices or lengths."""
+        if self.indices is None:
+            return [place for place, x in enumerate(self.input_names(inputs)) if x.rpartition("_")[2] in INDEX_WORDS]
+        places = self.indices(inputs, arguments) if callable(self.indices) else self.indices
         return [place for place in places if place < inputs]
 
     def sparse_inputs(self, inputs: int, arguments: Mapping[str, Any]) -> Mapping[int, int]:
@@ -234,6 +248,7 @@ def operator(
     ragged: Sequence[int] = (),
     ignored: Sequence[str] = (),
     refused: Sequence[str] | Mapping[str, Any] = (),
+    indices: Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] | None = None,
 ) -> Callable[[Body], Body]:
     """Register a function as an operator under each of `names`. The function is returned unchanged.
 
@@ -260,6 +275,8 @@ def operator(
             ids needs no new plan. `op.padded` tells the body when they do.
         ignored: Arguments that change nothing, and pass quietly.
         refused: Arguments that Caffe2 honours and this body does not. In a mapping, the value given passes.
+        indices: The places of the inputs that hold labels, indices or lengths, which `Trainer` feeds as integers. It
+            may be a function too. By default, those whose names end in the word labels, indices, ids or lengths.
     """
     if not names or not all(isinstance(name, str) and name for name in names):
         raise ArgumentError('Name the operator, as in @operator("Swish").')
@@ -281,6 +298,7 @@ def operator(
                 ragged=ragged,
                 ignored=ignored,
                 refused=refused,
+                indices=indices,
             )
         return body
 

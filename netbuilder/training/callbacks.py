@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from netbuilder.errors import ArgumentError, did_you_mean, require
+from netbuilder.errors import ArgumentError, did_you_mean, real_number, require, whole_number
 from netbuilder.training.archive import PathLike
 from netbuilder.training.gradients import Gradients
-from netbuilder.training.settings import real_number, whole_number
 
 if TYPE_CHECKING:
     from netbuilder.training.trainer import Trainer

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from netbuilder import execution as ex
-from netbuilder.errors import ArgumentError, DataError, ShapeError
+from netbuilder.errors import ArgumentError, DataError, ShapeError, whole_number
 from netbuilder.graph import identity
 from netbuilder.limits import reserve
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.feeding.checks import RowNumbers
 from netbuilder.training.feeding.inputs import find_inputs
 from netbuilder.training.feeding.tables import Columns, Dataset, columns_of, is_table, row_columns
-from netbuilder.training.settings import whole_number
 from netbuilder.training.splitting import Run, gives_means, keeps_rows_apart
 from netbuilder.training.state import AVERAGE, State, hidden
 from netbuilder.training.step.bound import BoundRoutine, Routine, bind
@@ -276,6 +276,8 @@ class TrainedNet:
         key = (means, *names)
         if key not in self._test_routines:
             if len(self._test_routines) >= _MOST_TASKS:
+                for routine, padded in itertools.product(self._test_routines.values(), (False, True)):
+                    self._state.forget_runner((routine, padded))
                 self._test_routines, self._splits, self._last_predictions = {}, {}, {}
             results = [hidden("mean", name) for name in names] if means else names
             measures = [ex.inline(mean_of, [name], [out]) for name, out in zip(names, results, strict=True) if means]
@@ -341,7 +343,7 @@ class TrainedNet:
     def _run_steps(
         self, steps: list[ex.Instruction], results: list[str], keep: Collection[str]
     ) -> dict[str, np.ndarray]:
-        call = BoundRoutine(self._state, Routine(steps, {}, keep, True, results), {}, padded=False)
+        call = BoundRoutine(self._state, Routine(steps, {}, keep, True, results))
         try:
             call.run()
             return {name: self._state.copy_of(blob) for name, blob in zip(results, call.results, strict=True)}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderError, NetBuilderWarning
+from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderError, NetBuilderWarning, real_number
 from netbuilder.training.archive import PathLike
 from netbuilder.training.feeding.checks import DataChecker
 from netbuilder.training.files.checkpoint import Contents
@@ -21,7 +21,6 @@ from netbuilder.training.loop.interrupts import uninterrupted
 from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.net import TrainedNet
-from netbuilder.training.settings import real_number
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, PENDING_STEPS, RATE_SCALE, SEED, STEPS
 from netbuilder.training.step.bound import BoundRoutine, Routine
 from netbuilder.training.step.builder import Settings, StepBuilder, StepKind

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -35,9 +34,6 @@ CLOCK = ex.Clock(SEED, STEPS)
 
 _SMALL = 1 << 16
 
-MAX_RUNNERS = 24
-"""Each holds plans and the arrays of a batch, so the least recently used one makes room."""
-
 
 def hidden(purpose: str, name: str = "") -> str:
     """A blob name that no user's can collide with, and that errors show as `name`."""
@@ -48,7 +44,7 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-Cached = TypeVar("Cached", bound=_Closable)
+Closable = TypeVar("Closable", bound=_Closable)
 
 
 class State:
@@ -56,8 +52,7 @@ class State:
 
     def __init__(self, values: dict[str, Any], seed: int, threads: int | None) -> None:
         """Takes the arrays out of `values` one by one, so that no two copies of all of them exist."""
-        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
-        self._readers: set[Hashable] = set()
+        self._runners: dict[Hashable, Any] = {}
         self.store = ex.Store(Memory(takes_turns=True))
         self.memory = self.store.memory
         self.threads = threads
@@ -75,22 +70,18 @@ class State:
         self.forget_runners()
 
     def forget_runners(self) -> None:
-        self._readers.clear()
-        while self._cache:
-            self._cache.popitem()[1].close()
+        while self._runners:
+            self._runners.popitem()[1].close()
 
-    def cached(self, key: Hashable, make: Callable[[], Cached], only_reads: bool = False) -> Cached:
-        """One that `only_reads` may be wanted by a gradient callback, and must not close the step that waits for it."""
-        if key in self._cache:
-            self._cache.move_to_end(key)
-        else:
-            self._readers.intersection_update(self._cache)
-            spared = [each for each in self._cache if only_reads and each not in self._readers][-1:]
-            while len(self._cache) >= MAX_RUNNERS:
-                self._cache.pop(next(each for each in self._cache if each not in spared)).close()
-            self._cache[key] = make()
-            self._readers.update([key] if only_reads else ())
-        return self._cache[key]
+    def runner(self, key: Hashable, make: Callable[[], Closable]) -> Closable:
+        """The one runner for `key`. It serves all shapes, and its plans lie in the store's cache."""
+        if key not in self._runners:
+            self._runners[key] = make()
+        return self._runners[key]
+
+    def forget_runner(self, key: Hashable) -> None:
+        if key in self._runners:
+            self._runners.pop(key).close()
 
     def count(self, name: str) -> int:
         return int(self.memory[name]) if name in self.memory else 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder.compiler.profiler import Profile
-from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning
+from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning, real_number, whole_number
 from netbuilder.limits import reserve
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.runtime.collector import collector_paused
@@ -27,7 +27,6 @@ from netbuilder.training.loop.fit import Fit, Hooks, provide_sums, restart_epoch
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.net import is_stream
 from netbuilder.training.resumable import Resumable
-from netbuilder.training.settings import real_number, whole_number
 from netbuilder.training.state import CURSOR
 from netbuilder.training.step import objective
 from netbuilder.training.step.bound import Routine, bind
@@ -302,5 +301,5 @@ class Trainer(Resumable):
         if routine not in self._auditors:
             wanted = [str(self._definition.loss), *(name for step in routine.steps for name in step.inputs)]
             steps = ex.prune(self._definition.test_steps, wanted, effects=False)
-            self._auditors[routine] = DataChecker(steps, routine.inputs, self._state.memory, self._state.threads)
+            self._auditors[routine] = DataChecker(steps, routine.inputs, self._state.store, self._state.threads)
         self._auditors[routine].audit(data, batch_size, unscanned)

@@ -3,8 +3,8 @@ import pytest
 
 from netbuilder import core, execution
 from netbuilder import graph as g
-from netbuilder.errors import DataError
-from netbuilder.execution import segment
+from netbuilder.errors import DataError, NetBuilderWarning
+from netbuilder.execution import plans, segment
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
@@ -25,15 +25,25 @@ def runner_of(net, options=None, **blobs):
     return execution.Runner(execution.instructions_of(net.Proto().op), store, **(options or {})), store
 
 
-def test_plans_are_cached_by_shape_and_bounded(compiled):
+def test_plans_are_cached_by_shape_and_bounded_by_bytes(compiled, monkeypatch):
     net = core.Net("n")
     net.Relu("x", "y")
     runner, store = runner_of(net)
-    for rows in [1, 2, 1, 2, *range(3, 3 + segment.MAX_PLANS), 1]:
-        store["x"] = np.ones(rows, "f")
-        runner.run()
-        assert store["y"].shape == (rows,)
-    assert len(compiled) == 2 + segment.MAX_PLANS + 1
+
+    def run(*ranks):
+        for rank in ranks:
+            store["x"] = np.ones((2,) * rank, "f")
+            runner.run()
+            assert store["y"].shape == (2,) * rank
+
+    run(1, 2, 1, 2, 3, 1)
+    assert len(compiled) == 3
+    monkeypatch.setattr(plans, "MOST_BYTES", 5000)
+    run(4, 1)
+    assert (len(compiled), len(store.plans)) == (4, 2)
+    with pytest.warns(NetBuilderWarning, match="made again and again") as caught:
+        run(2, 3, 4, 2, 3, 4)
+    assert (len(caught), len(store.plans)) == (1, 2)
 
 
 def test_plans_are_cached_by_the_values_that_decide_shapes(compiled):

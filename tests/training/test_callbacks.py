@@ -20,8 +20,8 @@ from netbuilder.training import (
     OnStep,
     ReduceRateOnPlateau,
     TensorBoard,
-    stepping,
 )
+from netbuilder.training.loop import stepping
 from tests.support.training import (
     assert_close,
     assert_same_bits,
@@ -172,10 +172,11 @@ def test_gradients_that_a_callback_returns_are_used():
     assert [name for name, x in trainer.get_params().items() if np.array_equal(x, before[name])] == ["fc1_w"]
 
 
+@pytest.mark.filterwarnings("ignore:The plans for all shapes")
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("data", [points(8), [points(4), points(4, seed=1)]], ids=["arrays", "batches"])
 def test_a_gradient_callback_may_use_the_trainer_without_losing_its_step(data, accumulate, monkeypatch):
-    monkeypatch.setattr("netbuilder.training.state.MAX_RUNNERS", 3)
+    monkeypatch.setattr("netbuilder.execution.plans.MOST_BYTES", 0)
 
     def look_around(trainer, gradients):
         for rows in range(1, 5):

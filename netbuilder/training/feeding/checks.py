@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, Plan, compile_plan
 from netbuilder.errors import DataError, ShapeError
+from netbuilder.execution.plans import ShapedGraph
 from netbuilder.graph.guards import Check
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
@@ -21,6 +23,8 @@ from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_r
 _SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
 _CHECK_ELEMENTS = 1 << 22
 _WORTH_COMPILING = 1 << 17
+
+_serials = itertools.count()
 
 RowNumbers = int | np.ndarray
 """Which of the user's rows a batch holds: the number of its first, or that of each."""
@@ -85,20 +89,12 @@ def _row_of(name: str, position: int, columns: Columns, inputs: Inputs, rows: Ro
     return _number(position, rows)
 
 
-class _NeedsValues(Exception):
-    """A shape depends on the data."""
-
-
-def _needs_values(tensor: g.Tensor) -> np.ndarray:
-    raise _NeedsValues
-
-
 class DataChecker:
     """Runs those of a net's own checks that need only the data over a whole data set, before any step is taken."""
 
-    def __init__(self, steps: Sequence[ex.Instruction], inputs: Inputs, held: Memory, threads: int | None) -> None:
-        self.steps, self.inputs, self.held, self.threads = steps, inputs, held, threads
-        self._plans: dict[Any, tuple[Plan, list[str]]] = {}
+    def __init__(self, steps: Sequence[ex.Instruction], inputs: Inputs, store: ex.Store, threads: int | None) -> None:
+        self.steps, self.inputs, self.store, self.threads = steps, inputs, store, threads
+        self._name = f"checker {next(_serials)}"
 
     def audit(self, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
         """Raise for the first fault. The caller answers for scanning the `unscanned` inputs."""
@@ -115,7 +111,8 @@ class DataChecker:
     def _audit(self, data: Dataset, stride: int) -> None:
         for start in range(0, data.rows, stride):
             batch = data.columns if stride >= data.rows else data.take(slice(start, start + stride))
-            plan, names = self._plan_for(batch)
+            plan = self._plan_for(batch)
+            names = [node.primitive.name for node in plan.nodes if isinstance(node.primitive, Placeholder)]
             for name in names:
                 plan.memory.borrow(name, batch[name])
             try:
@@ -127,36 +124,25 @@ class DataChecker:
                 for name in names:
                     del plan.memory[name]
 
-    def _plan_for(self, batch: Columns) -> tuple[Plan, list[str]]:
-        """A plan that does nothing but check, and the inputs that it reads."""
-        key = tuple((array.shape, array.dtype) for array in batch.values())
-        if key in self._plans:
-            return self._plans[key]
-        token = self._trace(batch)
-        read = {node.primitive.name for node in toposort([token]) if isinstance(node.primitive, Placeholder)}
-        size = sum(batch[name].size for name in read)
-        engine = "reference" if size < _WORTH_COMPILING else None
-        made = compile_plan({"\0checked": token}, Memory(), self.threads, engine=engine), sorted(read)
+    def _plan_for(self, batch: Columns) -> Plan:
+        """A plan that does nothing but check."""
+        key = (self._name, *((array.shape, array.dtype) for array in batch.values()))
+        if (shaped := self.store.plans.get(key)) and shaped.plan:
+            return shaped.plan
+        results = {"\0checked": self._trace(batch)}
+        nodes = toposort(results.values())
+        size = sum(node.size for node in nodes if isinstance(node.primitive, Placeholder))
+        plan = compile_plan(results, Memory(), self.threads, engine="reference" if size < _WORTH_COMPILING else None)
         if size <= _CHECK_ELEMENTS:  # A plan keeps its arena.
-            self._plans = {key: made, **dict(list(self._plans.items())[:2])}
-        return made
+            self.store.plans.add(key, ShapedGraph(results, len(nodes), plan=plan))
+        return plan
 
     def _trace(self, batch: Columns) -> g.Tensor:
-        blobs = {name: self.inputs[name].cast(g.placeholder(name, x.shape, x.dtype)) for name, x in batch.items()}
-        for name in ex.free_inputs(self.steps):
-            if name in self.held and name not in blobs:
-                blobs[name] = g.placeholder(name, self.held[name].shape, self.held[name].dtype)
-        mode, results = ex.Mode(training=False, value_of=_needs_values), []
-        for step in self.steps:
-            given = {name: blobs[name] for name in step.inputs if name in blobs}
-            for name in step.outputs:
-                blobs.pop(name, None)
-            if not step.host and len(given) == len(set(step.inputs)):
-                try:
-                    blobs.update(ex.expand([step], given, mode))
-                except _NeedsValues:
-                    continue
-                results += [blobs[name] for name in step.outputs if name in blobs]
+        held = self.store.memory
+        blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(self.steps) if name in held})
+        blobs |= {name: self.inputs[name].cast(x) for name, x in ex.placeholders(batch).items()}
+        traced = ex.tracing(self.steps, blobs, ex.Mode(training=False))
+        results = [x for _, _, written in traced for x in (written or {}).values()]
 
         # Each check is cut loose from the value that it guards, which may be a whole layer.
         needs_state: set[g.Tensor] = set()

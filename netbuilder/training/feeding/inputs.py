@@ -20,9 +20,10 @@ class Kind(enum.IntEnum):
     FLOAT = 1
     FLOAT_OR_WHOLE = 2
     INDEX = 3
+    PROBABILITIES = 4
+    """Labels that their reader does not take for class numbers."""
 
 
-_INDEX_PARAMETERS = ("labels", "indices", "lengths", "ids")
 _WHOLE_PARAMETERS = {"condition", "sizes", "shape", "new_shape", "repeats", "count", "along", "first", "last"}
 _READ_ANY_TYPE = {"Cast", "HalfToFloat", "Shape", "Size", "Print", "ConstantFill"}
 _READ_WHOLE = {"And", "Or", "Xor", "Not", "EQ", "NE", "LT", "LE", "GT", "GE", "IsMemberOf", "Mod", "SumInt"}
@@ -98,8 +99,10 @@ def find_inputs(steps: Sequence[ex.Instruction], held: Collection[str], float_ty
         for name in step.outputs:
             kinds.pop(name, None)
             readers.pop(name, None)
-        for place, (name, parameter) in enumerate(zip(step.inputs, parameter_names(step), strict=True)):
-            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(step, parameter, of_result))
+        for place, (name, parameter) in enumerate(
+            zip(step.inputs, step.schema.input_names(len(step.inputs)), strict=True)
+        ):
+            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(step, place, parameter, of_result))
             readers.setdefault(name, []).append((step, place))
 
     free = [name for name in ex.free_inputs(steps) if name not in held]
@@ -118,15 +121,11 @@ def find_inputs(steps: Sequence[ex.Instruction], held: Collection[str], float_ty
     }
 
 
-def parameter_names(step: ex.Instruction) -> list[str]:
-    """What the operator's body calls each of its inputs."""
-    names = [p.name for p in step.schema.signature.parameters.values() if p.kind < p.KEYWORD_ONLY] or [""]
-    return [names[min(place, len(names) - 1)] for place in range(len(step.inputs))]
-
-
-def _kind(step: ex.Instruction, parameter: str, of_result: Kind | None) -> Kind:
-    if parameter.endswith(_INDEX_PARAMETERS):
-        return Kind.FLOAT if step.keywords.get("label_prob") else Kind.INDEX
+def _kind(step: ex.Instruction, place: int, parameter: str, of_result: Kind | None) -> Kind:
+    if place in step.index_places:
+        return Kind.INDEX
+    if parameter == "labels" and step.schema.indices is not None:
+        return Kind.PROBABILITIES
     if step.type in _READ_ANY_TYPE or parameter == "like":
         return Kind.AS_GIVEN
     if step.type in _KEEP_THE_TYPE and of_result is Kind.INDEX:
@@ -144,7 +143,7 @@ def _bags(steps: Sequence[ex.Instruction], inputs: set[str]) -> dict[str, Bags]:
         return bags
     sources: dict[str, frozenset[tuple[str, bool]]] = {name: frozenset([(name, False)]) for name in inputs}
     for step in steps:
-        named = dict(zip(parameter_names(step), step.inputs, strict=True))
+        named = dict(zip(step.schema.input_names(len(step.inputs)), step.inputs, strict=True))
         lengths = named.get("lengths") if step.type.startswith(_SPLIT_INTO_BAGS) else None
         read = [name for name in step.inputs if lengths is None or name not in (lengths, named.get("table"))]
         found = frozenset().union(*(sources.get(name, ()) for name in read))

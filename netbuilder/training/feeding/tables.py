@@ -96,7 +96,7 @@ def _flat_bags(name: str, table: np.ndarray, lengths_name: str, lengths: np.ndar
     return table[np.arange(width) < lengths[:, None]]
 
 
-def row_columns(columns: Columns, inputs: Inputs) -> Columns:
+def row_columns(columns: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
     """Those with one row for each sample: neither scalars, nor the flat members of bags."""
     return {name: x for name, x in columns.items() if x.ndim and not inputs[name].is_flat(x)}
 

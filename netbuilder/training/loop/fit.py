@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from netbuilder.errors import ArgumentError
+from netbuilder.errors import ArgumentError, whole_number
 from netbuilder.training.callbacks import Callback, Checkpoint
 from netbuilder.training.history import History
 from netbuilder.training.loop.epochs import EpochRunner
 from netbuilder.training.loop.interrupts import uninterrupted
 from netbuilder.training.loop.progress import ProgressBar
-from netbuilder.training.settings import whole_number
 from netbuilder.training.state import EPOCH, STEPS, TOTAL, WEIGHT, State
 from netbuilder.training.step.builder import LOSS, RATE, last
 

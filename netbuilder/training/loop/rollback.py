@@ -53,5 +53,5 @@ class Rollback:
             return ex.Runner(steps, state.store, results.values(), threads=state.threads, clock=CLOCK)
 
         if results:
-            state.cached((function, *results), runner).run()
+            state.runner((function, *results), runner).run()
         return results

@@ -20,7 +20,7 @@ from netbuilder.training.loop.interrupts import uninterrupted
 from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import CLOCK, CURSOR, PENDING_STEPS, State, hidden
 from netbuilder.training.step import divergence
-from netbuilder.training.step.bound import BoundRoutine, Routine, bind, rows_step
+from netbuilder.training.step.bound import ROWS, BoundRoutine, Routine, bind, bound_routine
 from netbuilder.training.step.builder import StepBuilder, StepKind
 from netbuilder.training.step.divergence import greatest_magnitude
 from netbuilder.training.step.gradients import NEW_ROWS
@@ -87,7 +87,7 @@ class Stepper:
         self.state.revision += 1
         routine = self.routine("apply")
         try:
-            self.state.cached(routine, lambda: BoundRoutine(self.state, routine, {}, padded=True)).run()
+            bound_routine(self.state, routine, padded=True).run()
         except DivergenceError:
             self.state.memory.put(PENDING_STEPS, np.int64(0))
             raise
@@ -233,20 +233,28 @@ class CompiledEpoch:
         return self._plans[routine, size]
 
     def _runner(self, routine: Routine, size: int) -> ex.Runner:
-        state = self.state
-        return state.cached(
-            (routine, "epoch", size, tuple(self.data.bags), tuple(self._checked)),
+        state, extent = self.state, self._extent(size)
+        state.memory.put(extent, np.empty((size, 0)))
+        return state.runner(
+            (routine, extent, tuple(self.data.bags), tuple(self._checked)),
             lambda: ex.Runner(
                 self._steps(routine, size), state.store, routine.keep, threads=state.threads, clock=CLOCK
             ),
         )
 
-    def _steps(self, routine: Routine, size: int) -> list[ex.Instruction]:
-        def next_rows(order: g.Tensor, cursor: g.Tensor) -> g.Tensor:
-            return g.gather(order, cursor + g.arange(size, np.int64))
+    def _extent(self, size: int) -> str:
+        """The blob whose first axis is as long as the batch. The short last one has its own, so that none moves."""
+        return hidden("extent", "full" if size == self.batch_size else "last")
 
+    def _steps(self, routine: Routine, size: int) -> list[ex.Instruction]:
         picks = [picking(routine, name, _PICKED, name in self.data.bags, name in self._checked) for name in self.tables]
-        return [rows_step(size), ex.inline(next_rows, [_ORDER, CURSOR], [_PICKED]), *picks, *routine.steps]
+        return [ex.inline(next_rows, [_ORDER, CURSOR, self._extent(size)], [_PICKED, ROWS]), *picks, *routine.steps]
+
+
+def next_rows(order: g.Tensor, place: g.Tensor, extent: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
+    """The numbers of a batch's rows, and how many they are."""
+    size = extent.shape[0]
+    return g.gather(order, place + g.arange(size, np.int64)), g.constant(size, np.float64)
 
 
 def _has_features(blob: Input, table: np.ndarray) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.errors import DataError, ShapeError
+from netbuilder.execution.bags import pad_into
 from netbuilder.training.feeding import checks
 from netbuilder.training.feeding.inputs import Kind
 from netbuilder.training.feeding.tables import Columns, Inputs, count_rows, require_full_bags, row_columns, unequal_rows
@@ -38,40 +40,32 @@ class Routine:
     clock: ex.Clock = CLOCK
     pace: tuple[object, int] = (None, 1)
     """The batches of the last compiled epoch, and how many of them fit in one slice of time."""
-    capacities: dict[str, tuple[int, bool]] = field(default_factory=dict)
-    """For each flat input of bags: the size that is planned for, and whether batches have been seen to differ."""
+    has_ragged_bags: bool = False
+    """Batches have been seen to differ in their number of ids."""
 
 
-def rows_step(count: int) -> ex.Instruction:
-    def rows() -> g.Tensor:
-        return g.constant(count, np.float64)
-
-    return ex.inline(rows, [], [ROWS])
+def rows_of(*fed: g.Tensor, inputs: Inputs) -> g.Tensor:
+    """The value of `ROWS` for a batch."""
+    by_row = row_columns(dict(zip(inputs, fed, strict=True)), inputs)
+    return g.constant(next(reversed(by_row.values())).shape[0] if by_row else 1, np.float64)
 
 
 class BoundRoutine:
-    """A routine, planned for batches of one shape and type. It owns the arrays that the batch is copied into."""
+    """A routine with its plans, for batches of any shape. It owns the arrays that a batch is copied into."""
 
-    def __init__(self, state: State, routine: Routine, batch: Columns, padded: bool) -> None:
+    def __init__(self, state: State, routine: Routine, padded: bool = False) -> None:
         self.routine, self.padded, self.memory, self._store = routine, padded, state.memory, state.store
-        by_row = row_columns(batch, routine.inputs)
-        self.rows = count_rows(by_row)
-        counts = {len(array) for array in by_row.values()}
-        self._uneven = len(counts) > 1
-        # Time-major nets have uneven inputs by right. Elsewhere a single row would broadcast in silence.
-        if self._uneven and 1 in counts and not any(step.nested for step in routine.steps):
-            raise unequal_rows(by_row)
-
-        self._purpose = f"call {next(_serials)}"
-        self._feeds = {name: hidden(self._purpose, name) for name in batch}
-        self.results = [hidden(f"{self._purpose} result {place}", name) for place, name in enumerate(routine.results)]
-        casts = [ex.inline(routine.inputs[name].checked_cast, [feed], [name]) for name, feed in self._feeds.items()]
-        copies = [
-            ex.inline(g.identity, [name], [result]) for name, result in zip(routine.results, self.results, strict=True)
+        purpose = f"routine {next(_serials)}"
+        self._feeds = {name: hidden(purpose, name) for name in routine.inputs}
+        self.results = [hidden(f"{purpose} result {place}", name) for place, name in enumerate(routine.results)]
+        self.instructions = [
+            ex.inline(functools.partial(rows_of, inputs=routine.inputs), self._feeds.values(), [ROWS]),
+            *(ex.inline(routine.inputs[name].checked_cast, [feed], [name]) for name, feed in self._feeds.items()),
+            *routine.steps,
+            *(ex.inline(g.identity, [name], [x]) for name, x in zip(routine.results, self.results, strict=True)),
         ]
-        self.steps = [rows_step(self.rows), *casts, *routine.steps, *copies]
         self.runner = ex.Runner(
-            self.steps,
+            self.instructions,
             state.store,
             keep=[*routine.keep, *self.results],
             training=routine.training,
@@ -80,16 +74,31 @@ class BoundRoutine:
             padded=padded,
             clock=routine.clock,
         )
+        self.rows = 1
+        """Of the latest batch."""
         self.revision = state.revision
         """That of the state when the work on steady inputs was done."""
         self.keys = -1
         """How many keys the dicts that `refeed` takes have; none has -1."""
+        self._is_recurrent = any(instruction.nested for instruction in routine.steps)
         self._views: list[tuple[str, np.ndarray]] = []
         self._version = -1
 
     def feed(self, batch: Columns) -> None:
-        for name, array in batch.items():
-            self.memory.put(self._feeds[name], array)
+        inputs, self.keys = self.routine.inputs, -1
+        by_row = row_columns(batch, inputs)
+        self.rows = count_rows(by_row)
+        # Time-major nets have uneven inputs by right. Elsewhere a single row would broadcast in silence.
+        if not self._is_recurrent and len(counts := set(map(len, by_row.values()))) > 1 and 1 in counts:
+            raise unequal_rows(by_row)
+        for name, feed in self._feeds.items():
+            array = batch[name]
+            if self.padded and inputs[name].paddable and array.ndim == 1:
+                target = inputs[name].target(array.dtype)
+                dtype = array.dtype if array.dtype.kind == "f" else target  # A fraction must still be found.
+                pad_into(self.memory, feed, [array], dtype, 0 if target.kind == "f" else -1)
+            else:
+                self.memory.put(feed, array)
 
     def refeed(self, data: Any) -> bool:
         """Copy in the user's data if it is like the last, which has been looked at closely. Say whether it was."""
@@ -113,17 +122,22 @@ class BoundRoutine:
             raise self._explained(error, rows) from error.__cause__
 
     def _explained(self, error: Exception, rows: checks.RowNumbers) -> Exception:
-        batch = {name: self.memory[feed] for name, feed in self._feeds.items()}
+        batch, inputs = {name: self.memory[feed] for name, feed in self._feeds.items()}, self.routine.inputs
         if not isinstance(error, g.CheckError):
-            return unequal_rows(row_columns(batch, self.routine.inputs), error) if self._uneven else error
+            by_row = row_columns(batch, inputs)
+            return unequal_rows(by_row, error) if len(set(map(len, by_row.values()))) > 1 else error
         try:
             for name, array in batch.items():
-                checks.scan(self.routine.inputs[name], array, rows)
+                checks.scan(inputs[name], array, rows)
         except DataError as found:
             return found
         if divergence.is_guard(error.origin):
-            return divergence.diagnose(self.steps, self._store, self.padded)
-        return checks.locate(error, batch, self.routine.inputs, rows)
+            return divergence.diagnose(self.instructions, self._store, self.padded)
+        return checks.locate(error, batch, inputs, rows)
+
+    def has_other_sizes(self, batch: Columns, names: Collection[str]) -> bool:
+        """Whether any of these inputs was longer or shorter in the batch before."""
+        return any(len(self.memory.get(self._feeds[name], batch[name])) != len(batch[name]) for name in names)
 
     def close(self) -> None:
         self.keys = -1
@@ -132,36 +146,19 @@ class BoundRoutine:
             self._store.pop(name, None)
 
 
+def bound_routine(state: State, routine: Routine, padded: bool = False) -> BoundRoutine:
+    return state.runner((routine, padded), lambda: BoundRoutine(state, routine, padded))
+
+
 def bind(state: State, routine: Routine, batch: Columns) -> BoundRoutine:
-    """The call of `routine` for this batch, with the batch fed."""
-    padded = _padded(routine, batch)
-    arrays = batch if padded is None else padded
-    key = (routine, padded is None, *((array.shape, array.dtype) for array in arrays.values()))
-    call = state.cached(key, lambda: BoundRoutine(state, routine, arrays, padded is not None), not routine.keep)
-    call.feed(arrays)
-    return call
-
-
-def _padded(routine: Routine, batch: Columns) -> Columns | None:
-    """Once the number of ids varies, plan for a capacity and pad to it, so that few batches need a new plan."""
-    flat = [name for name, x in batch.items() if routine.inputs[name].paddable and x.ndim == 1]
-    if not flat or any(routine.inputs[name].lengths not in batch for name in flat):
-        return None
-    varies = any(
-        routine.capacities.setdefault(name, (len(batch[name]), False)) != (len(batch[name]), False) for name in flat
-    )
-    if not varies or any(batch[name].min(initial=0) < 0 for name in flat if routine.inputs[name].kind is Kind.INDEX):
-        return None
-    require_full_bags(batch, routine.inputs)
-    padded = dict(batch)
-    for name in flat:
-        array, (capacity, settled) = batch[name], routine.capacities[name]
-        if len(array) > capacity or not settled:
-            capacity = max(capacity, len(array)) * 9 // 8 + 16
-            routine.capacities[name] = capacity, True
-        target = routine.inputs[name].target(array.dtype)
-        padded[name] = np.full(
-            capacity, 0 if target.kind == "f" else -1, array.dtype if array.dtype.kind == "f" else target
-        )
-        padded[name][: len(array)] = array
-    return padded
+    """The bound `routine`, with the batch fed. Once the number of ids varies, it is padded to a capacity."""
+    bound, inputs = bound_routine(state, routine), routine.inputs
+    flat = [name for name, blob in inputs.items() if blob.paddable and batch[name].ndim == 1]
+    if flat and all(inputs[name].lengths in batch for name in flat):
+        routine.has_ragged_bags |= bound.has_other_sizes(batch, flat)
+        ids = [batch[name] for name in flat if inputs[name].kind is Kind.INDEX]
+        if routine.has_ragged_bags and not any(x.min(initial=0) < 0 for x in ids):  # A -1 would pass for padding.
+            require_full_bags(batch, inputs)
+            bound = bound_routine(state, routine, padded=True)
+    bound.feed(batch)
+    return bound

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 from netbuilder import execution as ex
 from netbuilder.core import GradientSlice
+from netbuilder.core.dag import get_undefined_blobs, versioned
 from netbuilder.errors import ArgumentError, did_you_mean
 from netbuilder.proto import arguments_of, from_plain, make_argument, to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef, Role
+from netbuilder.proto.dependencies import needed_places
 
 FORWARD, BACKWARD, UPDATE = range(3)
 _PHASE_OF_ROLE = {Role.FORWARD: FORWARD, Role.BACKWARD: BACKWARD, Role.GRADIENT_EDIT: UPDATE, Role.UPDATE: UPDATE}
@@ -121,15 +123,18 @@ class NetDefinition:
 
     def operators_for(self, outputs: Iterable[str]) -> tuple[list[OperatorDef], set[str]]:
         """The forward operators that `outputs` depend on, and the blobs that must be there before they run."""
-        needed, kept = set(outputs), []
-        for op in reversed(self.forward_operators):
-            if not needed.isdisjoint(op.output):
-                is_softmax = op.type in _SOFTMAX_LOSSES and needed.isdisjoint(op.output[1:])
-                for part in reversed(_softmax_alone(op) if is_softmax else [op]):
-                    kept.append(part)
-                    needed.difference_update(part.output)
-                    needed.update(part.input)
-        return kept[::-1], needed
+        outputs, operators = list(outputs), self.forward_operators
+        for _ in range(2):  # A softmax that has lost its loss needs no labels, nor whatever made them.
+            operators = [operators[place] for place in needed_places(((x.input, x.output) for x in operators), outputs)]
+            read = {*outputs, *(name for op in operators for name in op.input)}
+            operators = [
+                part
+                for op in operators
+                for part in (
+                    _softmax_alone(op) if op.type in _SOFTMAX_LOSSES and read.isdisjoint(op.output[1:]) else [op]
+                )
+            ]
+        return operators, get_undefined_blobs(versioned([*operators, OperatorDef(input=outputs)], {}))
 
     def require_blob(self, name: object, purpose: str) -> str:
         """The name of a blob of the forward pass."""

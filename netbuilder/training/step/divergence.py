@@ -7,7 +7,7 @@ compiled epoch checks only the loss, and keeps a `Rollback` from which guarded s
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from netbuilder.execution.instructions import visible
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.indexing import Gather
 from netbuilder.graph.views import Reshape
-from netbuilder.training.state import CLOCK, SEED, STEPS, is_finite
+from netbuilder.training.state import SEED, STEPS, is_finite
 
 _LARGEST_SPARSE_STEP = 1e30
 
@@ -78,13 +78,6 @@ def _first_fault(
     """Follows the value that a guard refuses back to its source. An infinite mask that does no harm is passed over."""
     values: MutableMapping[str, Any] = ChainMap({}, store)
     sources: dict[str, tuple[ex.Instruction, str, np.ndarray]] = {}
-    count = int(store[STEPS])
-    mode = ex.Mode(
-        key=g.random_key(int(store[SEED]), count),
-        padded=padded,
-        value_of=lambda x: g.evaluate([x], values)[0],
-        count=count,
-    )
     for step in steps:
         bad = sorted(
             (name for name in step.inputs if name in sources), key=lambda name: not np.isnan(values[name]).any()
@@ -95,7 +88,7 @@ def _first_fault(
                 return source
             values[step.outputs[0]] = values[step.inputs[0]]
         elif step.outputs and all(name in values for name in step.inputs):
-            for name, value in _evaluated(step, values, mode).items():
+            for name, value in _evaluated(step, values, padded).items():
                 values[name] = value
                 if isinstance(value, np.ndarray) and not is_finite(value):
                     sources[name] = source or (step, name, value)
@@ -104,18 +97,10 @@ def _first_fault(
     return None, "", None
 
 
-def _evaluated(step: ex.Instruction, values: MutableMapping[str, Any], mode: ex.Mode) -> dict[str, Any]:
+def _evaluated(step: ex.Instruction, values: Mapping[str, Any], padded: bool) -> dict[str, Any]:
     if step.type == "on_gradients":
         return dict(zip(step.outputs, step.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
-    if step.host:
-        scratch = ex.Store()
-        scratch.update({name: values[name] for name in (*step.inputs, SEED, STEPS)})
-        ex.Runner([step], scratch, keep=step.outputs, padded=mode.padded, clock=CLOCK).run()
-        return {name: scratch[name] for name in step.outputs if name in scratch}
-    inputs = {name: g.placeholder(name, values[name].shape, values[name].dtype) for name in step.inputs}
-    blobs = ex.expand([step], inputs, mode)
-    names = [name for name in step.outputs if name in blobs]
     try:
-        return dict(zip(names, g.evaluate([blobs[name] for name in names], values), strict=True))
+        return ex.evaluate(step, values, True, int(values[SEED]), int(values[STEPS]), padded)
     except g.CheckError:
         return {}
