@@ -13,6 +13,7 @@ import numpy as np
 from netbuilder.errors import ArgumentError, DataError, did_you_mean
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.proto import blob_files, databases
+from netbuilder.proto.batches import BatchDecoder
 from netbuilder.proto.caffe2_pb2 import BlobProto, BlobSerializationOptions, SerializationOptions
 from netbuilder.proto.wire import DecodeError
 
@@ -155,7 +156,11 @@ def tensor_protos_db_input(reader: databases.Reader, *, batch_size: int = 0, op:
     """The next `batch_size` records, stacked, one output for each of their tensors; with 0, one record as it is."""
     source = checked_reader(reader).source
     try:
-        rows = blob_files.tensor_rows([reader.read() for _ in range(max(batch_size, 1))])
+        records = reader.take(max(batch_size, 1))
+        columns = op.state.setdefault(source, BatchDecoder()).stacked(records)
+        if columns and len(columns) == len(op.outputs):
+            return columns if batch_size else [column[0] for column in columns]
+        rows = blob_files.tensor_rows(records)
     except DecodeError as error:
         raise DecodeError(f"{source!r}: {error}") from error
     if any(len(row) != len(op.outputs) for row in rows):

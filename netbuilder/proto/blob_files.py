@@ -60,7 +60,7 @@ def _bfloat16(values: np.ndarray) -> bytes:
 
 
 def tensor_rows(records: Sequence[bytes]) -> list[list[np.ndarray]]:
-    """The arrays of each of these `TensorProtos`. Every batch comes this way, so it builds no messages of ours."""
+    """The arrays of each of these `TensorProtos`. It builds no messages of ours, which would be slow."""
     return [[to_array(tensor) for tensor in parse_mirror(record, TensorProtos).protos] for record in records]
 
 

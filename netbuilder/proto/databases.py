@@ -42,15 +42,15 @@ def records(db_type: str, path: str) -> Iterator[Record]:
 def _minidb_records(path: str) -> Iterator[Record]:
     if not os.path.isfile(path):
         raise DatabaseError(f"There is no minidb file {path!r}.")
-    with open(path, "rb") as file:
-        left = os.fstat(file.fileno()).st_size
+    with open(path, "rb", buffering=1 << 16) as file:
+        left, read, header_size = os.fstat(file.fileno()).st_size, file.read, _HEADER.size
         while left:
-            header = file.read(_HEADER.size)
-            key_size, value_size = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 0)
-            left -= _HEADER.size + key_size + value_size
+            header = read(header_size)
+            key_size, value_size = _HEADER.unpack(header) if len(header) == header_size else (0, 0)
+            left -= header_size + key_size + value_size
             if key_size <= 0 or value_size < 0 or left < 0:
                 raise DecodeError(f"{path!r} is cut short, or is no minidb file: see byte {file.tell() - len(header)}.")
-            yield file.read(key_size), file.read(value_size)
+            yield read(key_size), read(value_size)
 
 
 class _Environment:
@@ -145,6 +145,14 @@ class Reader:
         """The next value."""
         value, self._next = self.peek()[1], None
         return value
+
+    def take(self, count: int) -> list[bytes]:
+        """The next `count` values."""
+        values: list[bytes] = []
+        while len(values) < count:
+            values.append(self.read())
+            values += [value for _, value in itertools.islice(self._records, count - len(values))]
+        return values
 
 
 class Mode(enum.Enum):

@@ -44,6 +44,8 @@ def _mirrors() -> dict[str, Any]:
             if field.kind == "enum":
                 entry.type_name = f".caffe2.{field.type.name}"
                 enums[field.type.name] = field.type
+                if not field.repeated:
+                    entry.default_value = field.type.Name(field.default)
     for name, enum in enums.items():
         described = file.enum_type.add(name=name)
         for label, number in enum.items():
