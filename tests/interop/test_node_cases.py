@@ -20,7 +20,9 @@ def is_claimed(case):
     types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
     # onnxruntime and PyTorch do not count the overhang of a ceil_mode window as padding. This case does.
     is_disputed = case.name.endswith("dilations_large_count_include_pad_is_1_ceil_mode_is_True")
-    draws_numpys_numbers = case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name
+    draws_numpys_numbers = case.name.startswith(("test_training_dropout", "test_bernoulli"))
+    draws_numpys_numbers &= "zero_ratio" not in case.name
+    is_disputed |= any(a.name == "reduction" and a.s in (b"mul", b"mean") for a in graph.node[0].attribute)
     is_one_node = len(graph.node) == 1 and not graph.node[0].domain
     is_known = is_one_node and graph.node[0].op_type in onnx_operators()
     return is_known and set(types) <= set(ELEMENT_TYPES) and not (draws_numpys_numbers or is_disputed)
@@ -54,7 +56,11 @@ def check(case, path):
         np.testing.assert_allclose(got, want, rtol=rtol, atol=max(case.atol, 1e-6), err_msg=case.name)
 
 
-@pytest.mark.parametrize("op_type", onnx_operators())
+# The package's cases of these give sequences or random numbers. test_operators.py has them.
+WITHOUT_CASES = ("Bernoulli", "Random", "Sequence", "SplitToSequence", "ConcatFromSequence")
+
+
+@pytest.mark.parametrize("op_type", [name for name in onnx_operators() if not name.startswith(WITHOUT_CASES)])
 def test_node_cases(cases, op_type, tmp_path, monkeypatch):
     assert cases[op_type]
     check(cases[op_type][0], tmp_path / "case.onnx")

@@ -16,7 +16,20 @@ if TYPE_CHECKING:
 
 def definitions() -> Mapping[str, Definition]:
     """By ONNX's names. They are loaded on first use, which keeps `import netbuilder` quick."""
-    from netbuilder.ops.onnx import images, layers, pointwise, reductions, resize, shapes, table  # noqa: F401
+    from netbuilder.ops.onnx import (  # noqa: F401
+        attention,
+        images,
+        indexing,
+        layers,
+        pointwise,
+        quantization,
+        random,
+        recurrent,
+        reductions,
+        resize,
+        shapes,
+        table,
+    )
 
     return table.DEFINITIONS
 

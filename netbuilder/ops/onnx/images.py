@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError, ShapeError
+from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
 from netbuilder.graph.windows import Window
 from netbuilder.ops.element_types import widened
@@ -17,6 +18,7 @@ from netbuilder.ops.onnx.table import defines
 from netbuilder.ops.registry import OpContext
 
 Sizes = Sequence[int]
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 def _last(x: Tensor) -> Tensor:
@@ -36,8 +38,6 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def _window(x: Tensor, kernel: Sizes, strides: Sizes, pads: Sizes, dilations: Sizes, auto_pad: str) -> Window:
-    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ArgumentError(f"{auto_pad!r} is not a value of auto_pad")
     pairs = list(zip(pads[: len(kernel)], pads[len(kernel) :], strict=True)) if pads else 0
     window = Window.of(kernel, strides or 1, pairs, dilations or 1)
     if auto_pad.startswith("SAME"):
@@ -58,7 +58,7 @@ def conv(
     w: Tensor,
     bias: Tensor | None = None,
     /,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     dilations: Sizes = (),
     group: int = 1,
     kernel_shape: Sizes = (),
@@ -76,7 +76,7 @@ def conv_transpose(
     w: Tensor,
     bias: Tensor | None = None,
     /,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     dilations: Sizes = (),
     group: int = 1,
     kernel_shape: Sizes = (),
@@ -113,7 +113,7 @@ def max_pool(
     x: Tensor,
     /,
     kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     dilations: Sizes = (),
     pads: Sizes = (),
@@ -149,7 +149,7 @@ def average_pool(
     x: Tensor,
     /,
     kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     dilations: Sizes = (),

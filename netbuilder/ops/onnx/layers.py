@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
+from netbuilder.ops import normalization
 from netbuilder.ops.element_types import widened
 from netbuilder.ops.onnx.table import defines, element_type
 
@@ -60,10 +61,8 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-    spatial: int = 1,
+    spatial: Literal[1] = 1,
 ) -> list[Tensor]:
-    if not spatial:
-        raise ArgumentError("spatial=0 is not supported")
     wide, running = widened(x), [mean, variance]
     center, spread = (
         _moments(wide, [0, *range(2, x.ndim)]) if training_mode else [_per_channel(s, wide) for s in running]
@@ -93,11 +92,25 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, /, epsilon: f
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, /, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
+    unit, mean, deviation = normalization.layer_norm(_stashed(x, stash_type), axis=axis, epsilon=epsilon)
+    y, kept = unit.astype(x.dtype) * scale, mean.shape + (1,) * (x.ndim - mean.ndim)
+    statistics = (s.reshape(kept).astype(element_type(stash_type)) for s in (mean, 1 / deviation))
+    return [y if bias is None else y + bias, *statistics]
+
+
+@defines("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, /, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
     wide = _stashed(x, stash_type)
-    mean, variance = _moments(wide, range(g.normalize_axis(axis, x.ndim), x.ndim))
-    inverse = 1 / g.sqrt(variance + epsilon)
-    y = ((wide - mean) * inverse).astype(x.dtype) * scale
-    return [y if bias is None else y + bias, *(s.astype(element_type(stash_type)) for s in (mean, inverse))]
+    ones = g.full(x.shape[g.normalize_axis(axis, x.ndim) :], 1, wide.dtype)
+    return normalization.rms_norm(wide, ones, g.zeros_like(ones), axis=axis, eps=epsilon)[0].astype(scale.dtype) * scale
+
+
+@defines("LpNormalization")
+def lp_normalization(x: Tensor, /, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    total = (abs(widened(x)) ** p).sum(axis, keepdims=True)
+    return (widened(x) * g.where(total > 0, total, 1) ** (-1 / p)).astype(x.dtype)
 
 
 @defines("LRN")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Ten
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: getattr(g, name.lower()) for name in ("Acos", "Asin", "Atan", "Cos", "Cosh", "Sin", "Sinh", "Tan")},
     **{name: getattr(g, name.lower()) for name in ("Ceil", "Floor", "Erf", "Exp", "Log", "Sqrt", "Sign")},
-    **{name: getattr(g, name.lower()) for name in ("Relu", "Sigmoid", "Tanh", "Identity")},
+    **{name: getattr(g, name.lower()) for name in ("Relu", "Sigmoid", "Tanh", "Identity", "Expm1", "Log1p")},
     "Abs": g.absolute,
     "Acosh": lambda x: g.log(x + g.sqrt((x - 1) * (x + 1))),
     "Asinh": _asinh,
@@ -153,8 +153,13 @@ def hard_sigmoid(x: Tensor, /, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return g.clip(alpha * x + beta, 0, 1)
 
 
+@defines("Swish")
+def swish(x: Tensor, /, alpha: float = 1.0) -> Tensor:
+    return x * g.sigmoid(alpha * x)
+
+
 @defines("Gelu")
-def gelu(x: Tensor, /, approximate: str = "none") -> Tensor:
+def gelu(x: Tensor, /, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     wide = widened(x)
     if approximate == "tanh":
         return (wide * g.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).astype(x.dtype)

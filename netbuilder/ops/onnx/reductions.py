@@ -11,6 +11,7 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
+from netbuilder.ops.activations import softmax_parts
 from netbuilder.ops.element_types import widened
 from netbuilder.ops.onnx.table import defines, integers
 from netbuilder.ops.registry import OpContext
@@ -86,22 +87,21 @@ defines("ArgMax", data=())(_position(g.argmax))
 defines("ArgMin", data=())(_position(g.argmin))
 
 
-def _shifted(x: Tensor, axis: int | None, opset: int) -> tuple[Tensor, Sequence[int]]:
-    """`x` less its maximum, and the axes of a softmax. Before opset 13 these run from `axis` to the end."""
+def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> Sequence[int]:
+    """Before opset 13 they run from `axis` to the end."""
     first = g.normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
-    axes = [first] if opset >= 13 else range(first, x.ndim)
-    return widened(x) - g.stop_gradient(_extreme("max")(widened(x), axes)), axes
+    return [first] if opset >= 13 else range(first, x.ndim)
 
 
 @defines("Softmax")
 def softmax(x: Tensor, /, axis: int | None = None, *, opset: int) -> Tensor:
-    shifted, axes = _shifted(x, axis, opset)
-    return (g.exp(shifted) / g.exp(shifted).sum(axes, keepdims=True)).astype(x.dtype)
+    return softmax_parts(widened(x), _softmax_axes(x, axis, opset))[0].astype(x.dtype)
 
 
 @defines("LogSoftmax")
 def log_softmax(x: Tensor, /, axis: int | None = None, *, opset: int) -> Tensor:
-    shifted, axes = _shifted(x, axis, opset)
+    axes = _softmax_axes(x, axis, opset)
+    shifted = widened(x) - g.stop_gradient(_extreme("max")(widened(x), axes))
     return (shifted - g.log(g.exp(shifted).sum(axes, keepdims=True))).astype(x.dtype)
 
 

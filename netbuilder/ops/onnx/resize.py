@@ -4,41 +4,53 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
 from netbuilder.limits import reserve
-from netbuilder.ops.onnx.table import defines, integers, known
+from netbuilder.ops.onnx.table import defines, known
 from netbuilder.ops.registry import OpContext
 
+Placement = Literal[
+    "align_corners",
+    "asymmetric",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",
+]
+
+_TIE = 1e-6  # So near to a half is a half.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
 
 
-def _sources(mode: str, old: int, new: int, scale: float, region: Sequence[float]) -> np.ndarray:
-    """Where each output lies among the inputs."""
-    at, exact = np.arange(new, dtype=np.float64), old * scale
-    centered = (at + 0.5) / scale - 0.5
+def _sources(mode: str, old: int, new: int, scale: np.float32, region: Sequence[float]) -> np.ndarray:
+    """Where each output lies among the inputs. float32 decides which is nearest, as in onnxruntime."""
+    at, half, last = np.arange(new, dtype=np.float32), np.float32(0.5), np.float32(old - 1)
     if mode in ("align_corners", "tf_crop_and_resize"):
-        start, end = region if mode == "tf_crop_and_resize" else (0, 1)
-        alone = np.full(new, 0.5 * (mode == "tf_crop_and_resize"))
-        return (start + (end - start) * (at / (new - 1) if new != 1 else alone)) * (old - 1)
-    choices = {
+        start, end = map(np.float32, region if mode == "tf_crop_and_resize" else (0, 1))
+        alone = at + half * (start + end) * last * (mode == "tf_crop_and_resize")
+        return start * last + at * (end - start) * last / np.float32(new - 1) if new != 1 else alone
+    if scale == 1:
+        return at
+    centered = (at + half) / scale - half
+    shift = np.float32(old / 2) * (np.float32(1) - np.float32(new) / (scale * np.float32(old)))
+    return {
         "half_pixel": centered,
-        "half_pixel_symmetric": centered + old / 2 * (1 - new / exact),
-        "pytorch_half_pixel": centered if new != 1 else at - 0.5,
+        "half_pixel_symmetric": (shift + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32),
+        "pytorch_half_pixel": centered if new != 1 else at,
         "asymmetric": at / scale,
-    }
-    if mode not in choices:
-        raise ArgumentError(f"coordinate_transformation_mode {mode!r} is not supported")
-    return choices[mode]
+        "tf_half_pixel_for_nn": (at + half) / scale,
+    }[mode]
 
 
 def _taps(at: np.ndarray, cubic: float | None, stretch: float) -> tuple[np.ndarray, np.ndarray]:
@@ -55,49 +67,50 @@ def _taps(at: np.ndarray, cubic: float | None, stretch: float) -> tuple[np.ndarr
 @defines("Resize", data=(0,))
 def resize(
     x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
+    roi: Any = None,
+    scales: Any = None,
     sizes: Tensor | None = None,
     /,
     *,
     antialias: int = 0,
     axes: Sequence[int] = (),
-    coordinate_transformation_mode: str = "half_pixel",
+    coordinate_transformation_mode: Placement = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
     op: OpContext,
     opset: int,
 ) -> Tensor:
-    if opset < 11 or mode not in ("nearest", "linear", "cubic") or nearest_mode not in _ROUNDINGS:
-        raise ArgumentError(f"the modes {mode!r} and {nearest_mode!r} are not supported in opset {opset}")
+    if opset < 11:  # It had no region yet, and one placement.
+        roi, scales, coordinate_transformation_mode = None, roi, "asymmetric"
     axes = [g.normalize_axis(axis, x.ndim) for axis in axes] or range(x.ndim)
-    olds = np.array([x.shape[axis] for axis in axes])
+    olds = np.array([int(x.shape[axis]) for axis in axes], np.float32)
     if sizes is not None and sizes.size:
-        news = np.array(integers(op, sizes))
+        news = known(op, sizes).astype(np.float32)
         factors = news / olds
         if keep_aspect_ratio_policy != "stretch":
             factors = np.full(len(olds), factors.min() if keep_aspect_ratio_policy == "not_larger" else factors.max())
             news = np.floor(factors * olds + 0.5)
     else:
-        factors = known(op, scales).astype(np.float64)
+        factors = known(op, scales).astype(np.float32)
         news = np.floor(factors * olds)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = known(op, roi).reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(olds)
 
     y, inside = (x if mode == "nearest" or x.dtype == np.float64 else x.astype(np.float32)), g.constant(True)
-    for axis, old, new, scale, region in zip(axes, olds.tolist(), map(int, news), factors, regions, strict=True):
+    for axis, old, new, scale, region in zip(axes, map(int, olds), map(int, news), factors, regions, strict=True):
         reserve(256 * (new + old), "A resized axis")
-        at = _sources(coordinate_transformation_mode, old, new, scale, region)
-        if np.array_equal(at, np.arange(old)):
+        at = _sources(coordinate_transformation_mode, old, new, scale, region).astype(np.float64)
+        if np.array_equal(at, np.arange(old)) or (np.array_equal(olds, news) and not crops):
             continue
         trailing = (1,) * (x.ndim - 1 - axis)
         inside = inside & g.constant(((at >= 0) & (at <= old - 1)).reshape(new, *trailing))
         if mode == "nearest":
-            y = g.gather(y, g.constant(np.clip(_ROUNDINGS[nearest_mode](at), 0, old - 1), np.int64), axis)
+            rounding = _ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"]
+            y = g.gather(y, g.constant(np.clip(rounding(at), 0, old - 1), np.int64), axis)
             continue
         taps, weights = _taps(at, cubic_coeff_a if mode == "cubic" else None, max(1, 1 / scale) if antialias else 1)
         weights = weights * ((taps >= 0) & (taps < old)) if exclude_outside else weights
@@ -105,3 +118,8 @@ def resize(
         y = (g.gather(y, g.constant(np.clip(taps, 0, old - 1), np.int64), axis) * weights).sum(axis + 1)
     y = g.where(inside, y, extrapolation_value) if crops else y
     return (g.rint(y) if y.dtype.kind == "f" and x.dtype.kind != "f" else y).astype(x.dtype)
+
+
+@defines("Upsample", data=(0,))
+def upsample(x: Tensor, /, scales: Any, *, mode: Literal["nearest", "linear"] = "nearest", op: OpContext) -> Tensor:
+    return resize(x, scales, mode=mode, op=op, opset=10)

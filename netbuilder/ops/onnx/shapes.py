@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -114,7 +114,8 @@ def slice_(x: Tensor, /, starts: Any, ends: Any, axes: Any = None, steps: Any = 
     return x
 
 
-def _wrapped(indices: Tensor, count: int) -> Tensor:
+def wrapped(indices: Tensor, count: int) -> Tensor:
+    """Checked indices into an axis of `count` elements. Negative ones count from its end."""
     message = f"the index {{value}} at {{index}} is outside an axis of {count} elements"
     checked = g.check(indices, (indices >= -count) & (indices < count), message)
     return g.where(checked < 0, checked + count, checked)
@@ -122,14 +123,14 @@ def _wrapped(indices: Tensor, count: int) -> Tensor:
 
 @defines("Gather", data=(0,))
 def gather(x: Tensor, indices: Tensor, /, axis: int = 0) -> Tensor:
-    return g.gather(x, _wrapped(indices, x.shape[g.normalize_axis(axis, x.ndim)]), axis)
+    return g.gather(x, wrapped(indices, x.shape[g.normalize_axis(axis, x.ndim)]), axis)
 
 
 @defines("GatherElements", data=(0,))
 def gather_elements(x: Tensor, indices: Tensor, /, axis: int = 0) -> Tensor:
     axis = g.normalize_axis(axis, x.ndim)
     x = x[tuple(slice(None if a == axis else n) for a, n in enumerate(indices.shape))]
-    return g.take_along_axis(x, _wrapped(indices, x.shape[axis]), axis)
+    return g.take_along_axis(x, wrapped(indices, x.shape[axis]), axis)
 
 
 @defines("Trilu", data=(0,))
@@ -141,10 +142,15 @@ def trilu(x: Tensor, k: Tensor | None = None, /, upper: int = 1) -> Tensor:
 
 @defines("Pad", data=(0, 2))
 def pad(
-    x: Tensor, /, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant", op: OpContext
+    x: Tensor,
+    /,
+    pads: Any,
+    value: Any = None,
+    axes: Any = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    op: OpContext,
 ) -> Tensor:
-    if mode not in ("constant", "reflect", "edge", "wrap"):
-        raise ArgumentError(f"{mode!r} is not a mode of padding")
     widths, along = integers(op, pads), integers(op, axes) or range(x.ndim)
     fill = value.reshape(()) if isinstance(value, Tensor) else value
     for axis, before, after in zip(along, widths[: len(along)], widths[len(along) :], strict=True):
@@ -159,7 +165,7 @@ def pad(
         x = _cropped(x, axis, before, after)
         if any(added := (max(0, before), max(0, after))):
             reserve(8 * (x.shape[axis] + sum(added)), "A padded axis")
-            x = g.gather(x, g.constant(np.pad(np.arange(x.shape[axis]), added, mode)), axis)  # type: ignore[call-overload]
+            x = g.gather(x, g.constant(np.pad(np.arange(x.shape[axis]), added, mode)), axis)
     return x
 
 
@@ -169,7 +175,7 @@ def _cropped(x: Tensor, axis: int, before: int, after: int) -> Tensor:
 
 
 @defines("DepthToSpace")
-def depth_to_space(x: Tensor, /, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: Tensor, /, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
         return x.reshape(n, b, b, -1, h, w).transpose(0, 3, 4, 1, 5, 2).reshape(n, c // b**2, h * b, w * b)
@@ -177,7 +183,7 @@ def depth_to_space(x: Tensor, /, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @defines("SpaceToDepth")
-def space_to_depth(x: Tensor, /, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: Tensor, /, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.reshape(n, c, h // b, b, w // b, b).transpose(order).reshape(n, c * b * b, h // b, w // b)

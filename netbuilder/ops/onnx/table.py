@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -29,14 +30,31 @@ class Definition:
     body: Callable[..., Any]
     data: Collection[int] | None  # The inputs that get a gradient; None for all.
 
-    @property
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.body, eval_str=True)
+
+    @functools.cached_property
     def keywords(self) -> set[str]:
-        return {p.name for p in inspect.signature(self.body).parameters.values() if p.kind is not p.POSITIONAL_ONLY}
+        return {p.name for p in self.signature.parameters.values() if p.kind is not p.POSITIONAL_ONLY}
+
+    def unsupported(self, attributes: Mapping[str, Any]) -> list[str]:
+        """The attributes that the body lacks, and those with a value that its `Literal` does not list."""
+        found = [name for name in attributes if name not in self.keywords or name in ("op", "opset")]
+        for name in attributes.keys() - found:
+            hint, value = self.signature.parameters[name].annotation, attributes[name]
+            hint = get_args(hint)[0] if get_origin(hint) is Sequence else hint
+            if get_origin(hint) is Literal:
+                values = value if isinstance(value, list | tuple) else [value]
+                found += [f"{name}={each!r:.40}" for each in values if each not in get_args(hint)]
+        return found
 
     def apply(self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], op: OpContext, opset: int) -> Any:
         context = {name: value for name, value in (("op", op), ("opset", opset)) if name in self.keywords}
+        if unsupported := self.unsupported(attributes):
+            raise ArgumentError(f"it does not support {', '.join(unsupported)}")
         try:
-            call = inspect.signature(self.body).bind(*inputs, **attributes, **context)
+            call = self.signature.bind(*inputs, **attributes, **context)
         except TypeError as error:
             raise ArgumentError(f"its inputs and attributes do not fit: {error}") from None
         return self.body(*call.args, **call.kwargs)
