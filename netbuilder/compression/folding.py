@@ -16,6 +16,7 @@ from netbuilder.compression.low_rank import LowRank
 from netbuilder.compression.pruners import ChannelPruner
 from netbuilder.proto import arguments_of, make_argument
 from netbuilder.proto.caffe2_pb2 import OperatorDef
+from netbuilder.proto.values import nested_operators
 
 CONVOLUTIONS = ("Conv", "Conv1D", "Conv2D", "Conv3D")
 
@@ -102,6 +103,22 @@ def fold(operators: Sequence[OperatorDef], arrays: Mapping[str, np.ndarray], out
     return net
 
 
+def merged_parameters(operators: Sequence[OperatorDef], arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`arrays`, with each overridden parameter replaced by the end of its chain."""
+    values, merged, owners = dict(arrays), dict(arrays), {name: name for name in arrays}
+    for step in ex.instructions_of(op for outer in operators for op in (outer, *nested_operators(outer))):
+        if _is_foldable(step) and step.inputs[0] in owners:
+            values.update(ex.evaluate(step, values))
+            owner = owners[step.outputs[0]] = owners[step.inputs[0]]
+            merged[owner] = values[step.outputs[0]]
+    return merged
+
+
+def _is_foldable(step: ex.Instruction) -> bool:
+    link = Link.of(step)
+    return step.type == CHANNEL_MASK or (link is not None and link.kind == "parameter")
+
+
 def _without_chains(
     operators: Sequence[OperatorDef], net: FoldedNet, written: set[str], heirs: dict[str, str]
 ) -> list[OperatorDef]:
@@ -110,7 +127,7 @@ def _without_chains(
     for op, step in zip(operators, ex.instructions_of(operators), strict=True):
         link = Link.of(step)
         is_constant = all(name in net.stored and name not in written for name in step.inputs)
-        if is_constant and (step.type == CHANNEL_MASK or (link and link.kind == "parameter")):
+        if is_constant and _is_foldable(step):
             net.stored[step.outputs[0]] = _folded(step, link, net)
             heirs.update({name: step.outputs[0] for name in step.inputs if name not in heirs})
             continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,9 @@ def type_name(number: int) -> str:
     return types.Name(number) if number in types.values() else f"number {number}"
 
 
-def to_array(tensor: Any, path: Path) -> np.ndarray:
-    """The value of a `TensorProto` of the model at `path`."""
-    what, shape = f"The tensor {tensor.name!r} of {str(path)!r}", tuple(tensor.dims)
+def to_array(tensor: Any, label: str, path: Path | None) -> np.ndarray:
+    """The value of a `TensorProto` of the model `label`, which was read from `path`."""
+    what, shape = f"The tensor {tensor.name!r} of {label}", tuple(tensor.dims)
     if tensor.data_type not in ELEMENT_TYPES or min(shape, default=0) < 0:
         raise OnnxError(
             f"{what} has the type {type_name(tensor.data_type)} and the shape {shape}: it is not supported."
@@ -63,14 +64,23 @@ def to_array(tensor: Any, path: Path) -> np.ndarray:
         if tensor.data_location != _EXTERNAL:
             return require("onnx.numpy_helper", "interop").to_array(tensor)
         place = {entry.key: entry.value for entry in tensor.external_data}
-        folder = path.parent.resolve()
-        source = (folder / place.get("location", "")).resolve()
-        if not (source.is_relative_to(folder) and source.is_file()):
-            raise ValueError(f"its data is said to be in {place.get('location')!r}, which is no file in that folder")
+        source = _beside(path, place.get("location", ""))
         flat = np.fromfile(source, dtype.newbyteorder("<"), math.prod(shape), offset=int(place.get("offset", 0)))
         return flat.reshape(shape).astype(dtype)
     except (ValueError, OverflowError, OSError) as error:
         raise OnnxError(f"{what} cannot be read: {error}.") from None
+
+
+def _beside(model: Path | None, location: str) -> Path:
+    """A file in the model's folder. In Hugging Face's cache both are links, which lead into one other folder."""
+    if model is not None:
+        folder = model.parent.resolve()
+        named = Path(os.path.normpath(folder / location))
+        source = named.resolve()
+        is_linked = named.is_relative_to(folder) and source.parent == model.resolve().parent
+        if source.is_file() and (source.is_relative_to(folder) or is_linked):
+            return source
+    raise ValueError(f"its data is said to be in {location!r}, which is no file in that folder")
 
 
 def metadata_of(model: Any, path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from netbuilder.modeling.parameter_info import ParameterInfo
 
 PARAMETERS_ATTRIBUTE = "parameters and their fallbacks"
+CONSTANTS_ATTRIBUTE = "imported weights that are not trained, with their shapes"
 HEADER = ("parameter", "shape", "tags", "optimizer", "chosen at")
 
 
@@ -42,7 +43,8 @@ def parameter_rows(model: ModelHelper) -> list[tuple[str, ...]]:
 
 def parameter_table(model: ModelHelper) -> str:
     """The rows in aligned columns, above a line with the totals."""
-    rows = [HEADER, *parameter_rows(model)]
+    constants = [each for found in model.net.get_attributes(CONSTANTS_ATTRIBUTE) for each in found.items()]
+    rows = [HEADER, *parameter_rows(model), *((name, str(shape), "", "(constant)", "") for name, shape in constants)]
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

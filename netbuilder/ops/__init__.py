@@ -34,6 +34,7 @@ from netbuilder.ops import (  # noqa: F401
     sequences,
     shapes,
     strings,
+    traced,
     updates,
 )
 from netbuilder.ops.registry import OpContext, OperatorSchema, UnknownOperatorError, lookup, operator, operator_names

@@ -10,7 +10,7 @@ from netbuilder.ops.layout import BREW_ARGUMENTS
 from netbuilder.ops.registry import operator
 
 
-def _affine(x: Tensor, matrix: Tensor, bias: Tensor, axis: int) -> Tensor:
+def _affine(x: Tensor, matrix: Tensor, bias: Tensor | None, axis: int) -> Tensor:
     axis = g.normalize_axis(axis, x.ndim)
     rows = as_matrix(x, axis)
     features, units = matrix.shape
@@ -19,11 +19,12 @@ def _affine(x: Tensor, matrix: Tensor, bias: Tensor, axis: int) -> Tensor:
             f"The input of the shape {x.shape} has {rows.shape[1]} feature(s) from axis {axis} on, "
             f"but the weight is made for {features}."
         )
-    return (rows @ matrix + sized(bias, "The bias", units)).reshape(*x.shape[:axis], units)
+    y = rows @ matrix
+    return (y if bias is None else y + sized(bias, "The bias", units)).reshape(*x.shape[:axis], units)
 
 
 @operator("FC", ignored=BREW_ARGUMENTS)
-def fc(x: Tensor, w: Tensor, b: Tensor, *, axis: int = 1, axis_w: int = 1) -> Tensor:
+def fc(x: Tensor, w: Tensor, b: Tensor | None = None, *, axis: int = 1, axis_w: int = 1) -> Tensor:
     """x @ w.T + b. The axes of x from `axis` on are the features."""
     return _affine(x, as_matrix(w, axis_w).T, b, axis)
 

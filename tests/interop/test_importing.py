@@ -171,3 +171,38 @@ def test_a_small_file_cannot_ask_for_huge_arrays(tmp_path):
         (tmp_path / "net.onnx").write_bytes(proto.SerializeToString())
         with pytest.raises(MemoryLimitError, match="TiB"):
             load_onnx(tmp_path / "net.onnx").predict({"x": np.ones(1, np.float32)})
+
+
+def test_links_into_one_folder_load_as_in_hugging_faces_cache(tmp_path, reference_engine):
+    (proto, data), blobs, snapshot = classifier(), tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    (want,) = ReferenceEvaluator(proto).run(None, data)
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    onnx.save(proto, snapshot / "net.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    for number, name in enumerate(["net.onnx", "weights"]):
+        (snapshot / name).rename(blobs / str(number))
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    np.testing.assert_allclose(load_onnx(snapshot / "net.onnx").predict(data), want, rtol=1e-5)
+
+
+def test_masks_and_factors_stay_constant_and_the_summary_says_so(tmp_path):
+    text = """net (float[n, 3, 4] x) => (float[n, 4, 4] y) {
+        wide = Shape <end = 1> (x)  rest = Constant <value_ints = [1, 1]> ()  sizes = Concat <axis = 0> (wide, rest)
+        tokens = Expand (token, sizes)  joined = Concat <axis = 1> (tokens, x)  scores = MatMul (joined, w)
+        scaled = Mul (scores, factor)  hidden = Add (scaled, causal)  kept = Mul (hidden, band)  y = Add (kept, old)
+    }"""
+    rng, ones = np.random.default_rng(0), np.ones((4, 4))
+    weights = {"token": np.zeros((1, 1, 4)), "w": rng.normal(size=(4, 4)), "factor": [0.5], "band": np.tril(ones)}
+    weights |= {"causal": np.triu(ones * -np.inf, 1), "old": np.triu(ones * -1e4, 1)}
+    onnx.save(model_of(text, **{name: np.float32(x) for name, x in weights.items()}), tmp_path / "net.onnx")
+    model = import_onnx(tmp_path / "net.onnx")
+    assert model.params == ["token", "w"]
+    constant = [line.split()[0] for line in model.summary().splitlines() if "(constant)" in line]
+    assert constant == ["factor", "band", "causal", "old"]
+    model = import_onnx(tmp_path / "net.onnx", tags={"*": "ALL", "fact*": "SCALE", "w": None})
+    assert {name: info.tags for name, info in model.parameter_infos().items()} == {
+        "token": ("ALL",),
+        "factor": ("SCALE",),
+    }
+    with pytest.raises(NetBuilderError, match=r"no float weight 'tokem'. Did you mean 'token'"):
+        import_onnx(tmp_path / "net.onnx", tags={"tokem": "ALL"})
