@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from netbuilder.errors import MemoryLimitError
 
 CGROUPS = Path("/sys/fs/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _TOO_SMALL_TO_ASK = 1 << 24
 
@@ -43,17 +43,47 @@ def _cpu_quota() -> float:
     return quota
 
 
-def available_cores() -> int:
+def allowed_cpus() -> frozenset[int]:
+    """The numbers of the logical processors that this process may run on."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def most_threads() -> int:
     """How many threads can run at once."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(allowed, _cpu_quota() + 0.5)))
+    return max(1, int(min(len(allowed_cpus()), _cpu_quota() + 0.5)))
+
+
+@functools.cache
+def _physical_cores(cpus: frozenset[int]) -> int:
+    if sys.platform == "linux":  # psutil counts the whole machine's, and a job may have been given any of them.
+        siblings = (_words(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or [str(cpu)] for cpu in cpus)
+        return len(set(map(tuple, siblings)))
+    import psutil
+
+    return psutil.cpu_count(logical=False) or len(cpus)
+
+
+def available_cores(processes: int = 1) -> int:
+    """The default number of threads: this process's part of the physical cores, or OMP_NUM_THREADS if that is less.
+
+    Kernels keep a core's vector units busy, so a second thread on the same core only halves its caches.
+    """
+    cores = max(1, min(most_threads(), _physical_cores(allowed_cpus())) // processes)
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # A list gives the levels of nesting.
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+
+
+def _physical_memory() -> int:
+    if sys.platform == "linux":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return psutil.virtual_memory().total
 
 
 def available_memory() -> float:
     """The most bytes that one more allocation could get."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits = [_physical_memory()]
     for folder in _cgroup_folders("memory"):
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]

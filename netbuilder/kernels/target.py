@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from netbuilder.errors import ArgumentError
+from netbuilder.kernels.caches import data_cache_bytes
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,13 @@ def _target(cpu: str | None, features: str | None, bits: str | None) -> Target:
     return Target(triple, cpu or binding.get_host_cpu_name(), features, width, 32 if roomy else 16)
 
 
-@functools.cache
-def _cache_bytes(index: int, least: int, guess: int) -> int:
-    try:
-        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip()
-        return max(int(size.removesuffix("K")), least) * 1024
-    except (OSError, ValueError):
-        return guess * 1024
+def _cache_bytes(level: int, least: int, guess: int) -> int:
+    return max(data_cache_bytes(level) or guess * 1024, least * 1024)
 
 
 def first_level_cache_bytes() -> int:
     """The size of one core's L1 data cache, or a cautious guess."""
-    return _cache_bytes(0, least=16, guess=32)
+    return _cache_bytes(1, least=16, guess=32)
 
 
 def second_level_cache_bytes() -> int:

@@ -85,7 +85,7 @@ def lead() -> Function:
     def run_steps(first_row: int, steps: int, team: int, clock: int) -> int:
         """Returns the address of the row that failed, or 0.
 
-        `team` is 0 if no row is split. To profile, `clock` points to a timespec and a clock id.
+        `team` is 0 if no row is split. To profile, `clock` points to a `team.new_clock()`.
         """
         has_team = team != 0 and exchange(team + 8 * layout.IN_USE, 1) == 0
         workers = observe(team + 8 * layout.WORKERS) if has_team else 0

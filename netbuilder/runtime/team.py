@@ -8,12 +8,13 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
 
 from netbuilder.kernels.jitted import Jitted
-from netbuilder.limits import available_cores
+from netbuilder.limits import most_threads
 from netbuilder.runtime import layout
 from netbuilder.runtime.native import load
 
@@ -22,11 +23,26 @@ _FOLLOW = Jitted("netbuilder.runtime.executor", "follow")
 
 def _system_calls() -> list[int]:
     if sys.platform == "win32":  # Sleep() counts milliseconds, so a waiting thread only ever yields there.
-        functions = [ctypes.windll.kernel32.SwitchToThread] * 3
+        kernel = ctypes.windll.kernel32
+        functions = [kernel.SwitchToThread, kernel.SwitchToThread, kernel.QueryPerformanceCounter]
     else:
         libc = ctypes.CDLL(None)
         functions = [libc.sched_yield, libc.usleep, libc.clock_gettime]
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+
+
+def new_clock() -> tuple[ctypes.Array[ctypes.c_int64], float]:
+    """What the executor needs to read the time, and the seconds of one tick.
+
+    That is two words for a timespec, and the first argument of the clock's function. Windows writes the second word.
+    """
+    clock = (ctypes.c_int64 * 3)()
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(frequency := ctypes.c_int64()))
+        clock[2] = ctypes.addressof(clock) + 8
+        return clock, 1 / frequency.value
+    clock[2] = time.CLOCK_MONOTONIC_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC  # A Mac's other is in us.
+    return clock, 1e-9
 
 
 class Team:
@@ -56,7 +72,7 @@ class Team:
         serve = load(_FOLLOW).function
         with self._hiring, contextlib.suppress(RuntimeError):  # Without more threads the leader does their shares.
             self._asked = threads
-            while len(self._threads) < min(threads, available_cores()) - 1:
+            while len(self._threads) < min(threads, most_threads()) - 1:
                 alarm, share = threading.Lock(), len(self._threads) + 1
                 thread = threading.Thread(target=self._work, args=(serve, alarm, share), daemon=True)
                 thread.name = f"netbuilder-{share}"
