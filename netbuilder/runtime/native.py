@@ -29,6 +29,28 @@ from netbuilder.runtime import cache
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
 # Object code loads without complaint when a symbol is missing, and crashes on the call: allow only these.
 _EXTERNAL = {name + suffix for name in LIBM for suffix in ("", "f")}
+# For Apple's systems, LLVM turns a loop that fills into a call of this. A kernel brings its own, and so needs no more.
+_MEMSET_PATTERN = """
+define void @memset_pattern16(ptr %to, ptr %pattern, i64 %bytes) nounwind {
+entry:
+  %block = load <16 x i8>, ptr %pattern, align 1
+  br label %ask
+ask:
+  %at = phi ptr [%to, %entry], [%next, %fill]
+  %left = phi i64 [%bytes, %entry], [%less, %fill]
+  %fits = icmp uge i64 %left, 16
+  br i1 %fits, label %fill, label %rest
+fill:
+  store <16 x i8> %block, ptr %at, align 1
+  %next = getelementptr i8, ptr %at, i64 16
+  %less = sub i64 %left, 16
+  br label %ask
+rest:
+  call void @llvm.memcpy.inline.p0.p0.i64(ptr %at, ptr %pattern, i64 %left, i1 false)
+  ret void
+}
+declare void @llvm.memcpy.inline.p0.p0.i64(ptr, ptr, i64, i1)
+"""
 _SHARED_BY_JITTED = ("netbuilder.kernels.intrinsics", "netbuilder.runtime.layout")
 _PATIENCE_SECONDS = 1.0
 
@@ -161,6 +183,9 @@ def _object_code(module: Any, symbol: str, target: Target) -> bytes:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False  # Done by hand.
     passes = _llvm().create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    if any(function.name == "memset_pattern16" for function in module.functions):
+        module.link_in(_llvm().parse_assembly(f'target triple = "{target.triple}"{_MEMSET_PATTERN}'))
+        module.get_function("memset_pattern16").linkage = "internal"
     needed = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
     if unknown := sorted(name for name in needed - _EXTERNAL if not name.startswith("llvm.")):
         raise CompileError(
