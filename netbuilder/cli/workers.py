@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import secrets
 import shutil
 import signal
@@ -21,6 +22,13 @@ from netbuilder.errors import ArgumentError, DistributedError, MissingExtraError
 from netbuilder.training.strategy import Strategy
 
 _SIGNAL_ON_DEATH_OF_PARENT = 1
+# Open MPI would refuse more ranks than cores, and tie each rank's threads to one core. Versions 4 and 5 name it apart.
+_OPEN_MPI_SETTINGS = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 _END = "the end of the command"
 
 
@@ -36,11 +44,13 @@ class Crew:
 
 def find_launcher() -> str:
     """The mpiexec beside this Python belongs to the MPI that mpi4py loads, so it comes before any other."""
+    from netbuilder.distributed.job import INSTALL_MPI
+
     require("mpi4py", "distributed")
     folders = (sysconfig.get_path("scripts"), str(Path(sys.executable).parent), None)
     if launcher := next(filter(None, (shutil.which("mpiexec", path=folder) for folder in folders)), None):
         return launcher
-    raise MissingExtraError("--workers needs mpiexec. In netbuilder's checkout, run: pip install '.[distributed]'")
+    raise MissingExtraError(f"--workers needs mpiexec. {INSTALL_MPI}")
 
 
 @contextlib.contextmanager
@@ -70,10 +80,15 @@ def crew_of(workers: int | None, words: Sequence[str]) -> Iterator[Crew]:
 
 
 def _launch(workers: int, words: Sequence[str]) -> int:
+    from netbuilder.distributed.job import RANK_PID
+
+    variables = _OPEN_MPI_SETTINGS | {name: value for name, value in os.environ.items() if name != RANK_PID}
     command = [find_launcher(), "-n", str(workers), sys.executable, "-m", "netbuilder", *words]
     # In a session of its own, mpiexec gets no Ctrl-C, about which it would print. Ranks take SIGTERM for one.
     tie = _die_with_parent if sys.platform == "linux" else None
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tie) as process:
+    with subprocess.Popen(
+        command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tie
+    ) as process:
         while True:
             try:
                 return process.wait() % 256

@@ -8,6 +8,7 @@ import dis
 import faulthandler
 import functools
 import gc
+import importlib
 import os
 import pickle
 import socket
@@ -23,18 +24,35 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from netbuilder.errors import DistributedError, NetBuilderError, require
-from netbuilder.limits import available_cores
+from netbuilder.errors import DistributedError, MissingExtraError, NetBuilderError, require
+from netbuilder.limits import allowed_cpus, available_cores, most_threads
 
 T = TypeVar("T")
 
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_SIZE_VARIABLES = {
+    "PMI_SIZE": "",
+    "OMPI_COMM_WORLD_SIZE": "",
+    "MV2_COMM_WORLD_SIZE": "",
+    "MPI_LOCALNRANKS": "",
+    "WORLD_SIZE": "torchrun and its kin cannot start an MPI job. ",
+    "SLURM_STEP_NUM_TASKS": "Pass --mpi=pmi2 or --mpi=pmix to srun, or call mpiexec in the batch script. ",
+}
+"""Where launchers say how many processes they started, with advice. An inner launcher comes before an outer one."""
+_CONTACT_VARIABLES = ("PMIX_RANK", "PMI_PORT")
+"""With these, only MPI knows."""
+RANK_PID = "NETBUILDER_RANK_PID"
+INSTALL_MPI = (
+    "Install Microsoft MPI, or run: pip install impi-rt"
+    if sys.platform == "win32"
+    else "In netbuilder's checkout, run: pip install '.[distributed]'"
+)
 _JOIN_VARIABLE = "NETBUILDER_JOIN_SECONDS"
 _SLOT_BYTES = 256
 """A message that fits here is gathered in one round."""
 _VOTE_SECONDS = 2.0
 """How long a rank that has failed waits for all others to fail alike."""
 _LONGEST_SLEEP = 1e-3
+_yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 _END = "the end of its script"
 
 
@@ -50,15 +68,21 @@ def size() -> int:
 
 def current() -> Job | None:
     """The job of this process; None if it is alone, which needs no MPI."""
-    launched = "PMIX_RANK" in os.environ or any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
+    launched = _sign_of_others() is not None or any(name in os.environ for name in _CONTACT_VARIABLES)
     if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized() and not mpi.Is_finalized():
         launched = launched or mpi.COMM_WORLD.size > 1
     return _joined() if launched and not _is_helper() else None
 
 
+def _sign_of_others() -> str | None:
+    """The variable by which the innermost launcher says that it started several processes."""
+    name = next((name for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()), None)
+    return name if name and int(os.environ[name]) > 1 else None
+
+
 def _is_helper() -> bool:
     """A process that a rank has started, to load data say, inherits the launcher's variables but is no rank."""
-    return os.environ.setdefault("NETBUILDER_RANK_PID", str(os.getpid())) != str(os.getpid())
+    return os.environ.setdefault(RANK_PID, str(os.getpid())) != str(os.getpid())
 
 
 @functools.cache
@@ -66,10 +90,11 @@ def _joined() -> Job | None:
     mpi = _wait_for_all_ranks_to_start()
     if mpi.COMM_WORLD.size > 1:
         return Job(mpi)
-    if any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES):
+    if name := _sign_of_others():
         raise DistributedError(
-            "The launcher started several processes, but MPI sees only this one, so each would train alone. "
-            "Use the mpiexec of the MPI that mpi4py loads: the one beside this Python, with the distributed extra."
+            f"The launcher started several processes ({name} is {os.environ[name]}), but MPI sees only this one, so "
+            f"each would train alone. {_SIZE_VARIABLES[name]}Use the mpiexec of the MPI that mpi4py loads: the one "
+            f"beside this Python, with the distributed extra. If the processes are meant to work apart, unset {name}."
         )
     return None
 
@@ -79,9 +104,12 @@ def _wait_for_all_ranks_to_start() -> Any:
     setting = os.environ.get(_JOIN_VARIABLE, "120")
     if not setting.isdecimal() or not int(setting):
         raise DistributedError(f"{_JOIN_VARIABLE} is {setting!r}, but must be a whole number of seconds.")
+    require("mpi4py", "distributed")
     faulthandler.dump_traceback_later(int(setting), file=2, exit=True)
     try:
-        return require("mpi4py.MPI", "distributed")
+        return importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise MissingExtraError(f"mpi4py finds no MPI library. {INSTALL_MPI}") from error
     finally:
         faulthandler.cancel_dump_traceback_later()
 
@@ -97,13 +125,13 @@ class Job:
         self._failed_exit: SystemExit | None = None
         self._watch_the_end()
         self.world, self._alarms = self.channel(), self.channel()
-        host, cores = socket.gethostname(), _allowed_cores()
+        host, cores = socket.gethostname(), allowed_cpus()
         places = self.gather("the import of netbuilder.distributed", (host, cores))
         neighbours = sum(host == other and not cores.isdisjoint(theirs) for other, theirs in places)
         self.is_one_machine = len({other for other, _ in places}) == 1
-        self.threads = max(1, available_cores() // neighbours)
+        self.threads = available_cores(neighbours)
         """This rank's part of the cores that it shares with others."""
-        self.is_crowded = any(self.collect(self.world, neighbours > available_cores()))
+        self.is_crowded = any(self.collect(self.world, neighbours > most_threads()))
         """Whether some ranks have no core to themselves."""
         self._spin_seconds = 2e-4 if self.is_crowded else 0.02
 
@@ -135,7 +163,7 @@ class Job:
             if self._failed_exit is not None and waited > _VOTE_SECONDS:
                 self.abort(self._failed_exit)
             if waited < self._spin_seconds:
-                os.sched_yield()
+                _yield_core()
             else:
                 time.sleep(min(waited / 32, _LONGEST_SLEEP))
 
@@ -278,7 +306,3 @@ def _portable(error: NetBuilderError) -> NetBuilderError:
 
 def _dissenter(values: Sequence[object]) -> int | None:
     return next((number for number, value in enumerate(values) if value != values[0]), None)
-
-
-def _allowed_cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
