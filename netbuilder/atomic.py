@@ -6,12 +6,14 @@ import contextlib
 import os
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 _STALE_AFTER_SECONDS = 3600
+_PAUSES = (0.01, 0.05, 0.2, 0.5)
 
 
 @contextlib.contextmanager
@@ -41,11 +43,24 @@ def drafting(path: str | os.PathLike[str]) -> Iterator[Path]:
         with open(draft, "rb+") as file:
             os.fsync(file.fileno())
         os.chmod(draft, mode)
-        os.replace(draft, target)
+        _replace(draft, target)
     finally:
         shutil.rmtree(draft.parent, ignore_errors=True)
     _sync_folder(target.parent)
     _remove_stale(target.parent, prefix)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """Windows replaces no file that is open. A virus scanner or a reader of ours has it only for a moment."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, target)
+        time.sleep(pause)
+    try:
+        os.replace(draft, target)
+    except PermissionError as error:
+        hint = ". Is it open in another program?" if sys.platform == "win32" else ""
+        raise PermissionError(error.errno, f"{error.strerror}{hint}", os.fspath(target)) from None
 
 
 def _sync_folder(folder: Path) -> None:

@@ -16,6 +16,7 @@ from netbuilder.cli.runs import OWN_NAMES
 from netbuilder.config import transfer
 from netbuilder.config.sources import DATA, Split, read_split, rows_in
 from netbuilder.data import Table, read_array, write_csv
+from netbuilder.data.files import STDIN
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.training import TrainedNet
 
@@ -94,7 +95,7 @@ def _read(net: TrainedNet, path: Path, csv: dict[str, Any]) -> tuple[Table | Non
         return None, {names[0]: _shaped(read_array(path), net.input_types.get(names[0], ((),))[0], path)}
     if (encoding := transfer.encoding_of(net)) is None:
         raise ArgumentError(f"The net was not trained on a table, so it cannot read {path}. Give it a NumPy file.")
-    table = encoding.read("/dev/stdin" if str(path) == "-" else path, **csv)
+    table = encoding.read(STDIN if str(path) == "-" else path, **csv)
     return table, {DATA: encoding.features(table)}
 
 

@@ -8,6 +8,8 @@ import math
 import os
 import shutil
 import sys
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,12 @@ from netbuilder.atomic import replacing
 from netbuilder.cli import plots
 from netbuilder.config.transfer import CHECKPOINT
 from netbuilder.data import write_csv
-from netbuilder.errors import CheckpointError
+from netbuilder.errors import CheckpointError, DataError, NetBuilderWarning
 from netbuilder.training import Trainer
 
 KIND, VERSION = "netbuilder run", 1
 RECORD, CONFIG, HISTORY, SEARCH = "run.json", "config.yaml", "history.csv", "search"
+_LOCK = ".lock"
 OWN_NAMES = (RECORD, CONFIG, CHECKPOINT, HISTORY, plots.PNG, plots.SVG, SEARCH)
 
 
@@ -62,14 +65,8 @@ class Run:
     def lock(self, cleanup: contextlib.ExitStack) -> None:
         """Keep other processes from writing here. The lock ends with the process, so none is ever stale."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        handle = os.open(self.folder, os.O_RDONLY)
-        cleanup.callback(os.close, handle)
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(self.folder, cleanup)
         except BlockingIOError:
             raise CheckpointError(f"Another process is writing {self.folder}. Wait, or choose another --out.") from None
         except OSError:  # some network file systems have no locks
@@ -77,7 +74,8 @@ class Run:
 
     def clear(self) -> None:
         """The record stays, so that the folder is still known as a run's if this is cut short."""
-        for path in self.own_files():
+        # Windows deletes no file that is open, so those that people open go first, while the run is still whole.
+        for path in sorted(self.own_files(), key=lambda path: path.name in (CHECKPOINT, CONFIG, SEARCH)):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             elif path.name != RECORD:
@@ -99,12 +97,42 @@ class Run:
             file.write(text.encode())
 
     def save(self, trainer: Trainer, plot: bool = False) -> None:
-        """Write the checkpoint and the history."""
+        """Write the checkpoint and the history. The checkpoint holds the history too, so only it must succeed."""
         trainer.save(self.checkpoint)
         history = trainer.history
         rows = zip(history.epochs, *history.values(), strict=True)
-        write_csv(
-            self.folder / HISTORY, ["epoch", *history], (["" if math.isnan(x) else x for x in row] for row in rows)
-        )
+        with _unless_held(self.folder / HISTORY):
+            cells = (["" if math.isnan(x) else x for x in row] for row in rows)
+            write_csv(self.folder / HISTORY, ["epoch", *history], cells)
         if plot and history.epochs:
-            plots.write(history, self.folder)
+            with _unless_held(self.folder / plots.PNG):
+                plots.write(history, self.folder)
+
+
+@contextlib.contextmanager
+def _unless_held(path: Path) -> Iterator[None]:
+    """On Windows, a file that Excel or a viewer has open cannot be replaced."""
+    try:
+        yield
+    except (PermissionError, DataError) as error:
+        if not any(isinstance(each, PermissionError) for each in (error, error.__cause__)):
+            raise
+        message = f"{path} could not be replaced, and is out of date until the next save. Is it open in a program?"
+        warnings.warn(message, NetBuilderWarning, stacklevel=1)
+
+
+def _lock(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    """Raises BlockingIOError if another process has the lock."""
+    if sys.platform == "win32":  # It locks no folders, but it removes this file when its last user ends.
+        import msvcrt
+
+        cleanup.callback(os.close, handle := os.open(folder / _LOCK, os.O_CREAT | os.O_RDWR | os.O_TEMPORARY))
+        try:
+            msvcrt.locking(handle, msvcrt.LK_NBLCK, 1)
+        except PermissionError as error:
+            raise BlockingIOError from error
+    else:
+        import fcntl
+
+        cleanup.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)

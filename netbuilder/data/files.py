@@ -15,6 +15,8 @@ from netbuilder.limits import reserve
 
 FilePath = str | os.PathLike[str]
 
+STDIN = "/dev/stdin"
+"""Stands for standard input on every system."""
 GZIP_MAGIC = b"\x1f\x8b"
 ZIP_MAGIC = b"PK"
 CHUNK_BYTES = 1 << 22
@@ -24,7 +26,8 @@ CHUNK_BYTES = 1 << 22
 def open_binary(path: FilePath) -> Iterator[IO[bytes]]:
     """The content of a plain or gzipped file, as a stream."""
     try:
-        with open(os.fspath(path), "rb") as file:
+        is_stdin = os.path.normpath(path) == os.path.normpath(STDIN)
+        with open(0 if is_stdin else os.fspath(path), "rb", closefd=not is_stdin) as file:
             if file.peek(2)[:2] == GZIP_MAGIC:
                 with gzip.GzipFile(fileobj=file) as unpacked:
                     yield cast(IO[bytes], unpacked)

@@ -62,7 +62,7 @@ class _Environment:
         self.lmdb = require("lmdb", "interop")
         self.handle = self.lmdb.open(path, readonly=True, lock=False, subdir=path != data)
         # A mapped page beyond the file's end would kill the process when it is read.
-        if (self.handle.info()["last_pgno"] + 1) * self.handle.stat()["psize"] > os.path.getsize(data):
+        if _used_bytes(self.handle) > os.path.getsize(data):
             self.handle.close()
             raise DecodeError(f"The LMDB database {path!r} is cut short.")
 
@@ -98,15 +98,33 @@ def _write_minidb(path: str, items: Iterable[Record], append: bool) -> None:
 
 
 def _write_lmdb(path: str, items: Iterable[Record], append: bool) -> None:
-    lmdb = require("lmdb", "interop")
+    """On Windows the file is as long as the map, so that grows as it must, and is cut to size at the end."""
+    lmdb, pairs = require("lmdb", "interop"), list(items)
+    room = 2**20 + 2 * sum(len(key) + len(value) for key, value in pairs)
     try:
-        with lmdb.open(path, map_size=2**40) as environment, environment.begin(write=True) as transaction:
-            if not append:
-                transaction.drop(environment.open_db(txn=transaction), delete=False)
-            for key, value in items:
-                transaction.put(key, value)
+        with lmdb.open(path, map_size=2**20) as environment:
+            while not _stored(environment, pairs, append, room):
+                room *= 2
+            environment.set_mapsize(_used_bytes(environment))
     except lmdb.Error as error:
         raise OSError(str(error)) from error
+
+
+def _used_bytes(environment: Any) -> int:
+    return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+
+
+def _stored(environment: Any, pairs: list[Record], append: bool, room: int) -> bool:
+    environment.set_mapsize(_used_bytes(environment) + (room >> 16 << 16))
+    try:
+        with environment.begin(write=True) as transaction:
+            if not append:
+                transaction.drop(environment.open_db(txn=transaction), delete=False)
+            for key, value in pairs:
+                transaction.put(key, value)
+    except require("lmdb", "interop").MapFullError:
+        return False
+    return True
 
 
 class Reader:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -126,13 +127,30 @@ def test_a_refused_run_leaves_no_folder():
     assert not Path("runs").exists()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="runs are not locked there")
 def test_two_writers_are_kept_apart():
     succeed("train net.yaml --out run")
     with contextlib.ExitStack() as cleanup:
         Run(Path("run")).lock(cleanup)
         assert "Another process" in run("train run --epochs 9").err
         assert "Another process" in run("train net.yaml --out run --force").err
+
+
+def test_a_history_that_excel_holds_open_neither_ends_a_run_nor_loses_it(monkeypatch):
+    def replace(source, target, real=os.replace):
+        if Path(target).name == "history.csv":
+            raise PermissionError(13, "Access is denied")
+        real(source, target)
+
+    succeed("train net.yaml --out run")
+    with open("run/history.csv"), monkeypatch.context() as patch:
+        if sys.platform == "win32":
+            assert run("train net.yaml --out run --force").code == 1
+        else:
+            patch.setattr(os, "replace", replace)
+        outcome = run("train run --epochs 5")
+    assert outcome.code == 0 and "after epoch 3" in outcome.err and "history.csv could not be replaced" in outcome.err
+    succeed("train run --epochs 6")
+    assert len(Path("run/history.csv").read_text().splitlines()) == 7
 
 
 def test_a_search_resumes_and_its_export_predicts_the_same():
