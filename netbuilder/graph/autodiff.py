@@ -42,6 +42,14 @@ class CustomGradient(Identity):
         return [None, *self.backward(dy)]
 
 
+@dataclass(frozen=True)
+class AlongLines(Identity):
+    """Says that each line of the value, along its last axis, is made from the same line of the other inputs alone."""
+
+    def gradient(self, node: Tensor, dy: Any, /) -> Sequence[Gradient]:
+        return [dy, *(None for _ in node.inputs[1:])]
+
+
 def identity(x: Tensor) -> Tensor:
     """A new node with the value of `x`: differentiate by it to get the gradient of one use of `x`."""
     return Tensor(Identity(), [x], x.shape, x.dtype)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import netbuilder.graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph.blocks import Block, results, trace
 from netbuilder.graph.elementwise import equal, where
@@ -140,7 +141,10 @@ def _require_rows(table: Tensor) -> None:
 
 
 def gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """np.take: `axis` is replaced by the axes of `indices`. On axis 0 the table's gradient is sparse."""
+    """np.take: `axis` is replaced by the axes of `indices`. On axis 0 the table's gradient is sparse.
+
+    An index outside the table reads zeros, so that -1 can pad. To refuse one, guard the indices with `check`.
+    """
     axis = normalize_axis(axis, table.ndim)
     source = moveaxis(table, axis, 0)
     rows = Tensor(Gather(), [source, _index_vector(indices)], (indices.size, *source.shape[1:]), table.dtype)
@@ -148,14 +152,16 @@ def gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
-    """np.take_along_axis, for `indices` whose other axes equal those of `x`."""
+    """np.take_along_axis, for `indices` whose other axes equal those of `x`. An index out of range is an error."""
     lines, picks = moveaxis(x, axis, -1), moveaxis(indices, axis, -1)
     if lines.shape[:-1] != picks.shape[:-1]:
         raise ShapeError(f"indices of {indices.shape} do not match {x.shape} outside axis {axis}")
     length, picks = lines.shape[-1], _index_vector(picks).reshape(picks.shape).astype(np.int64)
+    message = f"The index {{value}} at position {{index}} is outside an axis of {length} elements."
+    picks = g.check(picks, (picks >= -length) & (picks < length), message)
     starts = arange(math.prod(lines.shape[:-1]), np.int64).reshape(*lines.shape[:-1], 1) * length
-    flat = where((picks >= 0) & (picks < length), starts + picks, -1)
-    return moveaxis(gather(lines.reshape(lines.size), flat), -1, axis)
+    taken = gather(lines.reshape(lines.size), starts + where(picks < 0, picks + length, picks))
+    return moveaxis(Tensor(g.autodiff.AlongLines(), [taken, lines, picks], taken.shape, taken.dtype), -1, axis)
 
 
 def scatter(table: Tensor, indices: Tensor, values: Tensor, mode: str = "add") -> Tensor:

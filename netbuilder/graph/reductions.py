@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +60,24 @@ class MatMul(Primitive):
         return [dy @ b.T, a.T @ dy]
 
 
+SumHook = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+_sum_hooks: ContextVar[tuple[SumHook, ...]] = ContextVar("sum_hooks", default=())
+
+
+@contextlib.contextmanager
+def _with_hooks(hooks: tuple[SumHook, ...]) -> Iterator[None]:
+    token = _sum_hooks.set(hooks)
+    try:
+        yield
+    finally:
+        _sum_hooks.reset(token)
+
+
+def intercepting_sums(hook: SumHook) -> contextlib.AbstractContextManager[None]:
+    """Inside, each sum of an `x` is `hook(x, add_up)`. So is a sum of one element, which makes no node."""
+    return _with_hooks((*_sum_hooks.get(), hook))
+
+
 def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(x.ndim))
@@ -67,6 +88,9 @@ def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
 def reduce(kind: str, x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum, prod, max or min. On booleans, max is "any" and min is "all". Tied maxima share the gradient."""
     axes = _axes(x, axis)
+    if kind == "sum" and (hooks := _sum_hooks.get()):
+        with _with_hooks(hooks[:-1]):
+            return hooks[-1](x, lambda y: reduce(kind, y, axes, keepdims))
     if kind in ("max", "min"):
         if any(x.shape[a] == 0 for a in axes):
             raise ShapeError(f"an empty axis of the shape {x.shape} has no {kind}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.graph import Tensor
@@ -127,9 +129,10 @@ def glu(x: Tensor, *, dim: int = -1) -> Tensor:
 def softmax_parts(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The probabilities, x less its maximum, and the sum of the exponentials of that. Only the first has a gradient."""
     require_floats(x)
-    shifted = x - x.max(axes, keepdims=True) if x.size else x
+    # The two floors make zeros, and not NaN, of a row that is minus infinity throughout.
+    shifted = x - g.maximum(x.max(axes, keepdims=True), np.finfo(x.dtype).min) if x.size else x
     powers = g.exp(shifted)
-    total = powers.sum(axes, keepdims=True)
+    total = g.maximum(powers.sum(axes, keepdims=True), np.finfo(x.dtype).tiny)
     y = powers * (1 / total)
     return g.custom_gradient(y, [x], lambda dy: [y * (dy - (dy * y).sum(axes, keepdims=True))]), shifted, total
 

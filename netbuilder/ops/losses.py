@@ -51,15 +51,14 @@ def _softmax_loss(
         mass = targets.sum(-1, keepdims=True)
         losses = g.log(total) * mass - g.where(targets > 0, targets * shifted, 0).sum(-1, keepdims=True)
         errors = probabilities * mass - targets
+    losses = g.custom_gradient(losses, [logits], lambda dy: [errors * dy])
     share: g.Operand = scale / max(losses.size, 1)
-    if weights is None:
-        loss = losses.sum() * share
-    else:
+    if weights is not None:
+        losses = g.where(g.equal(weights, 0), 0, losses * g.stop_gradient(weights))
         if not by_rows:
-            share = g.where(g.equal(weights.sum(), 0), 0, scale / weights.sum())
-        loss = g.where(g.equal(weights, 0), 0, losses * weights).sum() * share
-        share = weights * share
-    return probabilities, g.custom_gradient(loss, [logits], lambda dy: [errors * (dy * share)])
+            counted = g.stop_gradient(weights).sum()
+            share = g.where(g.equal(counted, 0), 0, scale / counted)
+    return probabilities, losses.sum() * share
 
 
 def _checked_distributions(targets: Tensor, logits: Tensor, blob: str) -> Tensor:
@@ -144,8 +143,13 @@ def cross_entropy(probabilities: Tensor, targets: Tensor) -> Tensor:
     return -(targets.reshape(rows.shape) * _log_probability(rows)).sum(1)
 
 
+def _hinge(logits: Tensor, targets: Tensor) -> Tensor:
+    """max(x, 0) - x * t. A logit of minus infinity masks an element whose target is 0."""
+    return g.maximum(logits, 0) - g.where(g.equal(targets, 0), 0, logits * targets)
+
+
 def _sigmoid_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    losses = g.maximum(logits, 0) - logits * targets + g.log1p(g.exp(-abs(logits)))
+    losses = _hinge(logits, targets) + g.log1p(g.exp(-abs(logits)))
     return g.custom_gradient(losses, [logits], lambda dy: [dy * (g.sigmoid(logits) - targets)])
 
 

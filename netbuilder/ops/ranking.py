@@ -45,7 +45,11 @@ def top_k(
     flat = g.take_along_axis(g.arange(x.size, np.int64).reshape(x.shape), best, axis)
     missing = [(0, k - best.shape[axis] if each == axis else 0) for each in range(x.ndim)]
     flat = g.pad(flat, missing, -1)
-    return g.gather(x.reshape(x.size), flat), g.pad(best.astype(np.int64), missing, -1), flat.reshape(flat.size)
+    return (
+        g.pad(g.take_along_axis(x, best, axis), missing),
+        g.pad(best.astype(np.int64), missing, -1),
+        flat.reshape(flat.size),
+    )
 
 
 @operator("FlexibleTopK", outputs=2, differentiable=(0,))

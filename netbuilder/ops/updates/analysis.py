@@ -11,16 +11,9 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.graph.elementwise import Map
-from netbuilder.graph.reductions import Reduce
-from netbuilder.graph.sources import Placeholder
-from netbuilder.graph.tensor import Shape, toposort
-from netbuilder.graph.views import Broadcast, Reshape
+from netbuilder.graph.rows import ROWS, RowFlow
+from netbuilder.graph.tensor import Shape
 from netbuilder.ops.updates.state import Rule, SlotSpec, Trace, trace_rule
-
-# Two row counts that no other axis is likely to have. If one does, the answer errs towards "not by rows".
-_PROBE_ROWS = (10007, 10009)
-_KEEPS_ROWS = (Placeholder, Map, Broadcast, Reshape, Reduce)
 
 
 def probe(rule: Rule, shape: Shape, settings: Mapping[str, Any], *, counts_steps: bool = True) -> Trace:
@@ -46,19 +39,13 @@ def acts_on_rows(rule: Rule, shape: Shape, settings: Mapping[str, Any]) -> bool:
     """Whether the rule, run on some rows alone, gives those rows what it would give them in the whole tensor."""
     if not shape:
         return False
+    sizes = g.FreeSizes({ROWS: max(shape[0], 2)})
     try:
-        traces = [probe(rule, (rows, *shape[1:]), settings) for rows in _PROBE_ROWS]
+        trace = _probe.__wrapped__(rule, (sizes[ROWS], *shape[1:]), True, **settings)
     except ShapeError:
         return False
-    first, second = (toposort([trace.param, *trace.slots.values()]) for trace in traces)
-    # A rule that reads the number of rows shows it in its constants.
-    same_graph = [node.primitive for node in first] == [node.primitive for node in second]
-    return same_graph and not traces[0].starts_from_tensor and _keeps_rows_apart(first, _PROBE_ROWS[0])
-
-
-def _keeps_rows_apart(nodes: list[Tensor], rows: int) -> bool:
-    """Whether all that has rows is an element-wise function of whole rows, or one number for each row."""
-    with_rows = [node for node in nodes if any(rows in each.shape for each in (node, *node.inputs))]
-    leading = all(node.shape[:1] == (rows,) and rows not in node.shape[1:] for node in with_rows)
-    widths = {node.size // rows for node in with_rows} - {1}
-    return leading and len(widths) <= 1 and all(isinstance(node.primitive, _KEEPS_ROWS) for node in with_rows)
+    flow = RowFlow([trace.param, *trace.slots.values()], sizes)
+    whole = [x for name, x in trace.slots.items() if trace.specs[name].per == "tensor"]
+    by_row = [x for x in (trace.param, *trace.slots.values()) if not any(x is each for each in whole)]
+    is_apart = all(map(flow.keeps_apart, by_row)) and all(flow[x] is None for x in whole)
+    return is_apart and flow.holds_for(2) and not trace.starts_from_tensor
