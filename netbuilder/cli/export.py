@@ -39,7 +39,7 @@ def command(
     """Write the net of a RUN, or of a checkpoint, to one file for prediction.
 
     Pruned filters are removed, and sparse and quantized weights are packed. A table's encoding goes with the net.
-    A name that ends in .onnx gives an ONNX file, with plain weights.
+    A name that ends in .onnx gives an ONNX file of the same net.
     """
     net = nets.open_net(run, threads)
     out = out or (run if run.is_dir() else run.parent) / "export.safetensors"

@@ -37,6 +37,8 @@ shapes = click.option(
 
 def write_net(net: TrainedNet, path: Path, outputs: list[str], shapes: Shapes, as_json: bool) -> None:
     chosen = outputs or net.outputs or nets.output_of(net, None)
+    if path.suffix.lower() not in (nets.ONNX, ".safetensors", ""):
+        raise click.UsageError(f"netbuilder writes no {path.suffix} files. End the name in .safetensors or .onnx.")
     if path.suffix.lower() == nets.ONNX:
         interop.export_onnx(net, path, chosen, shapes=shapes)
         size = path.stat().st_size

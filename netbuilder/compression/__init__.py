@@ -1,9 +1,10 @@
 """Prune, quantize and factor a net while it trains; estimate and search what that saves; export the small net."""
 
+from netbuilder.compression.activations import ActivationQuantizer, DynamicActivationQuantizer
 from netbuilder.compression.context import UseOverrider
 from netbuilder.compression.estimator import Cost, Estimate, estimate
 from netbuilder.compression.exporting import ExportReport, export
-from netbuilder.compression.low_rank import LowRank
+from netbuilder.compression.low_rank import LoRA, LowRank
 from netbuilder.compression.overrider import OVERRIDERS, Overrider, setting
 from netbuilder.compression.pruners import (
     FilterPruner,
@@ -17,6 +18,7 @@ from netbuilder.compression.quantizers import (
     DynamicFixedPointQuantizer,
     FixedPointQuantizer,
     FloatingPointQuantizer,
+    Int7Quantizer,
     Int8Quantizer,
     Quantizer,
     ShiftQuantizer,
@@ -30,7 +32,9 @@ from netbuilder.compression.wrappers import IncrementalQuantizer, MixedQuantizer
 
 __all__ = [
     "OVERRIDERS",
+    "ActivationQuantizer",
     "Cost",
+    "DynamicActivationQuantizer",
     "DynamicFixedPointQuantizer",
     "Estimate",
     "ExportReport",
@@ -38,7 +42,9 @@ __all__ = [
     "FixedPointQuantizer",
     "FloatingPointQuantizer",
     "IncrementalQuantizer",
+    "Int7Quantizer",
     "Int8Quantizer",
+    "LoRA",
     "LowRank",
     "MagnitudePruner",
     "MeanStdPruner",

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder.compression.folding import CONVOLUTIONS, FoldedNet, Node, Stored
+from netbuilder.compression.layers import kind_of
 from netbuilder.compression.links import CHANNEL_MASK, Link
 from netbuilder.execution import Instruction
 
@@ -123,24 +124,25 @@ class _Sweep:
     def _follow(self, node: Node, step: Instruction, inputs: list[np.ndarray], y: np.ndarray) -> _Channels | None:
         """The channels of the operator's result, or None if all that it reads must stay."""
         x, source, arguments = inputs[0], self.blobs.get(step.inputs[0]), step.arguments
-        if step.type in ("FC", *CONVOLUTIONS):
+        kind = kind_of(step.type, arguments)
+        if kind in ("FC", *CONVOLUTIONS):
             return self._layer(node, step, inputs, y) if self._owns(step.inputs[1:]) else None
-        if step.type == "ConvTranspose":
+        if kind == "ConvTranspose":
             return self._transposed(step, inputs, y) if self._owns(step.inputs[1:]) else None
-        if step.type in ("Concat", "DepthConcat"):
+        if kind in ("Concat", "DepthConcat"):
             return self._concatenation(step, inputs, y)
-        if step.type in ("Sum", "Add", "Sub", "Mul"):
+        if kind in ("Sum", "Add", "Sub", "Mul"):
             return self._arithmetic(step, inputs, y)
         if source is None:
             return None
         link = Link.of(step)
-        if step.type in _ELEMENTWISE or (link and link.overrider.elementwise):
-            return source if link or len(inputs) == 1 else None
-        if step.type in _POOLS:
+        if kind in _ELEMENTWISE or (link and link.overrider.elementwise):
+            return source if link or len(inputs) == 1 or kind == "Dropout" else None
+        if kind in _POOLS:
             return source if source.axis == _image_axis(arguments, x.ndim) else None
-        if step.type in _PER_CHANNEL or step.type == CHANNEL_MASK:
+        if kind in _PER_CHANNEL or kind == CHANNEL_MASK:
             return self._per_channel(step, inputs, source)
-        if step.type in ("Flatten", "Reshape") and len(inputs) == 1:
+        if kind in ("Flatten", "Reshape") and len(inputs) == 1:
             return self._flattening(node, x, y, source)
         return None
 
@@ -173,7 +175,7 @@ class _Sweep:
         for ids in zip(*(term.ids.tolist() for term in terms), strict=True):
             self.same.union(*ids)
         constant = np.logical_and.reduce([term.constant for term in terms])
-        for term, x in zip(terms, inputs, strict=True) if step.type == "Mul" else ():
+        for term, x in zip(terms, inputs, strict=True) if kind_of(step.type, step.arguments) == "Mul" else ():
             constant |= term.constant & _is_zero(x, term.axis)
         return _Channels(terms[0].axis, terms[0].ids, constant)
 

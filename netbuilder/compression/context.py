@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from netbuilder import core
 from netbuilder.compression import recording
+from netbuilder.compression.layers import kind_of, product_axes
 from netbuilder.compression.links import CHANNEL_MASK, OVERRIDE
 from netbuilder.compression.overrider import Overrider, from_plain, to_plain
 from netbuilder.compression.pruners import SlimmingPruner
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 
 ACTIVATION = "ACTIVATION"
 GRADIENT = "GRADIENT"
+INPUT = "INPUT"
 
-_KEY_KINDS: dict[str, Kind] = {ACTIVATION: "activation", GRADIENT: "gradient"}
+_KEY_KINDS: dict[str, Kind] = {ACTIVATION: "activation", INPUT: "activation", GRADIENT: "gradient"}
 _WEIGHTED = ("FC", "Conv", "ConvTranspose")
 _NORMS = ("SpatialBN", "InstanceNorm", "GroupNorm", "LayerNorm")
 _NONLINEAR = ("Relu", "PRelu", "Tanh")
@@ -92,22 +94,14 @@ def _notes(model: ModelHelper) -> _Notes:
     return _NOTES.setdefault(model, _Notes())
 
 
-def _channel_axis(layer: Layer) -> int:
-    """The axis of a layer's weight that counts its output channels."""
-    if layer.type == "ConvTranspose":
-        return 1 if layer.arguments.get("order", "NCHW") == "NCHW" else -1
-    return 0
-
-
 class OverriderContext(ModifierContext[_Entry]):
     """The open `UseOverrider` blocks."""
 
     noun = "overrider"
-    known_keys = (*ModifierContext.known_keys, ACTIVATION, GRADIENT)
+    known_keys = (*ModifierContext.known_keys, ACTIVATION, INPUT, GRADIENT)
 
     def check(self, key: str, modifier: Any) -> _Entry:
         chain = tuple(modifier) if isinstance(modifier, list | tuple) else () if modifier is None else (modifier,)
-        kind = _KEY_KINDS.get(key, "parameter")
         for overrider in chain:
             if not isinstance(overrider, Overrider):
                 raise ModelError(
@@ -115,8 +109,9 @@ class OverriderContext(ModifierContext[_Entry]):
                     f"or a list of them, and not {overrider!r}."
                 )
             name = type(overrider).__name__
-            if kind not in overrider.kinds:
-                keys = [key for key, each in _KEY_KINDS.items() if each in overrider.kinds] or ["WEIGHT"]
+            allowed = {**_KEY_KINDS, INPUT: None} if isinstance(overrider, SlimmingPruner) else _KEY_KINDS
+            if allowed.get(key, "parameter") not in overrider.kinds:
+                keys = [key for key, each in allowed.items() if each in overrider.kinds] or ["WEIGHT"]
                 raise ModelError(f"{name} cannot stand under the key {key!r}. Put it under {' or '.join(keys)}.")
             if vars(overrider).keys() - to_plain(overrider).keys() or from_plain(to_plain(overrider)) != overrider:
                 raise ModelError(f"{name} must be a frozen dataclass of numbers, strings and overriders, to be saved.")
@@ -139,34 +134,40 @@ class OverriderContext(ModifierContext[_Entry]):
         if not layer.inputs:
             return
         notes, source = _notes(model), str(layer.inputs[0])
-        notes.moved = self._take_back(model, source) if layer.type in _NORMS else None
-        notes.leaders = notes.masks.get(source, []) if layer.type in (*_KEEP_CHANNELS, *_NORMS[:2]) else []
+        kind, axes = kind_of(layer.type, layer.arguments), product_axes(layer.type, layer.arguments)
+        notes.moved = self._take_back(model, source) if kind in _NORMS else None
+        notes.leaders = notes.masks.get(source, []) if kind in (*_KEEP_CHANNELS, *_NORMS[:2]) else []
         originals = list(layer.inputs)
-        notes.scale = model.get_param_info(originals[1]) if layer.type in _NORMS and len(originals) > 1 else None
+        notes.scale = model.get_param_info(originals[1]) if kind in _NORMS and len(originals) > 1 else None
         for place, blob in enumerate(originals):
             info = model.get_param_info(blob)
             if info is not None and info in _PARAMETERS:
-                layer.inputs[place] = _overridden(model, info, _channel_axis(layer) if place == 1 else 0)
-                if place == 1 and layer.type in _WEIGHTED:
+                layer.inputs[place] = _overridden(model, info, axes[1] if axes and place == 1 else 0)
+                if place == 1 and kind in _WEIGHTED:
                     notes.leaders = recording.filter_pruners(_PARAMETERS[info].links or [])
-        for place in range(2 if layer.type in _WEIGHTED else 1, min(3, len(originals))):
-            if layer.type in (*_WEIGHTED, *_NORMS):
+        for place in range(2 if kind in _WEIGHTED else 1, min(3, len(originals))):
+            if kind in (*_WEIGHTED, *_NORMS):
                 layer.inputs[place] = recording.follow_masks(
                     model, layer.inputs[place], notes.leaders, str(originals[place])
                 )
-        if layer.type in _NONLINEAR and source not in notes.activations and (entry := self._entry(ACTIVATION)):
+        if kind in _NONLINEAR and source not in notes.activations and (entry := self._entry(ACTIVATION)):
             # Others may read the input, as a shortcut does, so it is not changed in place.
             name = str(core.ScopedBlobReference(layer.outputs[0])) if layer.outputs else source
             for link in _activation_links(model, notes.claim(name), entry, layer):
+                layer.inputs[0] = link.record(model, layer.inputs[0])
+        has_weight = axes and (kind in _WEIGHTED or model.get_param_info(originals[1]))
+        if axes and has_weight and layer.outputs and (entry := self._entry(INPUT)):
+            name = notes.claim(f"{core.ScopedBlobReference(layer.outputs[0])}_input")
+            for link in _prepare(model, entry.chain, Site(name, "activation", axes[0])):
                 layer.inputs[0] = link.record(model, layer.inputs[0])
 
     def after_layer(self, model: ModelHelper, layer: Layer) -> None:
         if not (layer.inputs and layer.outputs):
             return
-        notes, output = _notes(model), layer.outputs[0]
+        notes, output, kind = _notes(model), layer.outputs[0], kind_of(layer.type, layer.arguments)
         notes.masks[str(output)] = notes.leaders
         notes.activations.pop(str(output), None)
-        if layer.type not in (*_WEIGHTED, *_NORMS):
+        if kind not in (*_WEIGHTED, *_NORMS):
             return
         activation = notes.moved
         if activation is None and (entry := self._entry(ACTIVATION)):
@@ -260,6 +261,7 @@ class UseOverrider(UseModifierBase[Overrider | Sequence[Overrider] | None]):
 
     - a tag, such as WEIGHT or BIAS, or DEFAULT: those parameters. A normalization's are reached only by NORM.
     - ACTIVATION: the result of each layer, after its normalization and before its nonlinearity.
+    - INPUT: what each product or convolution with a weight reads. Other readers get the value as it was.
     - GRADIENT: each parameter's gradient, before the callbacks and the global norm see it.
     """
 

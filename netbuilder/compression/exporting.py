@@ -1,7 +1,8 @@
 """Writes a net for prediction alone, as small as its overriders have made it, and reads it back.
 
-The file is an archive of the kind "export". In version 1, its array "manifest" is zlib-compressed JSON with the
+The file is an archive of the kind "export". Its array "manifest" is zlib-compressed JSON with the
 operators, the outputs, the metadata, and a description of each packed array; "payload" has their bytes, end to end.
+Version 2 has the same layout, and may hold int8 weights with the operators of `ops.integers`.
 """
 
 from __future__ import annotations
@@ -17,9 +18,10 @@ from typing import Any
 
 import numpy as np
 
+from netbuilder.compression import integers
 from netbuilder.compression.channels import remove_dead_channels
 from netbuilder.compression.estimator import parameter_counts
-from netbuilder.compression.folding import split_low_rank
+from netbuilder.compression.folding import FoldedNet, fold, restore_names, split_low_rank
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.compression.subject import Data, Model, Outputs, Subject
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, NetBuilderWarning
@@ -32,7 +34,8 @@ from netbuilder.training.archive import Archive, PathLike
 from netbuilder.training.files.container import write_archive
 from netbuilder.training.net import TrainedNet
 
-KIND, VERSION = "export", 1
+KIND, VERSION = "export", 2
+_OTHER_FORMATS = (".gguf", ".h5", ".keras", ".mlmodel", ".onnx", ".ort", ".pb", ".pt", ".pth", ".tflite")
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ def export(
     """Write the net that predicts `outputs` to a file that `netbuilder.load` opens.
 
     Overriders are applied once and for all. Dead channels are removed, low-rank layers become two thin ones, and
-    weights are packed and entropy-coded. Nothing is rounded that the overriders did not round.
+    weights are packed and entropy-coded. Those in int8 stay so in memory. Nothing is rounded that the overriders did
+    not round.
 
     Args:
         model: A `Trainer`, or a `ModelHelper` whose parameters are in the current workspace.
@@ -81,6 +85,8 @@ def export(
         data: A few rows of each input, for their shapes. A trainer that has seen data needs none.
         metadata: Anything that JSON can hold. It is added to the trainer's own.
     """
+    if (suffix := os.path.splitext(path)[1].lower()) in _OTHER_FORMATS:
+        raise ArgumentError(f"export writes no {suffix} files. End the name in .safetensors, or call export_onnx.")
     subject, is_trained = Subject(model), isinstance(model, TrainedNet)
     if (outputs := model.outputs if outputs is None and is_trained else outputs) is None:
         raise ArgumentError('Name the blob that the exported net predicts, as in export(trainer, path, "softmax").')
@@ -90,8 +96,8 @@ def export(
             raise DataError(f"{name!r} holds NaN, so the net was not exported.")
     _warn_of_idle_overriders(subject)
     parameters = sum(parameter_counts(net).values())
-    split_low_rank(net)
-    remove_dead_channels(net, batch)
+    shrink(net, batch)
+    integers.keep_codes(net, any_quantizer=False)
 
     packed = {name: pack(each.values, each.unit) for name, each in net.stored.items()}
     manifest = {
@@ -110,6 +116,28 @@ def export(
     write_archive(path, Archive(KIND, VERSION, {"manifest_bytes": len(text)}, arrays))
     sizes = {name: (net.stored[name].values.shape, len(payload)) for name, (_, payload) in packed.items()}
     return ExportReport(os.fspath(path), os.path.getsize(path), 4 * parameters, sizes)
+
+
+def shrink(net: FoldedNet, batch: Mapping[str, np.ndarray]) -> None:
+    """What every format gets: thin layers for low-rank ones, no dead channels, and plain quantizers."""
+    split_low_rank(net)
+    remove_dead_channels(net, batch)
+    integers.plain_quantizers(net)
+    integers.sink_quantizers(net)
+
+
+def for_other_runtimes(
+    model: TrainedNet, outputs: list[str], batch: Mapping[str, np.ndarray]
+) -> tuple[list[OperatorDef], dict[str, np.ndarray]]:
+    """The operators and arrays that `export` would write, with batch norms folded and all weights in int8 that fit."""
+    subject = Subject(model)
+    _warn_of_idle_overriders(subject)
+    net = fold(*model.forward_net(outputs), outputs)
+    restore_names(net, subject.links)
+    shrink(net, batch)
+    integers.fold_batch_norms(net)
+    integers.keep_codes(net, any_quantizer=True)
+    return [node.op for node in net.nodes], net.arrays
 
 
 def _warn_of_idle_overriders(subject: Subject) -> None:

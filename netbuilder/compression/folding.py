@@ -12,7 +12,7 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder.compression.links import CHANNEL_MASK, Link
-from netbuilder.compression.low_rank import LowRank
+from netbuilder.compression.low_rank import LoRA, LowRank
 from netbuilder.compression.pruners import ChannelPruner
 from netbuilder.proto import arguments_of, make_argument
 from netbuilder.proto.caffe2_pb2 import OperatorDef
@@ -162,6 +162,8 @@ def _folded(step: ex.Instruction, link: Link | None, net: FoldedNet) -> Stored:
         return dataclasses.replace(x, values=y)
     if isinstance(overrider, LowRank):
         return dataclasses.replace(Stored.of(y), factors=overrider.factors(site) if link.axis == 0 else None)
+    if isinstance(overrider, LoRA):
+        return Stored.of(y)
     bits, unit = site.evaluate(lambda _, site: overrider.stored_bits(site), y), site.evaluate(overrider.unit, x.values)
     return Stored.of(y, np.where(bits < 32, bits, x.bits), unit if (unit != 1).any() else x.unit)
 
@@ -173,6 +175,17 @@ def _for_prediction(op: OperatorDef, link: Link, net: FoldedNet) -> OperatorDef:
     if isinstance(link.overrider, ChannelPruner):
         return make_operator(CHANNEL_MASK, [op.input[0], link.slots["mask"]], op.output[0], axis=link.axis)
     return op
+
+
+def restore_names(net: FoldedNet, links: Sequence[Link]) -> None:
+    """Give the result of each parameter's chain the parameter's name, where nothing else holds on to either."""
+    steps = net.steps()
+    taken = {*net.outputs, *(name for step in steps if step.nested for name in step.inputs)}
+    for link in links:
+        if link.output in net.stored and link.output not in taken and link.tensor not in net.stored:
+            net.stored[link.tensor] = net.stored.pop(link.output)
+            for node in net.nodes:
+                node.op.input[:] = [link.tensor if name == link.output else name for name in node.op.input]
 
 
 def split_low_rank(net: FoldedNet) -> None:

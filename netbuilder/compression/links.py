@@ -94,6 +94,7 @@ class Link:
     kind: Kind
     axis: int
     input: str
+    output: str
     settings_blob: str
     settings: tuple[str, ...]
     slots: Mapping[str, str]
@@ -109,6 +110,7 @@ class Link:
             given["kind"],
             given.get("axis", 0),
             step.recorded[0][0],
+            step.recorded[1][0],
             step.recorded[0][1],
             tuple(given["settings"]),
             dict(zip(given.get("slots", ()), step.recorded[0][2:], strict=True)),

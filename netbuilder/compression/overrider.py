@@ -71,6 +71,8 @@ class Overrider:
     """What it can stand in front of."""
     elementwise: ClassVar[bool] = False
     """Whether each result depends on one element alone, so that `export` may remove channels around it."""
+    stem: ClassVar[str] = ""
+    """What it is called in the names of its state, if not its class's name in lower case."""
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         taken = OVERRIDERS.get(cls.__name__)

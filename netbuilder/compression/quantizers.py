@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -213,13 +213,22 @@ class TernaryQuantizer(Quantizer):
 class Int8Quantizer(RoundingQuantizer):
     """Whole multiples, from -127 to 127, of max|x| / 127: for each output channel, or sample of an activation."""
 
+    largest: ClassVar[int] = 127
+
     def unit(self, x: Tensor, site: Site[Tensor]) -> Tensor:
-        step = abs(x).max(site.channel_axes(x.ndim), keepdims=True) / 127
+        step = abs(x).max(site.channel_axes(x.ndim), keepdims=True) / self.largest
         return g.where(g.equal(step, 0), 1, step)
 
     def apply(self, x: Tensor, site: Site[Tensor]) -> Tensor:
         step = self.unit(x, site)
-        return g.straight_through(step * g.clip(self.rounded(x / step, site), -127, 127), x)
+        return g.straight_through(step * g.clip(self.rounded(x / step, site), -self.largest, self.largest), x)
 
     def bits(self, site: Site[Tensor]) -> Tensor:
-        return g.constant(8.0)
+        return g.constant(self.largest.bit_length() + 1.0)
+
+
+@dataclass(frozen=True)
+class Int7Quantizer(Int8Quantizer):
+    """The same from -63 to 63. Twice as many products then fit in a 16-bit sum, which is faster without VNNI."""
+
+    largest = 63

@@ -58,7 +58,8 @@ def prepare(
         label = type(overrider).__name__
         seen[label] += 1
         label += str(seen[label]) if seen[label] > 1 else ""
-        stem = f"{site.name}_{re.sub(r'(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])', '_', label).lower()}"
+        words = label.replace(type(overrider).__name__, overrider.stem) if overrider.stem else label
+        stem = f"{site.name}_{re.sub(r'(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])', '_', words).lower()}"
         settings, slots = all_settings(overrider), all_slots(overrider, tuple(shape), site)
         values = Initializer("GivenTensorFill", values=list(settings.values()))
         vector = _create(model, stem + "_settings", Slot((len(settings),)), values, served)
@@ -86,9 +87,13 @@ def _create(
     model: ModelHelper, name: str, slot: Slot, start: Initializer | None, served: ParameterInfo | None
 ) -> BlobReference:
     tags: Sequence[str] = [ParameterTags.COMPUTED_PARAM]
-    if slot.trained:
+    if slot.trained and slot.tag:
+        tags, served = [slot.tag], None
+    elif slot.trained:
         # A scale is no matrix for Muon, and should not decay: it goes with the biases.
         tags = served.tags if served and len(slot.shape) > 1 else [ParameterTags.BIAS]
+    if slot.spread:
+        start = Initializer("UniformFill", min=slot.fill - slot.spread, max=slot.fill + slot.spread)
     start = start or Initializer("ConstantFill", value=float(slot.fill))
     blob = model.create_param(
         BlobReference(name), list(slot.shape), start if model.init_params else ExternalInitializer(), list(tags)

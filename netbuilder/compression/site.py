@@ -20,11 +20,18 @@ Value = TypeVar("Value", Tensor, np.ndarray)
 
 @dataclass(frozen=True)
 class Slot:
-    """An array of an overrider's state. One that is `trained` gets the optimizer of the parameter that it serves."""
+    """An array of an overrider's state. One that is `trained` gets the optimizer of the parameter that it serves.
+
+    Attributes:
+        spread: It starts uniformly random, up to so far from `fill`.
+        tag: For a trained slot: its only tag, by which alone it then gets its optimizer.
+    """
 
     shape: tuple[int, ...] = ()
     fill: float = 0.0
     trained: bool = False
+    spread: float = 0.0
+    tag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Site(Generic[Value]):
 
     Attributes:
         name: The parameter or the layer.
-        axis: The axis of the output channels.
+        axis: The axis of the output channels. For the input of a layer, the first axis of its features.
         noise: While training, gives uniform numbers of a shape, new at each step.
         peers: In `update`, the state that all overriders of this class had before it.
     """

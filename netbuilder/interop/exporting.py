@@ -13,8 +13,10 @@ import numpy as np
 import netbuilder
 from netbuilder import execution as ex
 from netbuilder.atomic import replacing
+from netbuilder.compression.exporting import for_other_runtimes
+from netbuilder.compression.links import links_in
 from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError, require
-from netbuilder.interop.input_shapes import InputShape, Size, input_shapes
+from netbuilder.interop.input_shapes import BATCH, InputShape, Size, input_shapes
 from netbuilder.interop.onnx_file import METADATA_KEY, OnnxError
 from netbuilder.interop.onnx_graph import type_number, with_free_sizes
 from netbuilder.interop.translation import Expansion, Translation
@@ -22,6 +24,7 @@ from netbuilder.training import TrainedNet
 from netbuilder.training.step.definition import NetDefinition, names_of
 
 OPSET, _IR_VERSION = 20, 9  # onnxruntime refuses the newest.
+_SOME_SIZE = 32
 _LARGEST_FILE = 2**31 - 2**20
 
 
@@ -33,6 +36,9 @@ def export_onnx(
     shapes: Mapping[str, Sequence[Size]] | None = None,
 ) -> None:
     """Write what `trainer.predict(data, outputs)` computes. Blobs keep their names, and the batch size stays free.
+
+    A net with overriders is written as `compression.export` would write it, with its batch norms folded too. Quantized
+    weights are int8, behind DequantizeLinear.
 
     Args:
         trainer: A `Trainer`, or what `netbuilder.load` returns.
@@ -49,12 +55,23 @@ def export_onnx(
     if on_host := [str(step) for step in steps if step.host]:
         raise OnnxError(f"These operators run in Python, so they cannot be exported: {'; '.join(on_host)}.")
     inputs = input_shapes(trainer, steps, arrays, {str(name): sizes for name, sizes in (shapes or {}).items()})
+    if links_in(steps):
+        operators, arrays = for_other_runtimes(trainer, names, _zeros(inputs))
+        steps = ex.prune(NetDefinition(operators).test_steps, names, effects=False)
     model = _model(steps, arrays, inputs, names)
     if trainer.metadata:
         text = json.dumps(trainer.metadata, default=_plain)
         model.metadata_props.add(key=METADATA_KEY, value=text)
     with replacing(path) as file:
         file.write(model.SerializeToString())
+
+
+def _zeros(inputs: Mapping[str, InputShape]) -> dict[str, np.ndarray]:
+    """A small batch in the inputs' shapes."""
+    free = {
+        size: 2 if size == BATCH else _SOME_SIZE for x in inputs.values() for size in x.sizes if isinstance(size, str)
+    }
+    return {name: np.zeros(*shape.at(free)) for name, shape in inputs.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -10,10 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from netbuilder.graph import Tensor
 from netbuilder.graph.tensor import toposort
 from netbuilder.graph.windows import Conv, Pool
 from netbuilder.interop.primitives import window_attributes
+from netbuilder.ops.integers import DEQUANTIZE, QUANTIZE
 
 Write = Callable[..., str]  # (draft, *input names) -> the name of the first output
 
@@ -39,8 +42,17 @@ def _node(kind: str, count: int | None = None, **attributes: Any) -> Write:
 
 
 def _fc(layer: Layer) -> Write | None:
-    x, w, _ = layer.inputs
-    if w.ndim != 2 or layer.arguments.get("axis", 1) != 1 or layer.arguments.get("axis_w", 1) != 1:
+    (x, w, *bias), axis = layer.inputs, layer.arguments.get("axis", 1)
+    if w.ndim != 2 or layer.arguments.get("axis_w", 1) != 1 or any(b.ndim != 1 for b in bias):
+        return None
+    if x.ndim > 2 and axis in (-1, x.ndim - 1):
+
+        def write(d: Any, rows: str, weight: str, *bias: str) -> str:
+            product = d.add("MatMul", rows, d.add("Transpose", weight))
+            return d.add("Add", product, *bias) if bias else product
+
+        return write
+    if axis not in (1, 1 - x.ndim):
         return None
     return lambda d, name, *weights: d.add("Gemm", name if x.ndim == 2 else d.add("Flatten", name), *weights, transB=1)
 
@@ -88,8 +100,30 @@ def _gather(layer: Layer) -> Write | None:
     return None if layer.arguments.get("match_outer") else _node("Gather", axis=layer.arguments.get("axis", 0))
 
 
+def _dequantize(layer: Layer) -> Write | None:
+    """With a zero point, without which onnxruntime would not choose its integer kernels."""
+    zeros, axis = np.zeros(layer.inputs[1].shape), layer.arguments.get("axis", 0)
+    return lambda d, codes, scale: d.add("DequantizeLinear", codes, scale, d.constant(zeros, np.int8), axis=axis)
+
+
+def _quantize(layer: Layer) -> Write | None:
+    """QuantizeLinear saturates only at 255, so fewer codes need a Clip. A scale for each row goes by primitives."""
+    if "scale" not in layer.arguments or layer.result.dtype != np.float32:
+        return None
+    scale, zero, top = layer.arguments["scale"], layer.arguments.get("zero", 0), layer.arguments["top"]
+
+    def write(d: Any, x: str) -> str:
+        grid = d.constant(scale, np.float32), d.constant(zero, np.uint8)
+        x = x if top == 255 else d.add("Clip", x, *(d.constant((n - zero) * scale, np.float32) for n in (0, top)))
+        return d.add("DequantizeLinear", d.add("QuantizeLinear", x, *grid), *grid)
+
+    return write
+
+
 _WRITERS: dict[str, Callable[[Layer], Write | None]] = {
     "FC": _fc,
+    DEQUANTIZE: _dequantize,
+    QUANTIZE: _quantize,
     **{f"Conv{rank}": _conv for rank in ("", "1D", "2D", "3D")},
     **{f"{kind}Pool{rank}": _pool for kind in ("Max", "Average") for rank in ("", "1D", "2D", "3D")},
     "SpatialBN": lambda layer: _node("BatchNormalization", epsilon=layer.arguments.get("epsilon", 1e-5)),

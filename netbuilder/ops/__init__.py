@@ -14,6 +14,7 @@ from netbuilder.ops import (  # noqa: F401
     image_input,
     images,
     indexing,
+    integers,
     joining,
     lengths,
     linear,

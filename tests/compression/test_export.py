@@ -207,7 +207,7 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         with pytest.raises(CheckpointError, match="damaged"):
             netbuilder.load(path)
     short = {**archive.arrays, "payload": archive.arrays["payload"][:-5]}
-    for changes, message in [({"version": 2}, "newer"), ({"arrays": short}, "not a whole")]:
+    for changes, message in [({"version": 3}, "newer"), ({"arrays": short}, "not a whole")]:
         write_archive(path, dataclasses.replace(archive, **changes))
         with pytest.raises(CheckpointError, match=message):
             netbuilder.load(path)

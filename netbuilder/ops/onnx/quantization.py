@@ -45,7 +45,8 @@ def dequantize_linear(
 ) -> Tensor:
     step = widened(_spread(scale, x, axis, block_size))
     level = x.astype(step.dtype)
-    level = level if zero is None else level - _spread(zero, x, axis, block_size).astype(step.dtype)
+    if zero is not None and (not zero.is_static or g.evaluate([zero])[0].any()):
+        level = level - _spread(zero, x, axis, block_size).astype(step.dtype)
     return (level * step).astype(element_type(output_dtype) if output_dtype else scale.dtype)
 
 
