@@ -26,6 +26,10 @@ class DataError(NetBuilderError, RuntimeError, ValueError):
     """A value in the data is not allowed, such as a label or an index out of range."""
 
 
+class SizeError(ShapeError, DataError):
+    """An input is longer or shorter than the net can take."""
+
+
 class ArgumentError(NetBuilderError, RuntimeError, ValueError):
     """An argument or a setting has a value that cannot be honoured."""
 

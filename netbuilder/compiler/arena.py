@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
 
 from netbuilder.compiler.memory import ALIGNMENT
+from netbuilder.graph.sizes import derive
 from netbuilder.runtime.tape import Buffer, Row
+
+Spans = dict[Buffer, tuple[int, int]]
 
 _PAGE = 4096
 _STAGGER = 5 * ALIGNMENT
 
 
-def lifetimes(setup: Sequence[Row], rows: Sequence[Row]) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(setup: Sequence[Row], rows: Sequence[Row]) -> Spans:
     """The first and last row, counting through both lists, during which each unnamed buffer must keep its contents."""
     everything = [*setup, *rows]
-    spans: dict[Buffer, tuple[int, int]] = {}
+    spans: Spans = {}
     for position, row in enumerate(everything):
         for buffer in row.call.buffers():
             if buffer.name is None:
@@ -33,14 +38,46 @@ def lifetimes(setup: Sequence[Row], rows: Sequence[Row]) -> dict[Buffer, tuple[i
     return spans
 
 
+def sort_out(
+    setup: Sequence[Row], rows: Sequence[Row], scratch: Buffer, without: Collection[Buffer] = ()
+) -> tuple[Spans, Spans]:
+    """The buffers that last from one run to the next, and those that do not, among them `scratch`."""
+    always = (0, len(setup) + len(rows))
+    lasting: Spans = {}
+    passing = {scratch: always}
+    for buffer, span in lifetimes(setup, rows).items():
+        if buffer not in without:
+            (lasting if span == always else passing)[buffer] = span
+    return lasting, passing
+
+
+def scratch_for(rows: Sequence[Row]) -> tuple[Buffer, int]:
+    """The scratch memory of all threads, and the bytes of each. A thread has the same part in every row."""
+    share_bytes = -(-derive(max, 0, 0, *{row.scratch_bytes for row in rows}) // ALIGNMENT) * ALIGNMENT
+    return Buffer(share_bytes * derive(max, 1, 1, *{row.shares for row in rows})), share_bytes
+
+
+def fill(space: np.ndarray, offsets: Mapping[Buffer, int]) -> dict[Buffer, int]:
+    """Put the constants in their places in `space`. Returns the address of each buffer."""
+    for buffer, offset in offsets.items():
+        if buffer.data is not None:
+            space[offset : offset + buffer.nbytes] = np.frombuffer(buffer.data, np.uint8)
+    start = space.ctypes.data
+    return {buffer: start + offset for buffer, offset in offsets.items()}
+
+
 def _padded(nbytes: int) -> int:
     """Whole cache lines, and never whole pages: streams that are a page apart evict each other."""
     size = -(-nbytes // ALIGNMENT) * ALIGNMENT
     return size + _STAGGER * (size % _PAGE == 0)
 
 
-def pack(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """An offset for each buffer, and the total size. Each takes the smallest gap that fits."""
+def pack(spans: Spans, room: Mapping[Buffer, int] | None = None) -> tuple[dict[Buffer, int], int]:
+    """An offset for each buffer, and the total size. Each takes the smallest gap that fits.
+
+    `room` gives the bytes of those whose size is free.
+    """
+    sizes = {buffer: _padded(room.get(buffer, buffer.nbytes) if room else buffer.nbytes) for buffer in spans}
     born, dying = defaultdict(list), defaultdict(list)
     for buffer, (first, last) in spans.items():
         born[first].append(buffer)
@@ -49,9 +86,9 @@ def pack(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
     space = _Space()
     for moment in sorted({*born, *dying}):
         for buffer in born[moment]:
-            offsets[buffer] = space.take(_padded(buffer.nbytes))
+            offsets[buffer] = space.take(sizes[buffer])
         for buffer in dying[moment]:
-            space.release(offsets[buffer], offsets[buffer] + _padded(buffer.nbytes))
+            space.release(offsets[buffer], offsets[buffer] + sizes[buffer])
     return offsets, space.total
 
 

@@ -7,20 +7,24 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from netbuilder.compiler.folding import worth_keeping
 from netbuilder.compiler.fusion import Group, fuse, producer, root, schedule
+from netbuilder.compiler.late import at_sizes
 from netbuilder.compiler.nests import Loop, Output, column_epilogue_call, dense, emit_copy, emit_loop, epilogue_call
-from netbuilder.compiler.program import Program
+from netbuilder.compiler.program import Late, Program
 from netbuilder.compiler.prologues import WithPrologues, recompute
 from netbuilder.compiler.simplify import COPY, Simplifier
 from netbuilder.compiler.strided import Bound, Strided
 from netbuilder.errors import CompileError
 from netbuilder.graph.blocks import Result
 from netbuilder.graph.elementwise import Map
+from netbuilder.graph.measuring import AtSizes, depends_on_sizes
 from netbuilder.graph.reductions import Reduce
-from netbuilder.graph.sources import Constant, Iota
+from netbuilder.graph.sources import Constant, Iota, Measure
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
 from netbuilder.graph.views import Concatenate, Reshape, Transpose, View, inverse
 from netbuilder.kernels.chain import Step
+from netbuilder.kernels.jumps import Jump
 from netbuilder.runtime.tape import Buffer, Call
 
 Lower = Callable[["Emitter", Tensor, Any], None]
@@ -35,6 +39,7 @@ class Lowering(NamedTuple):
     fills_rows: bool
     overwrites: Callable[[Tensor, int], int | None]
     takes_prologue: Callable[[Tensor, int], bool]
+    free_sizes: bool
 
 
 _LOWERINGS: dict[type[Primitive], Lowering] = {}
@@ -48,6 +53,7 @@ def lowers(
     fills_rows: bool = False,
     overwrites: Callable[[Tensor, int], int | None] = lambda node, position: None,
     takes_prologue: Callable[[Tensor, int], bool] = lambda node, position: False,
+    free_sizes: bool = False,
 ) -> Callable[[Lower], Lower]:
     """Register `lower(emitter, node, primitive)`, which emits the rows of one node.
 
@@ -56,11 +62,13 @@ def lowers(
     One that `totals_columns` uses `emitter.column_epilogue`, which also runs reductions over all axes but the last.
     One that `fills_rows` can write a matrix whose rows lie any distance apart.
     An input for which it `takes_prologue` may be left to compute: see `emitter.prologue`.
+    One that takes `free_sizes` writes its rows once, with expressions for arguments. Any other sees plain numbers, and
+    is called again for each set of sizes.
     """
 
     def register(lower: Lower) -> Lower:
-        lowering = Lowering(lower, has_epilogue, totals_columns, may_fail, fills_rows, overwrites, takes_prologue)
-        _LOWERINGS.update(dict.fromkeys(kinds, lowering))
+        traits = has_epilogue, totals_columns, may_fail, fills_rows, overwrites, takes_prologue, free_sizes
+        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, *traits)))
         return lower
 
     return register
@@ -108,6 +116,7 @@ class Emitter:
         self._results: dict[tuple[Tensor, int], Tensor] = {}
         self._parts: dict[Tensor, tuple[Tensor, Shape]] = {}
         self._steady: set[Tensor] = set()
+        self._resized: set[Tensor] = set()  # Those of them that change with free sizes, and so run in every step.
         self._escaping: set[Tensor] = set()
         self._unfused: Loop | None = None
 
@@ -121,6 +130,8 @@ class Emitter:
             place = x.primitive.place
         elif isinstance(x.primitive, Constant):
             place = self.program.constant(x.primitive.evaluate(x))
+        elif isinstance(x.primitive, Measure):
+            place = self._places[x] = self._places.get(x) or self.program.numbers(x.primitive.numbers, x.shape, x.dtype)
         elif isinstance(x.primitive, Iota):
             place = Strided.dense(None, x.shape, x.dtype)
         else:
@@ -137,7 +148,7 @@ class Emitter:
 
     def is_steady(self, x: Tensor) -> bool:
         """Whether `x` keeps its value between runs, so that work on it may go to `program.in_setup()`."""
-        return x in self._steady
+        return x in self._steady and x not in self._resized
 
     def output(self, node: Tensor) -> Strided:
         """Where to write `node`: a dense place, or for element-wise work and `fills_rows` part of a concatenation."""
@@ -196,8 +207,7 @@ class Emitter:
             self._homes = {twins[x]: home for x, home in self._homes.items()}
             nodes = toposort([*self._homes, *(twins[check] for check in simplifier.checks)])
         self._results = {(x.inputs[0], x.primitive.position): x for x in nodes if isinstance(x.primitive, Result)}
-        if hoist:
-            self._find_steady(nodes)
+        self._find_steady(nodes if hoist else worth_keeping(nodes))
         groups = fuse(
             nodes,
             lambda node: type(_primitive(node)) in _LOWERINGS and _lowering(node).has_epilogue,
@@ -208,8 +218,13 @@ class Emitter:
         state = {place.buffer for place in bindings.values()}
         groups, postponed = self._order(groups, state)
         self._find_parts(nodes, state)
+        if self.program.late is not None:
+            self._find_resized(nodes, groups)
         for group in groups:
-            with self.program.in_setup() if group.members[0] in self._steady else contextlib.nullcontext():
+            if self._is_late(group):
+                self._lower_late(group)
+                continue
+            with self.program.in_setup() if self.is_steady(group.members[0]) else contextlib.nullcontext():
                 self._lower(group)
         for node, home in postponed.items():
             self.program.origins = (node.origin,)
@@ -237,6 +252,44 @@ class Emitter:
             is_input = isinstance(node.primitive, Bound) and node.primitive.place.buffer not in self.program.steady
             if not is_input and node not in written and self._steady.issuperset(node.inputs):
                 self._steady.add(node)
+
+    def _find_resized(self, nodes: Sequence[Tensor], groups: Sequence[Group]) -> None:
+        """They stay fused as in a plan of fixed sizes, so a whole group changes with the sizes if one member does."""
+        members = {x: group.members for group in groups for x in group.members}
+        steady, resized, count = [x for x in nodes if x in self._steady], self._resized, -1
+        resized.update(filter(depends_on_sizes, steady))
+        while count < (count := len(resized)):
+            for x in steady:
+                if x in resized or not resized.isdisjoint(x.inputs):
+                    resized.update(members.get(x, [x]))
+
+    def _is_late(self, group: Group) -> bool:
+        if self.program.late is None or group.head is None:
+            return False
+        if _lowering(group.head).free_sizes or _lowering(group.head).may_fail:
+            return False
+        return any(depends_on_sizes(x) or depends_on_sizes(root(x)) for x in (*group.members, *group.operands))
+
+    def _lower_late(self, group: Group) -> None:
+        """Settle where the group reads and writes, and leave its rows for when the sizes are known."""
+        roots = [x for x in map(root, group.operands) if x.inputs or isinstance(x.primitive, Bound)]
+        sources = {x: self.place(x) for x in roots}
+        results = {key[1]: x for key, x in self._results.items() if key[0] is group.head}
+        stored = [x for x in group.members if x in self._escaping or isinstance(x.primitive, Reduce)]
+        outputs = {x: self.output(x) for x in (*stored, *results.values())}
+        steady = [x for x in group.operands if self.is_steady(x)]
+
+        def lower(program: Program, at: AtSizes) -> None:
+            twin, plain = Emitter(program), at_sizes(group, sources, at)
+            twin._results = {(at(x.inputs[0]), position): at.node(x) for position, x in results.items()}
+            twin._places = {at(x): at(place) for x, place in outputs.items()}
+            twin._escaping, twin._steady = {at(x) for x in stored if x in escaping}, set(map(at, steady))
+            twin._lower(plain)
+
+        escaping, places = self._escaping.intersection(stored), [*sources.values(), *outputs.values()]
+        row = self.program.emit(Jump(), {"taken": 0, **{str(i): place.address for i, place in enumerate(places)}})
+        assert self.program.late is not None
+        self.program.late.append(Late(row, lower))
 
     def _find_parts(self, nodes: Sequence[Tensor], state: set[Buffer | None]) -> None:
         """Note the results that only a concatenation reads: they are written in their places in it."""

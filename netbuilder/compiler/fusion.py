@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from netbuilder.graph.blocks import Result
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.sizes import is_identical
 from netbuilder.graph.tensor import Shape, Tensor
-from netbuilder.graph.views import View
+from netbuilder.graph.views import Reshape, Transpose, View
 
 _LONGEST_CHAIN = 64  # Compile time grows faster than a chain does, and long chains run out of registers.
 
@@ -124,7 +125,10 @@ def _merge(
     merged = []
 
     def accepts(host: Group, group: Group, operands: Sequence[Tensor]) -> bool:
-        if not host.is_open or host.shape != group.shape or len(host.body) + len(group.body) > _LONGEST_CHAIN:
+        if not host.is_open or len(host.body) + len(group.body) > _LONGEST_CHAIN:
+            return False
+        # A product that has the shape of its input at one size alone is not worth a plan for that size.
+        if not (host.shape == group.shape if host.head is None else is_identical(host.shape, group.shape)):
             return False
         if group.axes and host.axes not in (None, group.axes):
             return False
@@ -150,10 +154,16 @@ def _merge(
             host.body += group.body
             host.axes = host.axes or group.axes
         made_by.update(dict.fromkeys(group.members, host))
-        last_read_by.update({x: host for x in operands if not x.is_static and root(x).size == x.size})
+        last_read_by.update({x: host for x in operands if not x.is_static and _is_all_of_its_root(x)})
     for group in merged:
         group.body.sort(key=lambda node: node.serial)
     return merged
+
+
+def _is_all_of_its_root(x: Tensor) -> bool:
+    while isinstance(x.primitive, Reshape | Transpose):
+        x = x.inputs[0]
+    return not isinstance(x.primitive, View)
 
 
 def _lift(groups: Sequence[Group], steady: Collection[Tensor]) -> None:

@@ -12,6 +12,7 @@ from netbuilder.graph.guards import Check
 from netbuilder.graph.indexing import Gather, Scatter, UpdateRows
 from netbuilder.graph.recurrence import Scan
 from netbuilder.graph.reductions import MatMul
+from netbuilder.graph.sizes import is_free
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.graph.views import Broadcast, Transpose
@@ -19,6 +20,10 @@ from netbuilder.graph.windows import Conv, ConvInputGradient
 
 # The input that each primitive wants in row-major order.
 _STREAMED_INPUT = {MatMul: 1, Conv: 1, ConvInputGradient: 1, Gather: 0, Scatter: 0, UpdateRows: 1}
+
+
+def _is_too_narrow_to_care(node: Tensor) -> bool:
+    return isinstance(node.primitive, MatMul) and not is_free(node.shape[-1]) and has_few_columns(node)
 
 
 def _wishes(node: Tensor) -> Iterator[tuple[Tensor, Shape]]:
@@ -32,7 +37,7 @@ def _wishes(node: Tensor) -> Iterator[tuple[Tensor, Shape]]:
         for x, order in (wish for inner in node.primitive.body.nodes for wish in _wishes(inner)):
             if x in outside and outside[x].shape == x.shape:
                 yield outside[x], order
-    elif type(node.primitive) in _STREAMED_INPUT and not (isinstance(node.primitive, MatMul) and has_few_columns(node)):
+    elif type(node.primitive) in _STREAMED_INPUT and not _is_too_narrow_to_care(node):
         x = node.inputs[_STREAMED_INPUT[type(node.primitive)]]
         order = tuple(range(x.ndim))
         while isinstance(x.primitive, Transpose):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from netbuilder.graph.views import inverse
 from netbuilder.limits import reserve
 
 ALIGNMENT = 64
+_HEADROOM = 1.25
+_SMALL_ROOM, _MOST_SLACK = 1 << 22, 64  # A large room is given up for an array that fills less than this part of it.
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
@@ -23,6 +25,12 @@ def allocate(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None 
     raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + nbytes].view(dtype).reshape([shape[axis] for axis in order]).transpose(inverse(order))
+
+
+def _view(room: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, order: tuple[int, ...]) -> np.ndarray:
+    if order == tuple(range(len(shape))):
+        return np.ndarray(shape, dtype, room)
+    return np.ndarray([shape[axis] for axis in order], dtype, room).transpose(inverse(order))
 
 
 class Arena:
@@ -55,7 +63,10 @@ class Memory(Mapping[str, np.ndarray]):
         self._arrays: dict[str, np.ndarray] = {}
         self._borrowed: set[str] = set()
         self._orders: dict[str, tuple[int, ...]] = {}
+        self._rooms: dict[str, np.ndarray] = {}
         self.version = 0
+        self.moves = 0
+        """Like `version`, but it stays while arrays only change their shapes where they lie: see `let_vary`."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
@@ -70,10 +81,8 @@ class Memory(Mapping[str, np.ndarray]):
         return len(self._arrays)
 
     def __delitem__(self, name: str) -> None:
+        self._replace(name, self._arrays[name])
         del self._arrays[name]
-        self._borrowed.discard(name)
-        self._orders.pop(name, None)
-        self.version += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.takes_turns,), dict(self._arrays)
@@ -90,7 +99,7 @@ class Memory(Mapping[str, np.ndarray]):
             if array.dtype.kind not in "fiub":
                 self._replace(name, array.copy())
                 return
-            held = self._replace(name, allocate(array.shape, array.dtype.newbyteorder("=")))
+            held = self._renew(name, array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
         held[...] = array
 
     def borrow(self, name: str, array: np.ndarray) -> None:
@@ -110,6 +119,53 @@ class Memory(Mapping[str, np.ndarray]):
         """The order of the axes in memory, once that is settled."""
         return tuple(range(self[name].ndim)) if name in self._borrowed else self._orders.get(name)
 
+    def order_for(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...] | None:
+        """The order that an array of this shape would have under `name`, if that is settled."""
+        held = self._arrays.get(name)
+        return (
+            self.order(name) if held is not None and (held.shape == shape or self._stays(name, shape, dtype)) else None
+        )
+
+    def let_vary(self, name: str, order: tuple[int, ...]) -> None:
+        """From now on the array keeps its order when its shape changes, and while there is room its address too.
+
+        `order` counts only if none is settled. A borrowed array stays where it is, if that is dense.
+        """
+        held = self._arrays[name]
+        if name not in self._rooms and not (name in self._borrowed and held.flags.c_contiguous):
+            order = self.order(name) or order
+            self._in_new_room(name, held.shape, held.dtype, order, 1)[...] = held
+
+    def strided(self, names: Collection[str]) -> list[str]:
+        """Those of the arrays that are borrowed and not dense. Only a plan of fixed sizes reads them where they lie."""
+        return [name for name in self._borrowed if name in names and not self._arrays[name].flags.c_contiguous]
+
+    def varies(self, name: str) -> bool:
+        return name in self._rooms
+
+    def _stays(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+        return name in self._rooms and len(shape) == self._arrays[name].ndim and dtype == self._arrays[name].dtype
+
+    def _renew(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An array of another shape or type, with any contents."""
+        if not self._stays(name, shape, dtype):
+            return self._replace(name, allocate(shape, dtype))
+        room, nbytes, order = self._rooms[name], math.prod(shape) * dtype.itemsize, self._orders[name]
+        if not nbytes <= room.nbytes <= max(_SMALL_ROOM, _MOST_SLACK * nbytes):
+            return self._in_new_room(name, shape, dtype, order, _HEADROOM)
+        array = self._arrays[name] = _view(room, shape, dtype, order)
+        self.version += 1
+        return array
+
+    def _in_new_room(
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype, order: tuple[int, ...], headroom: float
+    ) -> np.ndarray:
+        reserve(nbytes := math.prod(shape) * dtype.itemsize, f"An array of the shape {shape}")
+        room = allocate([int(nbytes * headroom)], np.dtype(np.uint8))
+        array = self._replace(name, _view(room, shape, dtype, order))
+        self._rooms[name], self._orders[name] = room, order
+        return array
+
     def settle(self, name: str, order: tuple[int, ...]) -> None:
         """Lay an array out with its axes in `order`, for good: plans that disagreed would move it back and forth."""
         held = self._arrays[name]
@@ -121,7 +177,7 @@ class Memory(Mapping[str, np.ndarray]):
         """The array in which a plan puts its result `name`; it keeps the contents if they fit."""
         held = self._arrays.get(name)
         if held is None or held.shape != shape or held.dtype != dtype:
-            return self._replace(name, allocate(shape, dtype))
+            return self._renew(name, shape, dtype)
         if name in self._borrowed:
             self.put(name, held)
         return self._arrays[name]
@@ -131,11 +187,14 @@ class Memory(Mapping[str, np.ndarray]):
         arena = self._arena or Arena()
         if arena.fit(user, nbytes) and arena is self._arena:
             self.version += 1
+            self.moves += 1
         return arena
 
     def _replace(self, name: str, array: np.ndarray) -> np.ndarray:
         self._arrays[name] = array
         self._borrowed.discard(name)
         self._orders.pop(name, None)
+        self._rooms.pop(name, None)
         self.version += 1
+        self.moves += 1
         return array

@@ -13,6 +13,7 @@ import numpy as np
 
 from netbuilder.compiler.program import Program
 from netbuilder.compiler.strided import Strided
+from netbuilder.graph.sizes import derive, is_free, value_at_hand
 from netbuilder.graph.tensor import Shape
 from netbuilder.kernels.chain import Access, Chain, Operand, Step, Store
 from netbuilder.kernels.functions import LIBM
@@ -22,6 +23,7 @@ from netbuilder.runtime.tape import Call
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
 _COLUMNS_PER_SUM = 4096
 _ROWS_PER_SUM = 256
+_LONG_ROW = 1024
 _ROWS_PER_BAND = 8  # Column totals stay in registers for so many rows. This changes no bit.
 BYTES_PER_CYCLE = 12  # From the second-level cache, or from another core's.
 _CYCLES = {"divide": 10, "sqrt": 15, "sigmoid": 25, "draw": 10, **dict.fromkeys(LIBM, 20)}  # For a vector.
@@ -44,6 +46,8 @@ class Loop:
     steps: tuple[Step, ...]
     outputs: Sequence[Output]
     axes: Shape = ()
+    joins: bool = False
+    """Whether it finishes partial results. Their number may be free, and then is 1 without changing a bit."""
 
     @functools.cached_property
     def places(self) -> list[Strided]:
@@ -70,13 +74,17 @@ class _Axis(NamedTuple):
         return _Axis(-(-self.size // length), tuple(stride * length for stride in self.strides))
 
 
+def _is_single(size: int, loop: Loop) -> bool:
+    return not (loop.joins and is_free(size)) and size == 1
+
+
 def _merged_axes(loop: Loop, places: Sequence[Strided]) -> list[_Axis]:
     axes: list[_Axis] = []
     for position, size in enumerate(loop.shape):
         axis = _Axis(size, tuple(place.strides[position] for place in places), position in loop.axes)
         if axes and axes[-1][1:] == (axis.blocks(size).strides, axis.is_reduced):
             axes[-1] = axis._replace(size=axes[-1].size * size)
-        elif size != 1:
+        elif not _is_single(size, loop):
             axes.append(axis)
     return axes
 
@@ -91,7 +99,7 @@ def _bind(
         tuple([(output.value, output.reduction) for output in loop.outputs]),
         tuple([axis.strides for axis in outer]),
         inner.strides,
-        inner.size == 1,
+        not is_free(inner.size) and inner.size == 1,
         given,
     )
     starts = {name: places[i].offset if places[i].buffer is None else places[i].address for i, name in names}
@@ -170,12 +178,25 @@ def column_epilogue_call(program: Program, loop: Loop, slots: int) -> tuple[Call
     return Call(ColumnEpilogue(chain, places[0].dtype), arguments), joining
 
 
+def _rows_per_sum(rows: int, rest: int) -> int:
+    return max(1, _ROWS_PER_SUM // rest) if rows * rest > 2 * _ROWS_PER_SUM else rows
+
+
+def _columns_per_sum(columns: int) -> int:
+    return _COLUMNS_PER_SUM if columns > 2 * _COLUMNS_PER_SUM else columns
+
+
+def _columns_per_share(columns: int, units: int, shares: int) -> int:
+    """Rows that do not divide evenly among the threads are cut."""
+    return min(columns, -(-columns // (16 * shares)) * 16) if units % shares and units < 8 * shares else columns
+
+
 def emit_loop(program: Program, loop: Loop) -> None:
     if not math.prod(loop.shape):
         return
     places = loop.places
     *outer, inner = _merged_axes(loop, places) or [_Axis(1, (0,) * len(places))]
-    if inner.size == 1:
+    if _is_single(inner.size, loop):
         chain, arguments = _bind(loop, places, [], inner)
         program.emit(Single(chain), arguments)
         return
@@ -191,17 +212,24 @@ def emit_loop(program: Program, loop: Loop) -> None:
 
     if reduced:
         limits["all_rows"] = reduced[0].size
-        if reduced[0].size * (rest := math.prod(axis.size for axis in reduced[1:])) > 2 * _ROWS_PER_SUM:
-            limits["row_step"] = rows = max(1, _ROWS_PER_SUM // rest)
+        rest = math.prod(axis.size for axis in reduced[1:])
+        if (is_free(reduced[0].size, rest) and not loop.joins) or reduced[0].size * rest > 2 * _ROWS_PER_SUM:
+            limits["row_step"] = rows = derive(_rows_per_sum, reduced[0].size, rest)
             kept.insert(0, reduced[0].blocks(rows))
             reduced[0] = reduced[0]._replace(size=rows)
             stages.append(0)
     units, shares = math.prod(axis.size for axis in kept), program.shares(cycles)
     if inner.is_reduced:
-        columns = _COLUMNS_PER_SUM if inner.size > 2 * _COLUMNS_PER_SUM else inner.size
+        is_long = is_free(inner.size) and not loop.joins and value_at_hand(inner.size) > _COLUMNS_PER_SUM // 2
+        is_cut, columns = is_long or inner.size > 2 * _COLUMNS_PER_SUM, derive(_columns_per_sum, inner.size)
+        columns = columns if is_cut else inner.size
+    elif is_free(columns := derive(_columns_per_share, inner.size, units, shares)):
+        # One plan serves all sizes, so it cuts the rows only where their being few is likely, and the cut is cheap.
+        is_cut = program.threads > 1 and (not kept or bool(reduced) or value_at_hand(inner.size) >= _LONG_ROW)
+        columns = columns if is_cut else inner.size
     else:
-        columns = -(-inner.size // (16 * shares)) * 16 if units % shares and units < 8 * shares else inner.size
-    if columns < inner.size:
+        is_cut = columns < inner.size
+    if is_cut:
         limits["column_step"] = columns
         stages += [len(kept)] * inner.is_reduced
         kept.append(inner.blocks(columns))
@@ -249,7 +277,7 @@ def _with_partial_results(
         inner = axes.pop()
         axes += [inner.blocks(limits["column_step"])] if is_chunked else []
     return (
-        replace(loop, shape=shape, operands=partials, steps=(), outputs=outputs, axes=tuple(stages)),
+        replace(loop, shape=shape, operands=partials, steps=(), outputs=outputs, axes=tuple(stages), joins=True),
         places,
         axes,
         inner,

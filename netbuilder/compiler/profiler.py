@@ -56,10 +56,6 @@ def profile(plan: Plan, steps: int) -> Profile:
     """Run `steps` real steps of `plan` with a clock around each kernel, which adds about 50 ns to each."""
     if not isinstance(plan, JittedPlan):
         raise ArgumentError("The reference engine has no kernels to profile. Unset NETBUILDER_ENGINE.")
-    executable = plan.prepare()
-    failed, totals = executable.tape.profile(steps)
-    if failed:
-        raise executable.failure(failed)
     return Profile(
         [
             KernelTime(
@@ -70,6 +66,6 @@ def profile(plan: Plan, steps: int) -> Profile:
                 row.traffic,
                 row.shares,
             )
-            for row, total in zip(executable.tape.rows, totals, strict=True)
+            for row, total in plan.prepare().timed_rows(steps)
         ]
     )

@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from netbuilder.compiler.folding import folded, is_foldable
 from netbuilder.compiler.strided import Bound, Strided, dense_strides
-from netbuilder.graph import broadcast_shapes, evaluate
+from netbuilder.graph import broadcast_shapes
 from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
 from netbuilder.graph.reductions import MatMul, Reduce
+from netbuilder.graph.sizes import is_free
 from netbuilder.graph.sources import Constant
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
 from netbuilder.graph.views import (
@@ -38,7 +40,6 @@ Rule = Callable[["Simplifier", Tensor, list[Tensor]], Tensor]
 Shortcut = Callable[..., Tensor | None]
 _RULES: dict[type[Primitive], Rule] = {}
 _SHORTCUTS: dict[type[Primitive], Shortcut] = {}
-_FOLDED_ELEMENTS = 4096
 _WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
 COPY = Map("cast")
@@ -89,7 +90,7 @@ class Simplifier:
             elif isinstance(node.primitive, Identity):
                 new[node] = new[node.inputs[0]]
             elif node.size == 0 and not isinstance(node.primitive, Check):
-                new[node] = self.constant(np.empty(node.shape, node.dtype))
+                new[node] = self._empty(node.shape, node.dtype)
             else:
                 new[node] = self._rebuild(node, [new[x] for x in node.inputs])
         return [new[x] for x in outputs]
@@ -124,8 +125,8 @@ class Simplifier:
                 if place is None:
                     return self.make(primitive, [self._in_row_major_order(inputs[0])], shape, dtype)
                 self._places[node] = place
-            elif self._is_foldable(node):
-                node = self.constant(evaluate([node])[0])
+            elif node.is_static and is_foldable(node):
+                node = self.keep(folded(node), ())
             self._made[key] = node
         return node
 
@@ -136,18 +137,15 @@ class Simplifier:
             return self.make(Concatenate(x.primitive.axes.index(joined.axis)), parts, x.shape, x.dtype)
         return self.make(COPY, [x], x.shape, x.dtype)
 
-    @staticmethod
-    def _is_foldable(node: Tensor) -> bool:
-        if not (node.is_static and node.inputs) or node.dtype == object or isinstance(node.primitive, Check):
-            return False
-        return all(x.size <= _FOLDED_ELEMENTS for x in (node, *node.inputs)) and all(map(_is_leaf_view, node.inputs))
-
     def place(self, x: Tensor) -> Strided:
         """The strides that `x` will have."""
         return self._places.get(x) or Strided.dense(None, x.shape, x.dtype)
 
     def constant(self, array: np.ndarray) -> Tensor:
         return self.make(Constant(array.tobytes()), (), array.shape, array.dtype)
+
+    def _empty(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        return self.full(shape, 0, dtype) if is_free(*shape) else self.constant(np.empty(shape, dtype))
 
     def full(self, shape: Shape, value: float, dtype: np.dtype) -> Tensor:
         return self.broadcast(self.constant(np.array(value, dtype)), shape)
@@ -234,12 +232,6 @@ def _same_axes(shape: Shape, axes: Shape, other: Shape) -> Shape | None:
     return moved and tuple(axis for axis, size in enumerate(other) if size > 1 and moved.strides[axis])
 
 
-def _is_leaf_view(x: Tensor) -> bool:
-    while isinstance(x.primitive, View):
-        x = x.inputs[0]
-    return not x.inputs and x.size <= _FOLDED_ELEMENTS
-
-
 def _moves_only_ones(x: Tensor) -> bool:
     assert isinstance(x.primitive, Transpose)
     moved = [axis for axis, size in zip(x.primitive.axes, x.shape, strict=True) if size != 1]
@@ -262,7 +254,8 @@ def has_few_columns(product: Tensor) -> bool:
 
 def is_narrow(product: Tensor) -> bool:
     """Whether it also has rows enough to be better off transposed."""
-    return has_few_columns(product) and product.shape[-2] >= 2 * product.shape[-1]
+    rows, columns = product.shape[-2:]
+    return rows is not columns and has_few_columns(product) and rows >= 2 * columns
 
 
 @rewrites(MatMul)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +26,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 @functools.lru_cache(1024)
 def _is_packed(shape: Shape, strides: Shape) -> bool:
-    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+    return all(a == b or size == 1 for size, a, b in zip(shape, strides, dense_strides(shape), strict=True))
 
 
 @functools.lru_cache(1024)
@@ -91,10 +92,10 @@ class Strided(NamedTuple):
 
     def broadcast(self, shape: Shape) -> Strided:
         """From a scalar, or from the same rank."""
-        if shape == self.shape:
+        if shape is self.shape or (len(shape) == len(self.shape) and all(map(operator.is_, shape, self.shape))):
             return self
         axes = zip(self.shape or (1,) * len(shape), self.strides or shape, shape, strict=True)
-        strides = tuple([stride if old == new else 0 for old, stride, new in axes])
+        strides = tuple([stride if old != 1 or new is old else 0 for old, stride, new in axes])
         return Strided(self.buffer, shape, strides, self.dtype, self.offset)
 
     def slice(self, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None) -> Strided:

@@ -14,7 +14,9 @@ from netbuilder.execution.instructions import Instruction
 from netbuilder.graph import Tensor
 from netbuilder.graph.blocks import substitute
 from netbuilder.graph.guards import Check
+from netbuilder.graph.measuring import AtSizes
 from netbuilder.graph.reductions import MatMul
+from netbuilder.graph.sizes import Values, value_at_hand
 from netbuilder.graph.tensor import toposort
 
 _LEAST_WORK = 1_000_000
@@ -28,9 +30,13 @@ class Deferred:
 
     name: str
     value: Tensor
+    sizes: g.FreeSizes | None = None
+    values: Values = ()
+    """Of the free sizes, in the run that put it off."""
 
     def compute(self, memory: Memory) -> None:
-        compile_plan({self.name: self.value}, memory).run()
+        value = AtSizes(self.sizes, self.values)(self.value) if self.sizes else self.value
+        compile_plan({self.name: value}, memory).run()
 
 
 def unread_gradients(instructions: Sequence[Instruction]) -> list[str]:
@@ -51,8 +57,9 @@ def defer(results: dict[str, Tensor], candidates: Iterable[str], hidden: Callabl
     deferred = {}
     for name in postponed:
         own, sources = _split(results[name], shared)
-        work = sum(node.size * node.inputs[0].shape[-1] for node in own if isinstance(node.primitive, MatMul))
-        least = max(_LEAST_WORK, _WORK_PER_COPY * sum(x.size for x in sources))
+        products = (node for node in own if isinstance(node.primitive, MatMul))
+        work = sum(value_at_hand(node.size * node.inputs[0].shape[-1]) for node in products)
+        least = max(_LEAST_WORK, _WORK_PER_COPY * sum(value_at_hand(x.size) for x in sources))
         if work < least or any(isinstance(node.primitive, Check) for node in own):
             continue
         copies = {hidden(f"{name} {place}"): x for place, x in enumerate(sources)}

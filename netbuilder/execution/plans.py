@@ -12,7 +12,7 @@ import numpy as np
 from netbuilder.compiler import Plan
 from netbuilder.errors import NetBuilderWarning
 from netbuilder.execution.deferral import Deferred
-from netbuilder.graph import Tensor
+from netbuilder.graph import FreeSizes, Tensor
 from netbuilder.limits import available_memory, describe_size
 
 MOST_BYTES = 1 << 30
@@ -27,7 +27,7 @@ Key = tuple[Hashable, ...]
 
 @dataclass(eq=False)
 class ShapedGraph:
-    """A graph for one set of shapes, and its plan once that is needed."""
+    """A graph for one set of shapes, or with free `sizes` for many, and its plan once that is needed."""
 
     results: dict[str, Tensor]
     nodes: int
@@ -39,6 +39,9 @@ class ShapedGraph:
     """It reads no blob, as a net that fills parameters does not."""
     deferred: dict[str, Deferred] = field(default_factory=dict)
     plan: Plan | None = None
+    sizes: FreeSizes | None = None
+    revision: int = 0
+    """That of the steady inputs when the plan last heard of them."""
 
     @property
     def nbytes(self) -> int:

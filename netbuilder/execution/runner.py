@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from netbuilder.execution.expansion import Mode
 from netbuilder.execution.host import HostInstruction
 from netbuilder.execution.instructions import HIDDEN, Instruction, aliases, free_inputs, is_hidden, prune, visible
 from netbuilder.execution.linking import instructions_of
-from netbuilder.execution.reporting import explain
+from netbuilder.execution.reporting import explain, explained
 from netbuilder.execution.segment import Segment
 from netbuilder.execution.store import Store
 from netbuilder.proto.caffe2_pb2 import OperatorDef
@@ -34,7 +35,7 @@ class Clock:
 
 
 class Runner:
-    """Instructions, ready to run again and again. Plans are made when shapes are first met.
+    """Instructions, ready to run again and again. An axis becomes free in their plans when its size first changes.
 
     Args:
         keep: The blobs to store; all others are pruned or stay private. They are written at the very end of a run,
@@ -165,6 +166,39 @@ class Runner:
         except g.CheckError as error:
             raise explain(error) from None
         return segment.plan(shaped) if shaped.lasts else None
+
+    def plan_for(self, name: str, shapes: Sequence[g.Shape]) -> None:
+        """Get ready for `run_through`, and raise now if the net cannot take the greatest or least of these shapes."""
+        if self._is_one_segment and isinstance(segment := self._parts[0], Segment) and not segment.reads_objects():
+            distinct = list(dict.fromkeys(shapes))
+            axes = [operator.itemgetter(axis) for axis in range(len(distinct[0]))]
+            with explained():
+                for shape in dict.fromkeys(pick(distinct, key=axis) for pick in (max, min) for axis in axes):
+                    segment.require_size(segment.schedule(name, [shape, *distinct])[0])
+
+    def run_through(self, name: str, shapes: Sequence[g.Shape]) -> None:
+        """Run once for each of these shapes of the blob `name`, which has no elements and only tells sizes.
+
+        Steps that one plan serves are taken in one compiled call.
+        """
+        memory, segment = self.store.memory, self._parts[0] if self._is_one_segment else None
+        while shapes:
+            count = 0
+            if isinstance(segment, Segment) and name in segment.inputs and not segment.reads_objects():
+                with explained():
+                    shaped, values = segment.schedule(name, shapes)
+                    count = segment.plan(shaped).run_through(values) if shaped.lasts else 0
+            if not count:
+                memory.writable(name, shapes[0], memory[name].dtype)
+                self.run()
+            shapes = shapes[count or 1 :]
+
+    def pins(self) -> list[str]:
+        """For each axis that has changed and yet gets a plan for each of its sizes, a sentence that says why."""
+        pinned = (pair for part in self._parts if isinstance(part, Segment) for pair in part.axes.pinned.items())
+        return list(
+            dict.fromkeys(f"Axis {axis} of {visible(name)!r} is pinned by {why}" for (name, axis), why in pinned)
+        )
 
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""

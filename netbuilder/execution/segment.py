@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import itertools
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,13 +14,17 @@ from netbuilder import graph as g
 from netbuilder.compiler import Plan, compile_plan
 from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
+from netbuilder.execution.axes import FreeAxes, Pattern
 from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
-from netbuilder.execution.instructions import Instruction, free_inputs, visible
+from netbuilder.execution.instructions import Instruction, free_inputs, is_hidden, visible
 from netbuilder.execution.plans import Key, ShapedGraph
+from netbuilder.execution.size_limits import size_error, static_checks
 from netbuilder.execution.strings import run_on_objects
 from netbuilder.graph import Tensor
+from netbuilder.graph.measuring import AtSizes
 from netbuilder.graph.pieces import PIECE_ELEMENTS, Pieces
+from netbuilder.graph.sizes import Values
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
 from netbuilder.limits import reserve
@@ -26,6 +32,9 @@ from netbuilder.runtime.collector import collector_paused
 
 if TYPE_CHECKING:
     from netbuilder.execution.runner import Runner
+
+_MOST_VARIANTS = 24
+_MOST_KNOWN = 1024
 
 
 class Segment:
@@ -40,35 +49,65 @@ class Segment:
             if name in wanted
         ]
         self.name = runner.hidden(f"segment {id(self)}")
-        self.latest: ShapedGraph | None = None
+        self.axes = FreeAxes()
         self.pieces: list[Segment] = []
         self.deferrable = set(unread_gradients(instructions)) if defers else set()
         self.deferred: dict[str, Deferred] = {}
         self.has_run = False
         self.ready: Plan | None = None
         """The plan that fits as long as the memory's version is `version`."""
-        self.version = -1
+        self.version = self._revision = 0
+        self._latest: ShapedGraph | None = None
+        # As long as no array moves, the shapes of the few that can change where they lie tell the graph.
+        self._moves, self._varying = -1, list[str]()
+        self._known: dict[tuple[g.Shape, ...], tuple[weakref.ref[ShapedGraph], Values]] = {}
 
     def execute(self) -> None:
-        if self.ready is not None and self.version == self.memory.version:
-            if self.deferred:
-                self.runner.store.objects.update(self.deferred)
-            self.ready.run()
+        if self.ready is None or self.version != self.memory.version:
+            self._execute_after_change()
             return
+        if self.deferred:
+            self.runner.store.objects.update(self.deferred)
+        self.ready.run()
+
+    def _execute_after_change(self) -> None:
         self.ready = None
-        if self.reads_objects():
-            self._execute_stepwise()
-            return
-        shaped = self.select()
-        self.deferred = shaped.deferred
-        self.runner.store.objects.update(self.deferred)
-        if shaped.is_fill and not self.has_run:
-            self._fill(shaped)
-        else:
-            self.plan(shaped).run()
+        try:
+            if (shaped := self._recall()) is None:
+                if self.reads_objects():
+                    self._execute_stepwise()
+                    return
+                shaped = self.select()
+            if shaped.deferred or self.deferred:
+                at = {"sizes": shaped.sizes, "values": self.plan(shaped).values}
+                self.deferred = {name: dataclasses.replace(x, **at) for name, x in shaped.deferred.items()}  # type: ignore[arg-type]
+                self.runner.store.objects.update(self.deferred)
+            if shaped.is_fill and not self.has_run and not shaped.sizes:
+                self._fill(shaped)
+            else:
+                self.plan(shaped).run()
+        except g.CheckError as error:
+            if error.is_static:
+                self._raise_if_beyond_limit(reporting.explain(error))
+            raise
         self.has_run = True
         if shaped.lasts:
             self.ready, self.version = shaped.plan, self.memory.version
+
+    def _recall(self) -> ShapedGraph | None:
+        memory = self.memory
+        if self._moves != memory.moves:
+            return None
+        known = self._known.get(tuple([memory[name].shape for name in self._varying]))
+        shaped = known and known[0]()
+        return shaped if known and shaped and self._take(shaped, known[1]) else None
+
+    def _take(self, shaped: ShapedGraph, values: Values) -> bool:
+        """Make `shaped` ready for these values of its sizes, if it holds for them."""
+        if shaped.revision != self._revision and shaped.plan is not None:
+            shaped.plan.refresh()
+        self._latest, shaped.revision = shaped, self._revision
+        return not values or self.plan(shaped).resize(values)
 
     def _fill(self, shaped: ShapedGraph) -> None:
         """Most fills run once, and NumPy is done with them before a kernel could be compiled."""
@@ -93,7 +132,8 @@ class Segment:
 
     def plan(self, shaped: ShapedGraph) -> Plan:
         if shaped.plan is None:
-            shaped.plan = compile_plan(shaped.results, self.memory, self.runner.threads, self.runner.steady)
+            runner = self.runner
+            shaped.plan = compile_plan(shaped.results, self.memory, runner.threads, runner.steady, None, shaped.sizes)
         return shaped.plan
 
     def select(self) -> ShapedGraph:
@@ -102,11 +142,52 @@ class Segment:
         if asked := {name for name in self.deferrable if name in self.memory}:
             self.deferrable -= asked
             self.runner.store.plans.forget(self.name)
-        shaped = self._cached((self.name, *((x.shape, x.dtype) for x in map(self._read, self.inputs))))
-        if shaped is not self.latest:
-            self.latest = shaped
-            self.refresh()
+            self._moves = -1
+        memory, arrays = self.memory, {name: self._read(name) for name in self.inputs}
+        self.axes.observe({name: x.shape for name, x in arrays.items()})
+        dtypes = tuple(x.dtype for x in arrays.values())
+        while (pattern := self.axes.pattern(memory.strided(arrays))).values:
+            if shaped := self._select_free((self.name, dtypes, *pattern.shapes.values()), pattern):
+                break
+        else:
+            shaped = self._cached((self.name, dtypes, *pattern.shapes.values()))
+            self._take(shaped, ())
+        if self._moves != memory.moves or len(self._known) >= _MOST_KNOWN:
+            self._moves, self._varying, self._known = memory.moves, list(filter(memory.varies, self.inputs)), {}
+        if shaped.lasts:
+            self._known[tuple([memory[name].shape for name in self._varying])] = weakref.ref(shaped), pattern.values
         return shaped
+
+    def _select_free(self, key: Key, pattern: Pattern) -> ShapedGraph | None:
+        """One of the graphs for this pattern, whose guards divide its sizes among them. None if it pinned an axis."""
+        plans, all_axes = self.runner.store.plans, [axis for axes in pattern.axes for axis in axes]
+        for variant in range(_MOST_VARIANTS):
+            if (shaped := plans.get((*key, variant))) is None:
+                break
+            fits = all(np.array_equal(self._evaluate(tensor), value) for tensor, value in shaped.guards)
+            if fits and self._take(shaped, pattern.values):
+                return shaped
+        else:
+            self.axes.pin(all_axes, "the net, whose graph differs from size to size")
+            return None
+        sizes, shapes = pattern.symbolic()
+        try:
+            shaped = self._expand(shapes, sizes)
+            is_free = not sizes.pins and self._take(shaped, pattern.values) and not sizes.pins
+        except (g.CheckError, MemoryError):
+            raise
+        except Exception as error:
+            self._expand()  # If plain numbers fail too, that is the error to show.
+            self.axes.pin(all_axes, str(error))
+            return None
+        if is_free:
+            for name, _ in all_axes:  # The plan has seen to those whose elements it reads.
+                self.memory.let_vary(name, tuple(range(self.memory[name].ndim)))
+            return plans.add((*key, variant), shaped)
+        pins = sizes.pinned_names()
+        for name, axes in zip(sizes.named, pattern.axes, strict=True):
+            self.axes.pin(axes if name in pins or not pins else (), pins.get(name) or "the compiler")
+        return None
 
     def _cached(self, key: Key) -> ShapedGraph:
         """A graph that other values fit lies under the shapes and the values up to the first that differs."""
@@ -122,8 +203,47 @@ class Segment:
         return plans.add(key, self._expand())
 
     def refresh(self) -> None:
-        if self.latest is not None and self.latest.plan is not None:
-            self.latest.plan.refresh()
+        self._revision += 1
+        if self._latest is not None:
+            self._take(self._latest, ())
+
+    def schedule(self, name: str, shapes: Sequence[g.Shape]) -> tuple[ShapedGraph, list[Values]]:
+        """The graph for the first of these shapes of the empty blob `name`, and its sizes at the leading ones."""
+        dtype, inputs = self.memory[name].dtype, {x: self._read(x).shape for x in self.inputs}
+        for shape in (*dict.fromkeys(shapes), shapes[0]):
+            self.axes.observe({**inputs, name: shape})
+        self.ready = None
+        self.memory.writable(name, shapes[0], dtype)
+        shaped = self.select()
+        pattern = self.axes.pattern(self.memory.strided(inputs))
+        marks, values = pattern.shapes[name], dict[g.Shape, Values | None]()
+        for shape in dict.fromkeys(shapes):
+            given = {~mark: size for mark, size in zip(marks, shape, strict=True) if mark < 0}
+            fits = shape == tuple(mark if mark >= 0 else given[~mark] for mark in marks)
+            values[shape] = tuple(given.get(i, n) for i, n in enumerate(pattern.values)) if fits else None
+        return shaped, list(itertools.takewhile(lambda x: x is not None, map(values.get, shapes)))  # type: ignore[arg-type]
+
+    def require_size(self, shaped: ShapedGraph) -> None:
+        """Raise what a run would at the present sizes whatever the data, but do not run."""
+        checks = static_checks(list(shaped.results.values()))
+        at = AtSizes(shaped.sizes, self.plan(shaped).values) if shaped.sizes else None
+        try:
+            g.evaluate(at.graph(checks) if at else checks)
+        except g.CheckError as error:
+            error.args = (at.text(str(error)) if at else str(error),)
+            self._raise_if_beyond_limit(reporting.explain(error))
+            raise
+
+    def _raise_if_beyond_limit(self, error: Exception) -> None:
+        arrays = {name: self.memory[name] for name in self.inputs}
+        data = [name for name in arrays if is_hidden(name) or not self.runner.store.memory.takes_turns]
+        mode = dataclasses.replace(self.runner.mode(), value_of=self._value_for_probing)
+        if (better := size_error(error, self.instructions, arrays, mode, data)) is not error:
+            raise better from None
+
+    def _value_for_probing(self, tensor: Tensor) -> np.ndarray:
+        _require_placeholders(tensor)
+        return self._evaluate(tensor)
 
     def close(self) -> None:
         store = self.runner.store
@@ -165,19 +285,24 @@ class Segment:
                 piece.execute()
 
     @collector_paused()
-    def _expand(self) -> ShapedGraph:
+    def _expand(self, shapes: Mapping[str, g.Shape] | None = None, sizes: g.FreeSizes | None = None) -> ShapedGraph:
         guards: list[tuple[Tensor, np.ndarray]] = []
 
         def value_of(tensor: Tensor) -> np.ndarray:
-            if any(
-                node.primitive.is_variable and type(node.primitive) is not Placeholder for node in toposort([tensor])
-            ):
-                raise ShapeError("a shape depends on a value that changes inside a loop or a branch")
+            _require_placeholders(tensor)
+            if sizes:
+                tensor = _pinned(tensor, sizes)
             guards.append((tensor, self._evaluate(tensor).copy()))
             return guards[-1][1]
 
-        inputs = {name: g.placeholder(name, self.memory[name].shape, self.memory[name].dtype) for name in self.inputs}
-        blobs = expand(self.instructions, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
+        shapes = shapes or {name: self.memory[name].shape for name in self.inputs}
+        inputs = {name: g.placeholder(name, shape, self.memory[name].dtype) for name, shape in shapes.items()}
+        try:
+            blobs = expand(self.instructions, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
+        except ShapeError as error:
+            if not sizes:
+                self._raise_if_beyond_limit(error)
+            raise
         results = {name: blobs[name] for name in self.outputs if blobs.get(name) is not inputs.get(name)}
         updated = [(inputs[name], x) for name, x in results.items() if name in inputs]
         same_types = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in updated)
@@ -187,4 +312,18 @@ class Segment:
         results.update(self.runner.ticks(read))
         is_fill = read.isdisjoint(self.inputs)
         deferred = defer(results, () if is_fill else sorted(self.deferrable), self.runner.hidden)
-        return ShapedGraph(results, len(nodes), guards, same_types and not guards, is_fill, deferred)
+        return ShapedGraph(results, len(nodes), guards, same_types and not guards, is_fill, deferred, sizes=sizes)
+
+
+def _require_placeholders(tensor: Tensor) -> None:
+    if any(node.primitive.is_variable and type(node.primitive) is not Placeholder for node in toposort([tensor])):
+        raise ShapeError("a shape depends on a value that changes inside a loop or a branch")
+
+
+def _pinned(tensor: Tensor, sizes: g.FreeSizes) -> Tensor:
+    """`tensor` with plain sizes, to which the whole graph is then bound."""
+    at = AtSizes(sizes, [size.value for size in sizes.named.values()])
+    plain = at(tensor)
+    for size in at.used():
+        size.pinned()
+    return plain

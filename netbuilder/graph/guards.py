@@ -18,6 +18,8 @@ class CheckError(DataError):
     def __init__(self, message: str, origin: Any = None, index: tuple[int, ...] = (), value: Any = None) -> None:
         super().__init__(message)
         self.origin, self.index, self.value = origin, index, value
+        self.is_static = False
+        """Whether shapes and constants alone decided it."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Check(Primitive):
         value = shown[index].item()
         place = str(index[0] if len(index) == 1 else index)
         message = self.message.replace("{value}", str(shown[index])).replace("{index}", place)
-        return CheckError(message, node.origin, index, value)
+        error = CheckError(message, node.origin, index, value)
+        error.is_static = node.inputs[-2].is_static
+        return error
 
 
 def check(value: Tensor, ok: Tensor, message: str, shown: Tensor | None = None) -> Tensor:

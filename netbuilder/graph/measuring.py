@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from netbuilder.graph.autodiff import Identity
-from netbuilder.graph.blocks import Block, Parameter
+from netbuilder.graph.blocks import Block
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
 from netbuilder.graph.indexing import Gather
@@ -18,8 +18,9 @@ from netbuilder.graph.reductions import Reduce
 from netbuilder.graph.reference import evaluate
 from netbuilder.graph.sizes import FreeSizes, Size, derive, is_free
 from netbuilder.graph.sources import Measure, constant
-from netbuilder.graph.tensor import Tensor, toposort
+from netbuilder.graph.tensor import Primitive, Tensor, toposort
 from netbuilder.graph.views import Concatenate, View
+from netbuilder.graph.windows import Window
 
 T = TypeVar("T")
 
@@ -29,27 +30,29 @@ class AtSizes:
 
     def __init__(self, sizes: FreeSizes, values: Sequence[int]) -> None:
         self._sizes = sizes
-        self._numbers: dict[int, Any] = dict(enumerate(values))
+        self._values, self._numbers = values, dict[int, Any]()
         self.tensors: dict[Tensor, Tensor] = {}
         """The copies so far. What is put here beforehand stands for its key."""
 
     def __call__(self, x: T) -> T:
-        """A size, a tensor with all that it depends on, or a tuple or dataclass that holds some."""
+        """A size, a tensor with all that it depends on, or a tuple or primitive that holds some."""
         return self._copy(x)
 
     def _copy(self, x: Any) -> Any:
+        if type(x) is int:
+            return x
         if type(x) is Size:
             if x.serial not in self._numbers:
-                assert x.function is not None
-                self._numbers[x.serial] = x.function(*map(self._copy, x.arguments))
+                value = x.function(*map(self._copy, x.arguments)) if x.function else self._values[x.serial]
+                self._numbers[x.serial] = value
             return self._numbers[x.serial]
         if isinstance(x, Tensor):
-            return self.tensors.get(x) or self.graph([x])[0]
+            return self.tensors[x] if x in self.tensors else self.graph([x])[0]
         if isinstance(x, tuple):
             return getattr(x, "_make", tuple)(map(self._copy, x))
-        if isinstance(x, Block):
+        if isinstance(x, Block) and _holds_size(x):
             self.graph([*x.parameters, *x.outputs])
-        if dataclasses.is_dataclass(x) and x.__dataclass_params__.frozen and not isinstance(x, type | Parameter):  # type: ignore[union-attr]
+        if isinstance(x, Block | Primitive | Window) and _holds_size(x):
             return type(x)(**{field.name: self._copy(getattr(x, field.name)) for field in dataclasses.fields(x)})
         return x
 
@@ -68,6 +71,10 @@ class AtSizes:
         copy.origin = node.origin
         return copy
 
+    def used(self) -> list[Size]:
+        """The named sizes that the copies so far depend on."""
+        return [size for size in self._sizes.named.values() if size.serial in self._numbers]
+
     def text(self, message: str) -> str:
         """A message that was written while tracing, with the values of the sizes that it mentions."""
         for written, size in sorted(self._sizes.mentioned.items(), key=lambda pair: -len(pair[0])):
@@ -77,13 +84,13 @@ class AtSizes:
 
 
 def _holds_size(x: Any) -> bool:
-    if isinstance(x, tuple):
-        return any(map(_holds_size, x))
+    if type(x) is Size:
+        return True
     if isinstance(x, Block):
-        return any(map(depends_on_sizes, x.nodes))
-    if dataclasses.is_dataclass(x):
-        return any(_holds_size(getattr(x, field.name)) for field in dataclasses.fields(x))
-    return type(x) is Size
+        return any(map(depends_on_sizes, [*x.parameters, *x.nodes]))
+    if isinstance(x, Primitive | Window):
+        return any(map(_holds_size, vars(x).values()))
+    return isinstance(x, tuple) and any(map(_holds_size, x))
 
 
 def depends_on_sizes(node: Tensor) -> bool:

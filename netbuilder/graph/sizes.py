@@ -24,6 +24,8 @@ from netbuilder.graph import polynomials
 from netbuilder.graph.polynomials import Polynomial
 
 T = TypeVar("T")
+Values = tuple[int, ...]
+"""One for each named size, in their order."""
 
 LEAST_FREE = 2
 """Sizes of 0 and 1 change what a graph is, by emptying and broadcasting, so they get graphs of their own."""
@@ -333,19 +335,30 @@ def value_at_hand(x: Any) -> Any:
 
 def is_identical(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether two shapes are equal for all sizes. Unlike `==` it records nothing, so use it only to save work."""
+    if not is_free(*a, *b):
+        return tuple(a) == tuple(b)
     return len(a) == len(b) and all(x is y or (not is_free(x, y) and x == y) for x, y in zip(a, b, strict=True))
+
+
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def _packed(items: tuple[Any, ...]) -> Any:
+    return derive(_tuple if type(items) is tuple else type(items), *items)
 
 
 def derive(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, called again with plain numbers for each set of sizes: its branches record no guards.
 
-    The function is pure, and the other arguments are hashable. If it returns a dict, so does this, of the same keys.
+    The function is pure. The arguments are sizes, tuples with some, or hashable. A dict gives a dict of the same keys.
 
         shares = derive(min, rows, threads)
     """
-    sizes = next((x.sizes for x in arguments if type(x) is Size), None)
-    if sizes is None:
+    arguments = tuple([_packed(x) if issubclass(type(x), tuple) else x for x in arguments])
+    if Size not in map(type, arguments):
         return function(*arguments)
+    sizes = next(x.sizes for x in arguments if type(x) is Size)
     result = sizes.applied(function, [x.pinned() if type(x) is Size and x.sizes is not sizes else x for x in arguments])
     if isinstance(result.value, dict):
         return cast(T, {key: sizes.applied(operator.getitem, (result, key)) for key in result.value})

@@ -38,7 +38,7 @@ class Constant(Primitive):
 
 @dataclass(frozen=True)
 class Measure(Primitive):
-    """A scalar or a vector of numbers, some of which come of free sizes."""
+    """An array of numbers, some of which come of free sizes."""
 
     numbers: tuple[Any, ...]
 
@@ -76,7 +76,7 @@ def placeholder(name: str, shape: Sequence[int], dtype: DTypeLike = np.float32) 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """A copy of `value`. A Python float becomes float32 unless `dtype` says otherwise."""
-    if type(value) is Size:  # type: ignore[comparison-overlap]
+    if type(value) is Size:
         return Tensor(Measure((value,)), (), (), constant(value_at_hand(value), dtype).dtype)
     if isinstance(value, tuple | list) and is_free(*value) and all(isinstance(x, Real) for x in value):
         like = constant([value_at_hand(x) for x in value], dtype)

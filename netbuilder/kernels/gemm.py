@@ -164,7 +164,7 @@ class Gemm(Kernel):
             with k.when(k.integer("wishes_a").ne(0) & (following < (k.integer("units") if self.steals else k.end))):
                 after, span = _Block(k, self.dtype, following), block_depth.min(depth - next_start)
                 wishes.add_matrix(after.a(next_start), (after.rows, span), k.integers("a_row a_depth"))
-            with k.when(is_last & k.integer("streams").ne(0)):
+            with k.when(is_last & k.integer("wishes_streams").ne(0)):
                 wishes.add_streams(block.batch, (block.row, block.rows), (block.column, block.columns))
             self._slice(k, block, start, block_depth.min(depth - start), is_new_b, wishes)
         is_flat, sums = k.integer("is_flat").ne(0), k.scratch.of(self.dtype)

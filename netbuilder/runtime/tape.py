@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from netbuilder.graph.sizes import Size
 from netbuilder.kernels.builder import Kernel
 from netbuilder.kernels.jitted import Jitted
 from netbuilder.kernels.target import Target
@@ -56,7 +57,7 @@ class Call(NamedTuple):
 
     def buffers(self) -> Iterator[Buffer]:
         for value in self.arguments.values():
-            if type(value) is int:
+            if type(value) is int or type(value) is Size:
                 continue
             if isinstance(value, Address):
                 yield value.buffer
@@ -86,7 +87,7 @@ class Tape:
 
     def __init__(self, rows: Sequence[Row], target: Target, scratch: Buffer, share_bytes: int) -> None:
         self.rows = list(rows)
-        self.threads = max((row.shares for row in rows), default=1)
+        self.threads = max((row.shares for row in rows if type(row.shares) is int), default=1)
         self._target = target
         self._words: list[int] = []
         self._itself = Buffer(0)
@@ -99,11 +100,16 @@ class Tape:
                     self._set(self._starts[row] + word, Address(self._itself, 8 * self._starts[destination]))
         for position, mentions in reversed(self._tables.items()):  # An inner loop's table may name outer windows.
             self._set(position, Address(self._itself, 8 * self._write_table(mentions)))
+        self._finish()
         self._offsets = np.array(self._words, np.int64)
+        self._words.clear()
         self._array = self._offsets.copy()
         self._first_row = self._array.ctypes.data if rows else 0
         self._lead = load(_LEAD, target).function
         self.place(self._itself, self._first_row)
+
+    def _finish(self) -> None:
+        """A subclass may change and add words here."""
 
     def _set(self, position: int, value: int | Address | Call | Mentions) -> None:
         if isinstance(value, Mentions):
@@ -121,7 +127,7 @@ class Tape:
         values = [call.arguments[name] for name in native.arguments]
         self._words += [native.address, *[0] * (header - 1), *values]
         for position, value in enumerate(values, start + header):
-            if type(value) is not int:  # Few are not, and a deep net has millions.
+            if type(value) is not int and type(value) is not Size:  # Few are not, and a deep net has millions.
                 self._set(position, value)
         return start
 
@@ -150,6 +156,18 @@ class Tape:
         if positions := self._uses.get(buffer):
             self._array[positions] = self._offsets[positions] + address
 
+    def address_of(self, row: Row) -> int:
+        return self._first_row + 8 * self._starts[row]
+
+    def address_after(self, row: Row) -> int:
+        """That of the next row in the list, or 0."""
+        offset = int(self._offsets[self._starts[row] + layout.NEXT])
+        return offset and self._first_row + offset
+
+    def lead_on(self, row: Row, address: int) -> None:
+        """After `row`, go on at a row of another tape."""
+        self._array[self._starts[row] + layout.NEXT] = address
+
     def run(self, steps: int, clock: int = 0) -> Row | None:
         """Walk the tape `steps` times, or until a row fails; returns that row.
 
@@ -174,11 +192,16 @@ class Tape:
         failed = self._lead(start_address, steps, crew, clock)
         if not failed:
             return None
-        return next(row for row, start in self._starts.items() if self._first_row + 8 * start == failed)
+        return next(row for row in self.rows if self.address_of(row) == failed)
 
     def profile(self, steps: int) -> tuple[Row | None, list[float]]:
         """Like `run`, and also the seconds that each row took in all."""
         clock = (ctypes.c_int64 * 3)(0, 0, time.CLOCK_MONOTONIC)
+        self.take_seconds()
+        return self.run(steps, ctypes.addressof(clock)), self.take_seconds()
+
+    def take_seconds(self) -> list[float]:
+        """The time that each row has taken under a clock. It starts again from zero."""
         counters = np.array([start + layout.NANOSECONDS for start in self._starts.values()], np.intp)
-        self._array[counters] = 0
-        return self.run(steps, ctypes.addressof(clock)), (self._array[counters] * 1e-9).tolist()
+        seconds, self._array[counters] = self._array[counters] * 1e-9, 0
+        return seconds.tolist()

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.compiler import Memory, arena, compile_plan, executable, memory, program
+from netbuilder.compiler import Memory, arena, compile_plan, executable, memory, program, resizable
 from netbuilder.graph.views import inverse
 
 GUARD_BYTES = 256
@@ -18,8 +18,11 @@ def placeholders(feeds):
 
 
 @contextlib.contextmanager
-def guarded():
-    """Give every buffer space of its own between guards, check the guards afterwards, and split even small rows."""
+def guarded(exactly=False):
+    """Give every buffer space of its own between guards, check the guards afterwards, and split even small rows.
+
+    With `exactly`, plans of free sizes get no more room than each size needs.
+    """
     guards, layouts = [], []
 
     def allocate(shape, dtype, order=None):
@@ -29,13 +32,14 @@ def guarded():
         guards.extend([raw[:GUARD_BYTES], raw[GUARD_BYTES + nbytes :]])
         return raw[GUARD_BYTES:][:nbytes].view(dtype).reshape([shape[a] for a in order]).transpose(inverse(order))
 
-    def pack(spans):
-        sizes = [buffer.nbytes + -buffer.nbytes % 64 + GUARD_BYTES for buffer in spans]
-        layouts.append(dict(zip(spans, np.cumsum([0, *sizes]).tolist(), strict=False)))
-        return layouts[-1], sum(sizes)
+    def pack(spans, room=None):
+        needs = [(room or {}).get(buffer, buffer.nbytes) for buffer in spans]
+        starts = np.cumsum([0, *(need + -need % 64 + GUARD_BYTES for need in needs)]).tolist()
+        layouts.append([start + need for start, need in zip(starts, needs, strict=False)])
+        return dict(zip(spans, starts, strict=False)), starts[-1]
 
-    def with_guards(space, layout):
-        guards.extend(space[offset + buffer.nbytes :][:GUARD_BYTES] for buffer, offset in layout.items())
+    def with_guards(space, ends):
+        guards.extend(space[end:][:GUARD_BYTES] for end in ends)
         return space
 
     def arena_for(_, user, nbytes):
@@ -47,9 +51,10 @@ def guarded():
     with (
         mock.patch.object(memory, "allocate", allocate),
         mock.patch.object(arena, "pack", pack),
-        mock.patch.object(executable, "allocate", lambda *given: with_guards(allocate(*given), layouts[-2])),
+        mock.patch.object(executable, "allocate", lambda *given: with_guards(allocate(*given), layouts[-1])),
         mock.patch.object(Memory, "arena_for", arena_for),
         mock.patch.object(program, "_CYCLES_PER_SHARE", 1),
+        mock.patch.object(resizable, "_has_room", np.array_equal) if exactly else contextlib.nullcontext(),
     ):
         yield
     assert all((guard == GUARD).all() for guard in guards), "a kernel wrote outside its buffer"

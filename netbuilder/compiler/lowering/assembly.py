@@ -8,7 +8,7 @@ from netbuilder.graph.tensor import Tensor
 from netbuilder.graph.views import Concatenate, Embed
 
 
-@lowers(Concatenate)
+@lowers(Concatenate, free_sizes=True)
 def _concatenate(e: Emitter, node: Tensor, primitive: Concatenate) -> None:
     starts = [0] * node.ndim
     for x in node.inputs:
@@ -16,7 +16,7 @@ def _concatenate(e: Emitter, node: Tensor, primitive: Concatenate) -> None:
         starts[primitive.axis] += x.shape[primitive.axis]
 
 
-@lowers(Embed)
+@lowers(Embed, free_sizes=True)
 def _embed(e: Emitter, node: Tensor, primitive: Embed) -> None:
     x, fill = node.inputs
     emit_copy(e.program, e.place(fill).broadcast(node.shape), e.output(node))

@@ -54,15 +54,18 @@ class Product:
     widest: int
     shares: int
 
-    def blocks(self, is_a_transposed: bool, is_b_packed: bool, updates: bool) -> Blocks:
-        """A product `updates` if its epilogue changes arrays in place, as that of a weight's gradient does."""
+    def blocks(self, is_a_transposed: bool, is_b_packed: bool, updates: bool, panel: int = 0) -> Blocks:
+        """A product `updates` if its epilogue changes arrays in place, as that of a weight's gradient does.
+
+        A B that is packed for any number of rows has its `panel` already.
+        """
         is_deep = self.depth >= _LEAST_SLICED_DEPTH and max(self.m, self.n) >= self.shares * self.widest
         if is_deep and is_a_transposed and self.count == 1 and not is_b_packed:
             return self._square_blocks()
         is_banded = self.count == 1 and self.m >= 4 * self.shares and self.depth <= _DEEPEST_BLOCK and not is_b_packed
         if is_banded and (updates or self.depth <= _SHALLOW):
             return self._wide_blocks()
-        return self._low_blocks(is_b_packed)
+        return self._low_blocks(is_b_packed, panel)
 
     @property
     def _cache(self) -> int:
@@ -88,7 +91,7 @@ class Product:
     def band_rows(self, bands: int) -> int:
         return min(self.m, round_up(-(-self.m // bands), 2))
 
-    def _low_blocks(self, is_b_packed: bool) -> Blocks:
+    def _low_blocks(self, is_b_packed: bool, panel: int) -> Blocks:
         """A block of B stays in the cache, and a few rows of A at a time pass over it."""
         m, n, shares, widest = self.m, self.n, self.shares, self.widest
         depth = even_block(self.depth, _DEEPEST_BLOCK)
@@ -99,7 +102,7 @@ class Product:
         fitting_columns = max(widest, self._cache * 2 // 5 // depth // widest * widest)
         most_columns = min(fitting_columns, n if n <= 2 * _BLOCK_COLUMNS else _BLOCK_COLUMNS)
         columns = even_block(n, most_columns, self.lanes, math.gcd(shares, parts))
-        panel = even_block(columns, widest, self.lanes)
+        panel = panel or even_block(columns, widest, self.lanes)
         # With several slices of depth, B is packed again for each block of rows.
         most_rows = _BLOCK_ROWS if depth == self.depth else 5 * _BLOCK_ROWS
         if self.count >= 4 * shares and m <= 2 * _BLOCK_ROWS:  # The stack alone gives the threads enough units.

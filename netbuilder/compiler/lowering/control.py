@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -45,7 +46,7 @@ def _land(program: Program, *jumps: Row) -> Row:
     return here
 
 
-@lowers(Cond, may_fail=True)
+@lowers(Cond, may_fail=True, free_sizes=True)
 def _cond(e: Emitter, node: Tensor, cond: Cond) -> None:
     test, *arguments = (_stored(e, x) for x in node.inputs)
     homes = [e.result(node, position) for position in range(len(cond.then.outputs))]
@@ -95,11 +96,11 @@ def _emit_trip(
 def _pause_now_and_then(program: Program, trip: Sequence[Row]) -> None:
     """So that Ctrl-C can end a loop that does not. Like a check, a loop comes before every change of state."""
     cycles = sum(_CYCLES_PER_ROW + row.flops / _FLOPS_PER_CYCLE + row.traffic / BYTES_PER_CYCLE for row in trip)
-    period = int(_CYCLES_BETWEEN_PAUSES / (_CYCLES_PER_ROW + cycles))
+    period = math.trunc(_CYCLES_BETWEEN_PAUSES / (_CYCLES_PER_ROW + cycles))
     program.emit(Periodic(), {"calls": Address(Buffer(8, data=bytes(8))), "period": period}).pauses = True
 
 
-@lowers(While, may_fail=True)
+@lowers(While, may_fail=True, free_sizes=True)
 def _while(e: Emitter, node: Tensor, loop: While) -> None:
     program, body, count = e.program, loop.body, len(loop.body.outputs)
     fixed = {x: _stored(e, source) for x, source in zip(body.parameters[count:], node.inputs[count:], strict=True)}
@@ -116,7 +117,7 @@ def _while(e: Emitter, node: Tensor, loop: While) -> None:
     _land(program, never, no_more)
 
 
-@lowers(Scan, may_fail=True)
+@lowers(Scan, may_fail=True, free_sizes=True)
 def _scan(e: Emitter, node: Tensor, scan: Scan) -> None:
     program, body, windows = e.program, scan.body, list[Window]()
 

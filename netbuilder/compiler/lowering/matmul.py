@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from netbuilder.compiler.emitter import Emitter, lowers
-from netbuilder.compiler.lowering.blocking import Blocks, Product, round_up
+from netbuilder.compiler.lowering.blocking import Blocks, Product, even_block, round_up
 from netbuilder.compiler.lowering.skipping import emit_skipping
 from netbuilder.compiler.nests import BYTES_PER_CYCLE, dense, emit_copy
 from netbuilder.compiler.program import claims
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.reductions import MatMul
-from netbuilder.graph.tensor import Tensor
+from netbuilder.graph.sizes import derive, is_free
+from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.kernels.gemm import Gemm, Multiply, Pack, tile_vectors
 from netbuilder.kernels.prefetching import ListStream, wish_bytes
 from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Call
 
 _ROWS_THAT_REPAY_PACKING = 24
-_UNITS_THAT_REPAY_STEALING = 3  # For each thread.
+_STEALING_UNITS = 3  # So many for each thread repay it.
 _NEAR_BYTES = 16384  # A block that spans no more stays in the first-level cache as it lies.
 _HALF_A_PAGE = 2048  # With rows so far apart, going down one panel at a time would visit each page again and again.
 _FAR_STRIDE = 512  # Rows this many bytes apart crowd into a few sets of the cache, and defeat its prefetcher.
@@ -70,42 +71,38 @@ def _listing(streams: Sequence[Strided]) -> Call | None:
     return listing
 
 
-def _prefetching(product: Product, blocks: Blocks, a: Strided, streams: list[Strided]) -> tuple[dict[str, Any], int]:
+def _prefetching(product: Product, blocks: Blocks, a: Shape, streams: Shape) -> tuple[dict[str, int], int]:
     """The arguments that make the tiles prefetch A and the epilogue's arrays, and the bytes that their list takes."""
-    arrays = [a, *streams]
-    nbytes = sum(x.size * x.dtype.itemsize for x in arrays) + product.itemsize * product.depth * product.n
+    elements = product.count * product.m * product.depth + product.depth * product.n
+    nbytes = product.itemsize * elements + product.count * product.m * product.n * sum(streams)
     if 4 * nbytes < second_level_cache_bytes() * product.shares:  # They will be in the cache already.
-        return {"wishes_a": 0, "streams": 0}, 0
-    a_shape = (blocks.rows, blocks.depth) if a.strides[3] == 1 else (blocks.depth, blocks.rows)
-    room = wish_bytes(*a_shape, product.itemsize)
-    room += sum(wish_bytes(blocks.rows, blocks.columns, x.dtype.itemsize) for x in streams)
+        return {"wishes_a": 0, "wishes_streams": 0}, 0
+    a_shape = (blocks.rows, blocks.depth) if a[1] == 1 else (blocks.depth, blocks.rows)
+    room = wish_bytes(*a_shape, product.itemsize) + sum(wish_bytes(blocks.rows, blocks.columns, x) for x in streams)
     has_room = (
         4 * product.itemsize * blocks.depth * (2 * blocks.rows + blocks.columns) <= 3 * second_level_cache_bytes()
     )
-    return {"wishes_a": int(has_room and 1 in a.strides[2:]), "streams": _listing(streams) or 0}, room
+    return {"wishes_a": int(has_room and 1 in a), "wishes_streams": int(bool(streams))}, room
 
 
-def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Strided, once: bool) -> dict[str, Any]:
-    """The arguments that say where A and B lie, and which of them are copied to where in the scratch memory."""
-    b_address, (b_depth, b_column) = b.address, (b.strides[2], 1) if product.n == 1 else b.strides[2:]
+def _packing(product: Product, blocks: Blocks, a: Shape, b: Shape, once: bool) -> dict[str, int]:
+    """The arguments that say which of A and B are copied to where in the scratch memory."""
+    b_depth, b_column = (b[0], 1) if product.n == 1 else b
     always_pack = product.m >= _ROWS_THAT_REPAY_PACKING and b_depth > blocks.panel
     always_pack &= blocks.depth * b_depth * product.itemsize > _NEAR_BYTES
     if once:
-        b_address, b_depth, b_column = _packed_once(e, b, blocks.panel).address, blocks.panel, product.depth
+        b_depth, b_column = blocks.panel, product.depth
     keeps_b = blocks.depth == product.depth and blocks.rows < product.m
     packs_by_rows = (
         always_pack and keeps_b and b_column == 1 and not once and b_depth * product.itemsize >= _HALF_A_PAGE
     )
-    packs_a = a.strides[2] == 1 and a.strides[3] * product.itemsize >= _FAR_STRIDE and blocks.columns > blocks.panel
+    packs_a = a[0] == 1 and a[1] * product.itemsize >= _FAR_STRIDE and blocks.columns > blocks.panel
     packed_b = blocks.rows * blocks.columns
     packed_a = packed_b + blocks.depth * (blocks.columns if keeps_b else blocks.panel)
     packed_a_row = round_up(blocks.depth, product.lanes) | product.lanes  # An odd number of vectors spreads the rows.
     return {
-        "a": a.address,
-        "b": b_address,
-        **dict(zip(("a_outer", "a_inner", "a_row", "a_depth"), a.strides, strict=True)),
-        **dict(zip(("b_outer", "b_inner", "b_depth", "b_column"), (*b.strides[:2], b_depth, b_column), strict=True)),
-        "b_is_packed": int(once),
+        "b_depth": b_depth,
+        "b_column": b_column,
         "always_pack": int(always_pack),
         "packs_by_rows": int(packs_by_rows),
         "keeps_b": int(keeps_b),
@@ -113,12 +110,44 @@ def _packing(e: Emitter, product: Product, blocks: Blocks, a: Strided, b: Stride
         "packed_a": packed_a if packs_a else 0,
         "packed_a_row": packed_a_row,
         "wishes": packed_a + packs_a * packed_a_row * blocks.rows,
-        "copy": Call(Pack(a.dtype, transposes=False), {}),
-        "transpose": Call(Pack(a.dtype, transposes=True), {}),
     }
 
 
-@lowers(MatMul, has_epilogue=True)
+class _Setting(NamedTuple):
+    """What besides its sizes decides how a product is cut up."""
+
+    a: Shape  # The strides of one matrix.
+    b: Shape
+    streams: Shape  # The bytes of an element of each array that the epilogue goes through.
+    updates: bool
+    is_flat: bool
+    packs_once: bool
+    panel: int
+
+
+def _cut_up(product: Product, setting: _Setting) -> dict[str, int]:
+    """All the numbers of the row that are a matter of choice. With free sizes they are chosen anew for each."""
+    blocks = product.blocks(setting.a[0] == 1, setting.packs_once, setting.updates, setting.panel)
+    band_rows = product.band_rows(blocks.bands)
+    row_blocks, column_blocks = -(-band_rows // blocks.rows), -(-product.n // blocks.columns)
+    is_flat = setting.is_flat and column_blocks == 1 and blocks.depth == product.depth
+    prefetching, wish_room = _prefetching(product, blocks, setting.a, setting.streams)
+    packing = _packing(product, blocks, setting.a, setting.b, setting.packs_once)
+    return {
+        **dict(zip(("block_rows", "block_columns", "block_depth", "panel", "bands"), blocks, strict=True)),
+        "band_rows": band_rows,
+        "row_blocks": row_blocks,
+        "column_blocks": column_blocks,
+        "is_flat": int(is_flat),
+        "sums_row": product.n if is_flat else blocks.columns,
+        **prefetching,
+        **packing,
+        "units": product.count * blocks.bands * column_blocks * row_blocks,
+        "scratch_bytes": product.itemsize * packing["wishes"] + wish_room,
+    }
+
+
+@lowers(MatMul, has_epilogue=True, free_sizes=True)
 def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     *batch, m, n = node.shape
     depth, itemsize = node.inputs[0].shape[-1], node.dtype.itemsize
@@ -130,44 +159,39 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     cycles = count * m * -(-n // lanes) * (depth / 2 + 4) + traffic / BYTES_PER_CYCLE
     if count == 1 and emit_skipping(e, node, _matrix(a), _matrix(b), cycles, traffic):
         return
-    widest = lanes * tile_vectors(e.program.target)
-    product = Product(count, m, n, depth, itemsize, lanes, widest, e.program.shares(cycles))
+    widest, shares = lanes * tile_vectors(e.program.target), e.program.shares(cycles)
 
     is_b_steady = e.is_steady(node.inputs[1]) and b.buffer is e.place(node.inputs[1]).buffer
-    packs_once = is_b_steady and count == 1 and not e.is_steady(node)
+    packs_once = is_b_steady and count == 1 and not e.is_steady(node) and not is_free(depth, n)
+    panel = even_block(n, widest, lanes) if packs_once and is_free(cycles) else 0
     epilogue, places = e.epilogue(node, (count, m, n))
-    streams = _streams(places, (count, m, n))
-    blocks = product.blocks(a.strides[2] == 1, packs_once, updates=len(set(streams)) < len(streams))
-    band_rows = product.band_rows(blocks.bands)
-    row_blocks, column_blocks = -(-band_rows // blocks.rows), -(-n // blocks.columns)
-    is_flat = epilogue.arguments["is_flat"] and column_blocks == 1 and blocks.depth == depth
-    prefetching, wish_room = _prefetching(product, blocks, a, list(dict.fromkeys(streams)))
+    streams = list(dict.fromkeys(listed := _streams(places, (count, m, n))))
+    facts = tuple(x.dtype.itemsize for x in streams), len(streams) < len(listed), epilogue.arguments["is_flat"]
+    setting = _Setting(a.strides[2:], b.strides[2:], *facts, packs_once, panel)
+    chosen = derive(_cut_up, derive(Product, count, m, n, depth, itemsize, lanes, widest, shares), setting)
+    wishes = is_free(chosen["wishes_streams"]) or chosen["wishes_streams"]
     arguments = {
-        "m": m,
-        "n": n,
-        "depth": depth,
-        "inner_batch": stack[1],
-        **dict(zip(("block_rows", "block_columns", "block_depth", "panel", "bands"), blocks, strict=True)),
-        "band_rows": band_rows,
-        "row_blocks": row_blocks,
-        "column_blocks": column_blocks,
-        "is_flat": int(is_flat),
-        "sums_row": n if is_flat else blocks.columns,
+        **chosen,
+        **{"m": m, "n": n, "depth": depth, "inner_batch": stack[1], "b_is_packed": int(packs_once)},
+        **dict(zip(("a_outer", "a_inner", "a_row", "a_depth"), a.strides, strict=True)),
+        **dict(zip(("b_outer", "b_inner"), b.strides, strict=False)),
+        "a": a.address,
+        "b": (_packed_once(e, b, panel or chosen["panel"]) if packs_once else b).address,
         "multiply": Call(Multiply(node.dtype), {}),
+        "copy": Call(Pack(a.dtype, transposes=False), {}),
+        "transpose": Call(Pack(a.dtype, transposes=True), {}),
         "epilogue": epilogue,
-        **prefetching,
-        **_packing(e, product, blocks, a, b, packs_once),
+        "streams": _listing(streams) if wishes and streams else 0,
     }
-    units = count * blocks.bands * column_blocks * row_blocks
-    steals = product.shares > 1 and units >= _UNITS_THAT_REPAY_STEALING * product.shares
-    if steals:
-        arguments |= claims(units, product.shares)
+    units = chosen["units"]
+    if steals := e.program.threads > 1 if is_free(units) else shares > 1 and units >= _STEALING_UNITS * shares:
+        arguments |= claims(units, shares := derive(min, units, shares), e.program.threads)
     e.program.emit(
         Gemm(node.dtype, steals),
         arguments,
-        units=product.shares if steals else units,
+        units=shares if steals else units,
         cycles=cycles,
-        scratch_bytes=itemsize * arguments["wishes"] + wish_room,
+        scratch_bytes=chosen["scratch_bytes"],
         flops=2 * node.size * depth,
         traffic=traffic,
     )

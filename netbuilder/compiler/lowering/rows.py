@@ -45,7 +45,7 @@ def _gather_nothing(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor
     return s.keep(node, inputs) if inputs[0].size else s.full(node.shape, 0, node.dtype)
 
 
-@lowers(Gather)
+@lowers(Gather, free_sizes=True)
 def _gather(e: Emitter, node: Tensor, _: Gather) -> None:
     table, indices = e.place(node.inputs[0]), e.dense(node.inputs[1])
     if table.buffer is None:
@@ -88,7 +88,7 @@ def _fold_into_bags(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Tensor
     return s.make(Bags(bool(indices), bool(weights)), [table, lengths, *indices, *weights], node.shape, node.dtype)
 
 
-@lowers(Bags, fills_rows=True)
+@lowers(Bags, fills_rows=True, free_sizes=True)
 def _bags(e: Emitter, node: Tensor, bags: Bags) -> None:
     table = as_matrix(e, node.inputs[0])
     lengths, *others = map(e.dense, node.inputs[1:])

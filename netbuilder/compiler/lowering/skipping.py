@@ -8,6 +8,7 @@ from netbuilder.compiler.lowering.blocking import even_block, round_up
 from netbuilder.compiler.program import Program, claims
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.elementwise import Map
+from netbuilder.graph.sizes import derive
 from netbuilder.graph.tensor import Tensor
 from netbuilder.kernels.gemm import Pack
 from netbuilder.kernels.skipping import MOST_VECTORS, SLICE_DEPTH, MultiplyNonzeros, SkippingGemm, Transposing
@@ -54,13 +55,13 @@ def emit_skipping(e: Emitter, node: Tensor, a: Strided, b: Strided, cycles: floa
     suits = (
         target.is_x86  # Its FMAs take an operand from memory at their full rate.
         and node.dtype == F32
-        and m >= least_rows
+        and _is_rectified(node.inputs[flips])
         and vectors >= max(_ENOUGH_VECTORS, _LEAST_VECTORS * -(-vectors // _widest(target)))
         and _widest(target) >= _ENOUGH_VECTORS
-        and _LEAST_DEPTH <= depth <= _MOST_DEPTH
         and 1 in a.strides
         and 1 in b.strides
-        and _is_rectified(node.inputs[flips])
+        and m >= least_rows
+        and _LEAST_DEPTH <= depth <= _MOST_DEPTH
     )
     if suits:
         _emit(e, node, a if a.strides[1] == 1 else _by_rows(e.program, a), b, flips, cycles, traffic)
@@ -89,27 +90,31 @@ def _by_rows(program: Program, a: Strided) -> Strided:
     return copy
 
 
+def _cut_up(m: int, vectors: int, widest: int, lanes: int, shares: int, flips: bool) -> dict[str, int]:
+    panels = -(-vectors // widest)
+    if vectors >= _ENOUGH_VECTORS * round_up(panels, shares):
+        panels = round_up(panels, shares)
+    rows = even_block(m, _FLIPPED_BLOCK_ROWS if flips else _BLOCK_ROWS, lanes, -(-shares // panels))
+    return {"panels": panels, "rows": rows, "row_blocks": -(-m // rows)}
+
+
 def _emit(e: Emitter, node: Tensor, a: Strided, b: Strided, flips: bool, cycles: float, traffic: int) -> None:
     program, (m, depth), n = e.program, a.shape, b.shape[1]
     lanes, shares = program.target.lanes(), program.shares(cycles)
     vectors = -(-n // lanes)
-    panels = -(-vectors // _widest(program.target))
-    if vectors >= _ENOUGH_VECTORS * round_up(panels, shares):
-        panels = round_up(panels, shares)
-    width = -(-vectors // panels) * lanes
-    rows = even_block(m, _FLIPPED_BLOCK_ROWS if flips else _BLOCK_ROWS, lanes, -(-shares // panels))
-    units, flipped_row = panels * -(-m // rows), _spread(rows, lanes)
-    shares = min(shares, units)
+    panels, rows, row_blocks = derive(_cut_up, m, vectors, _widest(program.target), lanes, shares, flips).values()
+    width, units, flipped_row = -(-vectors // panels) * lanes, panels * row_blocks, _spread(rows, lanes)
+    shares = derive(min, shares, units)
     arguments = {
         "a": a.address,
         "a_row": a.strides[0],
         "b": b.address,
         **dict(zip(("b_depth", "b_column"), b.strides, strict=True)),
-        **{"m": m, "n": n, "depth": depth, "panels": panels, "block_rows": rows, "row_blocks": units // panels},
+        **{"m": m, "n": n, "depth": depth, "panels": panels, "block_rows": rows, "row_blocks": row_blocks},
         "packed_b": rows * width,
         "flipped": (rows + depth) * width,
         "flipped_row": flipped_row,
-        **claims(units, shares),
+        **claims(units, shares, program.threads),
         "multiply": Call(MultiplyNonzeros(node.dtype), {}),
         "copy": Call(Pack(node.dtype, transposes=False), {}),
         "transpose": Call(Pack(node.dtype, transposes=True), {}),

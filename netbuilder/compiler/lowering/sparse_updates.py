@@ -64,7 +64,7 @@ def _scatter_as_update(s: Simplifier, node: Tensor, inputs: list[Tensor]) -> Ten
     return s.make(Result(0), [update], node.shape, node.dtype)
 
 
-@lowers(RowRule, overwrites=lambda node, position: 1 + position)
+@lowers(RowRule, overwrites=lambda node, position: 1 + position, free_sizes=True)
 def _update_rows(e: Emitter, node: Tensor, update: RowRule) -> None:
     tables = []
     for position, x in enumerate(node.inputs[1 : 1 + len(update.rule.outputs)]):

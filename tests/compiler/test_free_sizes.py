@@ -1,0 +1,124 @@
+"""One plan over sequences of sizes gives what the reference engine does, and the bits of a plan for each size."""
+
+import os
+
+import numpy as np
+import pytest
+
+from netbuilder import graph as g
+from netbuilder.compiler import Memory, compile_plan
+from tests.support.engines import guarded, run
+
+SEEDS = range(int(os.environ.get("NETBUILDER_TEST_SIZES", "1")))
+EDGES = [2, 3, 7, 15, 16, 17, 31, 32, 33, 64, 67, 129]
+
+
+def _with_gradients(loss, inputs, **others):
+    floats = [x for x in inputs if x.dtype.kind == "f"]
+    found = zip(floats, g.gradients([loss], None, floats), strict=True)
+    return {"loss": loss, **others, **{f"d{x.primitive.name}": g.dense(dx, x) for x, dx in found}}
+
+
+def _softmax(x):
+    powers = g.exp(x - g.stop_gradient(x.max(-1, keepdims=True)))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def perceptron(b, t):
+    inputs = x, w, bias, v = [
+        g.placeholder(*each) for each in (("x", (b * t, 70)), ("w", (130, 70)), ("b", (130,)), ("v", (5, 130)))
+    ]
+    y = _softmax(g.relu(x @ w.T + bias) @ v.T)
+    return inputs, _with_gradients(g.log(y[:, 0]).mean(), inputs, y=y)
+
+
+def transformer(b, t):
+    ids = g.placeholder("ids", (b, t), np.int32)
+    words, places, w = (g.placeholder(*each) for each in (("words", (9, 32)), ("places", (200, 32)), ("w", (96, 32))))
+    x = g.gather(words, ids) + places[:t] + g.sin(g.arange(t, np.float32)[:, None] * g.constant(np.ones(32, "f")))
+    x = (x - x.mean(-1, keepdims=True)) * g.uniform(x.shape, g.random_key(1))
+    q, k, v = g.split((x @ w.T * 0.2).reshape(b, t, 6, 16).transpose(0, 2, 1, 3), [2, 2, 2], 1)
+    y = g.attention(q, k, v, causal=True).transpose(0, 2, 1, 3).reshape(b, t, 32)
+    inputs = [ids, words, places, w]
+    return inputs, _with_gradients((y[:, :-1] * x[:, 1:]).mean() * (t + 1) ** -0.5, inputs, y=y)
+
+
+def recurrent(b, t):
+    inputs = x, w, u = [g.placeholder(*each) for each in (("x", (b, t, 3)), ("w", (3, 20)), ("u", (20, 20)))]
+    (last,), (all_steps,) = g.scan(
+        lambda h, row: [g.tanh(row @ w + h @ u * 0.1)] * 2, [g.full((b, 20), 0)], [x.transpose(1, 0, 2)], reverse=True
+    )
+    return inputs, _with_gradients(last.mean() + (all_steps * all_steps).mean(), inputs, y=all_steps)
+
+
+def convolutional(b, t):
+    inputs = x, w, v = [
+        g.placeholder(*each) for each in (("x", (2, b, t, 3)), ("w", (3, 3, 3, 8)), ("v", (1, 2, 8, 4)))
+    ]
+    hidden = g.max_pool(g.tanh(g.conv(x, w, pads=1)), (2, 2), 2, 1)
+    y = g.average_pool(g.conv(hidden - hidden.mean((0, 1, 2)), v, pads=1), (2, 2), 1, 1)
+    return inputs, _with_gradients((y * y).mean(), inputs, y=y)
+
+
+def bags(b, t):
+    ids, lengths = g.placeholder("ids", (t,), np.int32), g.placeholder("lengths", (b,), np.int32)
+    table = g.placeholder("table", (9, 20))
+    y = g.segment_sum(g.gather(table, ids), lengths)
+    merged = g.merge_rows(g.gradients([(y * y).sum()], None, [table])[0])
+    (updated,) = g.update_rows([table], merged.indices, [merged.values], lambda row, step: [row - step / t])
+    return [ids, lengths, table], {"y": y, "updated": updated, "order": g.argsort(ids), "sums": g.cumsum(y, 0)}
+
+
+def sums(b, t):
+    x = g.placeholder("x", (b, t, t))
+    totals = {f"sum{axes}": g.exp(x).sum(axes) for axes in ((0,), (1,), (2,), (0, 1), (0, 2), (0, 1, 2))}
+    return [x], {**totals, "odd": x[:, ::2, 1:].sum(), "shape": g.constant(x.shape), "joined": g.concatenate([x, x], 1)}
+
+
+class Elastic:
+    """A net at any sizes, with as many plans as that takes."""
+
+    def __init__(self, net, threads, steady=()):
+        self.net, self.threads, self.steady, self.memory, self.plans = net, threads, steady, Memory(), []
+
+    def run(self, values, feeds):
+        for name, array in feeds.items():
+            self.memory.put(name, array)
+        plan = next((plan for plan in self.plans if plan.resize(values)), None)
+        if plan is None:
+            sizes = g.FreeSizes(dict(zip("bt", values, strict=True)))
+            results = self.net(sizes["b"], sizes["t"])[1]
+            self.plans.append(plan := compile_plan(results, self.memory, self.threads, self.steady, "jit", sizes))
+            assert plan.resize(values) and not sizes.pins
+        plan.prepare()._arena.space[...] = 0xFF  # What an earlier step left there must not be read.
+        plan.run()
+        return {name: self.memory[name] for name in plan.results}
+
+
+def _feeds(inputs):
+    draws = {x: np.random.default_rng(place).uniform(-1, 1, x.shape) for place, x in enumerate(inputs)}
+    return {
+        x.primitive.name: (draw if x.dtype.kind == "f" else 9 * abs(draw)).astype(x.dtype) for x, draw in draws.items()
+    }
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("net", [perceptron, transformer, recurrent, convolutional, bags, sums])
+def test_one_plan_over_random_sizes(net, seed):
+    rng = np.random.default_rng(seed)
+    roomy, tight = Elastic(net, 2, steady=("w", "v") * (seed % 2)), Elastic(net, 3, steady=("w", "v") * (1 - seed % 2))
+    for _ in range(8):
+        values = int(rng.choice(EDGES[:8])), int(rng.choice(EDGES))
+        inputs, results = net(*values)
+        feeds = _feeds(inputs)
+        expected, fixed, first = (
+            run(results, feeds, "reference"),
+            run(results, feeds, threads=2),
+            roomy.run(values, feeds),
+        )
+        with guarded(exactly=True):
+            second = tight.run(values, feeds)
+        for name, want in expected.items():
+            np.testing.assert_allclose(second[name], want, rtol=0, atol=2e-4 * abs(want).max(), err_msg=name)
+            assert first[name].tobytes() == fixed[name].tobytes(), (name, values)
+    assert len(roomy.plans) <= 4
