@@ -27,6 +27,8 @@ class Profile:
     """The kernels of a step, in the order in which they run. Print it for a table."""
 
     kernels: Sequence[KernelTime]
+    pins: Sequence[str] = ()
+    """For each axis whose size has changed and that still needs a plan for each size, the operator that pinned it."""
 
     def __iter__(self) -> Iterator[KernelTime]:
         return iter(self.kernels)
@@ -44,7 +46,7 @@ class Profile:
                 f"{k.bytes / 1024:8.1f} {k.bytes * per_nanosecond:6.1f} {k.threads:7}  "
                 f"{k.kernel}: {', '.join(k.operators)}"
             )
-        return "\n".join([*lines, f"{self.seconds * 1e6:9.2f} in all"])
+        return "\n".join([*lines, f"{self.seconds * 1e6:9.2f} in all", *self.pins])
 
 
 def _name(origin: Any) -> str:

@@ -38,14 +38,17 @@ class FreeSizes:
 
     Args:
         values: The value at hand of each size, 2 or more.
+        clips_in_expressions: `x[:5]` is min(n, 5) long, where else it is 5 long under a guard. That is slower, but one
+            graph then holds on both sides, as an exported one must.
 
         sizes = FreeSizes({"batch": 8, "time": 20})
         x = placeholder("x", (sizes["batch"], sizes["time"], 64))
     """
 
-    def __init__(self, values: Mapping[str, int]) -> None:
+    def __init__(self, values: Mapping[str, int], clips_in_expressions: bool = False) -> None:
         if min(values.values(), default=LEAST_FREE) < LEAST_FREE:
             raise ValueError(f"a free size is {LEAST_FREE} or more, unlike one of {dict(values)}")
+        self.clips_in_expressions = clips_in_expressions
         self.expressions: list[Size] = []
         self.named = {name: Size(self, value, None, (name,)) for name, value in values.items()}
         self.guards: dict[int, Any] = {}

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import ShapeError
-from netbuilder.graph.sizes import is_free, is_identical, whole_sizes
+from netbuilder.graph.sizes import derive, is_free, is_identical, whole_sizes
 from netbuilder.graph.sources import Constant, constant, valid_shape
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, normalize_axis
+
+_ENDLESS = 2**62  # Imported models say "to the end" with the greatest integer.
 
 
 @dataclass(frozen=True)
@@ -203,15 +205,18 @@ def _span(item: slice, size: int) -> tuple[int, int, int]:
     step = range(0)[:: item.step].step
     least, most = (0, size) if step > 0 else (-1, size - 1)
 
+    free: Any = next(x for x in (size, item.start, item.stop) if is_free(x))
+    pick: Any = derive if free.sizes.clips_in_expressions else lambda choose, a, b: choose(a, b)
+
     def clipped(bound: int | None, default: int) -> int:
         if bound is None:
             return default
         bound = bound if is_free(bound) and isinstance(bound, int) else operator.index(bound)
-        return max(bound + size, least) if bound < 0 else min(bound, most)
+        return pick(max, bound + size, least) if bound < 0 else most if bound >= _ENDLESS else pick(min, bound, most)
 
     start, stop = clipped(item.start, least if step > 0 else most), clipped(item.stop, most if step > 0 else least)
     count = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
-    return (start, step, count) if count > 0 else (0, 1, 0)
+    return (start, step, pick(max, count, 0)) if pick is derive or count > 0 else (0, 1, 0)
 
 
 def slice_axis(x: Tensor, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Tensor:

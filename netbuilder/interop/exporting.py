@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from netbuilder.atomic import replacing
 from netbuilder.compression.exporting import for_other_runtimes
 from netbuilder.compression.links import links_in
 from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError, require
+from netbuilder.graph.sizes import LEAST_FREE, FreeSizes, is_free
 from netbuilder.interop.input_shapes import BATCH, InputShape, Size, input_shapes
 from netbuilder.interop.onnx_file import METADATA_KEY, OnnxError
-from netbuilder.interop.onnx_graph import type_number, with_free_sizes
+from netbuilder.interop.onnx_graph import type_number
+from netbuilder.interop.onnx_sizes import conditions, has_clip
 from netbuilder.interop.translation import Expansion, Translation
 from netbuilder.training import TrainedNet
 from netbuilder.training.step.definition import NetDefinition, names_of
@@ -58,7 +61,7 @@ def export_onnx(
     if links_in(steps):
         operators, arrays = for_other_runtimes(trainer, names, _zeros(inputs))
         steps = ex.prune(NetDefinition(operators).test_steps, names, effects=False)
-    model = _model(steps, arrays, inputs, names)
+    model = _model(steps, arrays, inputs, names, {name: shape for name, (shape, _) in trainer.input_types.items()})
     if trainer.metadata:
         text = json.dumps(trainer.metadata, default=_plain)
         model.metadata_props.add(key=METADATA_KEY, value=text)
@@ -80,16 +83,58 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _trials(free: Sequence[str]) -> list[dict[str, int]]:
-    """Sizes to expand the net at: a base, each free size moved alone, and all moved at once.
+def _values_at_hand(names: Sequence[str], seen: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """A trace needs a value for each size, though none is written. Best are ones that equal nothing else in the net.
 
-    They are multiples of 12 for nets that group their rows, and of large primes so as to equal no other size.
+    The first are multiples of 12, for nets that group their rows. A net with a limit gets lower ones, then the last
+    data's, and at last equal ones.
     """
-    base = {name: 12 * (53 + 6 * place) for place, name in enumerate(free)}
-    moved = [{**base, name: base[name] + 12 * 48} for name in free]
-    return [base, *moved, {name: size + 12 * (104 + place) for place, (name, size) in enumerate(base.items())}][
-        : 1 + len(free) + bool(free)
-    ]
+    yield {name: 12 * (53 + 6 * place) for place, name in enumerate(names)}
+    yield {name: 13 + 6 * place for place, name in enumerate(names)}
+    yield {name: max(seen.get(name, 0), LEAST_FREE) for name in names}
+    yield dict.fromkeys(names, 3)
+
+
+def _expansion(
+    steps: Sequence[ex.Instruction],
+    arrays: Mapping[str, np.ndarray],
+    inputs: Mapping[str, InputShape],
+    seen: Mapping[str, int],
+) -> tuple[Expansion, FreeSizes]:
+    """The trace that ties the fewest sizes to each other or to numbers."""
+    names = list(dict.fromkeys(size for shape in inputs.values() for size in shape.sizes if isinstance(size, str)))
+    found, errors = [], []
+    for values in _values_at_hand(names, seen):
+        sizes = FreeSizes(values, clips_in_expressions=True)
+        try:
+            expansion = Expansion(steps, arrays, {name: x.at(sizes.named) for name, x in inputs.items()})  # type: ignore[arg-type]
+        except ShapeError as error:
+            errors.append(error)
+            continue
+        ties = [x for x in conditions(sizes) if x.function is operator.eq and not has_clip(x)]
+        found.append((len(ties), expansion, sizes))
+        if not ties:
+            break
+    if not found:
+        stated = {name: shape.sizes for name, shape in inputs.items()}
+        raise OnnxError(f"The net does not take inputs of {stated}. State theirs with shapes=. {errors[0]}") from None
+    return min(found, key=operator.itemgetter(0))[1:]
+
+
+def _require_free(sizes: FreeSizes) -> None:
+    """Refuse a net that holds for one value of a size alone."""
+    tied = {
+        name: sizes.guards[guard.serial]
+        for guard in conditions(sizes)
+        if guard.function is operator.eq and not is_free(guard.arguments[1])
+        for name, size in sizes.named.items()
+        if size is guard.arguments[0]
+    }
+    for name, source in (sizes.pinned_names() | tied).items():
+        raise OnnxError(
+            f"{source} cannot be exported while the size {name!r} is free. "
+            'Fix that size, as in shapes={"data": (1, 3, 224, 224)}.'
+        )
 
 
 def _model(
@@ -97,6 +142,7 @@ def _model(
     arrays: Mapping[str, np.ndarray],
     inputs: Mapping[str, InputShape],
     outputs: Sequence[str],
+    last: Mapping[str, tuple[int, ...]],
 ) -> Any:
     onnx = require("onnx", "interop")
     axes: dict[str, tuple[str, int]] = {}
@@ -104,29 +150,26 @@ def _model(
         axes |= {
             size: (name, axis) for axis, size in enumerate(shape.sizes) if isinstance(size, str) and size not in axes
         }
-    trials = _trials(list(axes))
-    try:
-        expansions = [Expansion(steps, arrays, {name: s.at(free) for name, s in inputs.items()}) for free in trials]
-    except ShapeError as error:
-        stated = {name: shape.sizes for name, shape in inputs.items()}
-        raise OnnxError(f"The net does not take inputs of {stated}. State theirs with shapes=. {error}") from None
-    translations = [Translation(expansion, outputs) for expansion in expansions]
-    first = translations[0]
-    draft = with_free_sizes([translation.draft for translation in translations], trials, axes)
+    seen = {size: last[name][axis] for size, (name, axis) in axes.items() if axis < len(last.get(name, ()))}
+    expansion, free = _expansion(steps, arrays, inputs, seen)
+    required = conditions(free, without=[x.origin for x in expansion.layers])  # ONNX's own layers check their inputs.
+    translation = Translation(expansion, outputs, axes)
+    draft = translation.draft
+    for guard in required:
+        draft.sizes.require(guard)
+    _require_free(free)
     # A blob that is overwritten in place cannot be both an input and an output under one name.
     results = [
         draft.final_names.get(value) or draft.final_names[draft.keep_name(value, f"{name}_output")]
-        for name, value in zip(outputs, first.outputs, strict=True)
+        for name, value in zip(outputs, translation.outputs, strict=True)
     ]
-    nodes = draft.renamed(draft.nodes)
+    nodes = draft.renamed([*draft.sizes.nodes, *draft.nodes])
 
-    is_open = {name: shape.is_guess and not first.depends_on_sizes for name, shape in inputs.items()}
+    is_open = {name: shape.is_guess and not translation.depends_on_sizes for name, shape in inputs.items()}
     described = [_describe_input(name, shape, is_open[name]) for name, shape in inputs.items()]
-    sizes = [
-        _output_sizes([e.blobs[name].shape for e in expansions], trials, any(is_open.values())) for name in outputs
-    ]
-    types = [type_number(expansions[0].blobs[name].dtype) for name in outputs]
-    used = set(first.names.values())
+    sizes = [_output_sizes(expansion.blobs[name].shape, any(is_open.values())) for name in outputs]
+    types = [type_number(expansion.blobs[name].dtype) for name in outputs]
+    used = set(translation.names.values())
     weights = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name in used]
     constants = [
         onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(value))
@@ -158,9 +201,6 @@ def _describe_input(name: str, shape: InputShape, is_open: bool) -> Any:
     return require("onnx.helper", "interop").make_tensor_value_info(name, type_number(shape.dtype), sizes)
 
 
-def _output_sizes(shapes: Sequence[tuple[int, ...]], trials: Sequence[Mapping[str, int]], is_open: bool) -> list[Size]:
-    sizes: list[Size] = []
-    for axis, seen in enumerate(zip(*shapes, strict=True)):
-        same = [name for name in trials[0] if all(free[name] == size for free, size in zip(trials, seen, strict=True))]
-        sizes.append(same[0] if same else seen[0] if len(set(seen)) == 1 and not (is_open and axis > 1) else None)
-    return sizes
+def _output_sizes(shape: Sequence[Any], is_open: bool) -> list[Size]:
+    """A free one is named by its expression, such as "time - 1"."""
+    return [str(n) if is_free(n) else None if is_open and axis > 1 else n for axis, n in enumerate(shape)]

@@ -12,7 +12,8 @@ import numpy as np
 from netbuilder.graph import Tensor, indexing, ordering, windows
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import MatMul, Reduce
-from netbuilder.graph.sources import Constant, Iota
+from netbuilder.graph.sizes import derive
+from netbuilder.graph.sources import Constant, Iota, Measure
 from netbuilder.graph.views import Broadcast, Concatenate, Embed, Reshape, Slice, Transpose
 from netbuilder.interop.onnx_file import OnnxError
 from netbuilder.interop.onnx_graph import Draft
@@ -22,7 +23,7 @@ _NODES = {name: name.capitalize() for name in [*_SAME, "add", "pow", "sign", "re
 _NODES |= {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "absolute": "Abs", "rint": "Round"}
 _NODES |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual", "where": "Where"}
 _NODES |= {f"bitwise_{name}": f"Bitwise{name.capitalize()}" for name in ("and", "or", "xor", "not")}
-_BEFORE_THE_START = -(2**62)
+_FAR = 2**40
 
 
 @functools.singledispatch
@@ -36,6 +37,7 @@ def _register(kind: type) -> Callable[[Callable[..., str]], Any]:
 
 
 _register(Constant)(lambda p, d, node: d.constant(p.evaluate(node), node.dtype))
+_register(Measure)(lambda p, d, node: d.reshape(d.constant(p.numbers, node.dtype), node.shape))
 _register(Iota)(lambda p, d, node: d.arange(node.size, node.dtype))
 _register(Reshape)(lambda p, d, node, x: d.reshape(x, node.shape))
 _register(Transpose)(lambda p, d, node, x: d.add("Transpose", x, perm=p.axes))
@@ -89,9 +91,14 @@ def _reduce(p: Reduce, d: Draft, node: Tensor, x: str) -> str:
     return d.cast(d.add(f"Reduce{p.kind.capitalize()}", wide, d.constant(p.axes)), node.dtype)
 
 
+def _end(end: int, step: int) -> int:
+    """ONNX counts a negative end from the back, so one that lies before the start must lie far before it."""
+    return end if step > 0 else end + derive(max, derive(min, end, 0), -1) * _FAR
+
+
 def _slice(d: Draft, x: str, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> str:
     ends = [start + step * size for start, step, size in zip(starts, steps, shape, strict=True)]
-    bounds = (starts, [end if end >= 0 else _BEFORE_THE_START for end in ends], range(len(shape)), steps)
+    bounds = (starts, list(map(_end, ends, steps)), range(len(shape)), steps)
     return d.add("Slice", x, *map(d.constant, bounds))
 
 
@@ -101,7 +108,7 @@ _register(Slice)(lambda p, d, node, x: _slice(d, x, p.starts, p.steps, node.shap
 @_register(Embed)
 def _embed(p: Embed, d: Draft, node: Tensor, x: str, fill: str) -> str:
     shape = node.inputs[0].shape
-    if set(p.steps) <= {1}:
+    if all(step == 1 for step in p.steps):
         after = [whole - start - size for whole, start, size in zip(node.shape, p.starts, shape, strict=True)]
         return d.add("Pad", x, d.constant([*p.starts, *after]), fill)
     places = d.reshape(_slice(d, d.reshape(d.arange(node.size), node.shape), p.starts, p.steps, shape), (-1, 1))

@@ -16,6 +16,7 @@ from netbuilder.graph.control import Cond, While
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
 from netbuilder.graph.recurrence import Scan
+from netbuilder.graph.sizes import is_identical
 from netbuilder.graph.sources import Constant, Placeholder
 from netbuilder.graph.tensor import toposort
 from netbuilder.graph.views import Broadcast, Concatenate, Transpose
@@ -28,7 +29,7 @@ Types = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 
 
 class Expansion:
-    """A net in test mode, for inputs of fixed shapes. Each value that an operator wrote has a tensor of its own."""
+    """A net in test mode, for inputs of given shapes. Each value that an operator wrote has a tensor of its own."""
 
     def __init__(self, steps: Sequence[ex.Instruction], arrays: Mapping[str, np.ndarray], inputs: Types) -> None:
         types = {**{name: (array.shape, array.dtype) for name, array in arrays.items()}, **inputs}
@@ -55,8 +56,8 @@ class Expansion:
 
 
 class Translation:
-    def __init__(self, expansion: Expansion, outputs: Sequence[str]) -> None:
-        self.draft = Draft(set(expansion.blobs))
+    def __init__(self, expansion: Expansion, outputs: Sequence[str], axes: Mapping[str, tuple[str, int]]) -> None:
+        self.draft = Draft(set(expansion.blobs), axes)
         self.depends_on_sizes = False
         self._layers = expansion.layers
         # The last value of each blob keeps the name, unless an input or a weight has it already.
@@ -72,7 +73,7 @@ class Translation:
             return node.inputs[:1]
         if isinstance(node.primitive, Map):  # ONNX broadcasts by itself, if one input has the whole shape.
             unbroadcast = [x.inputs[0] if isinstance(x.primitive, Broadcast) else x for x in node.inputs]
-            return unbroadcast if any(x.shape == node.shape for x in unbroadcast) else node.inputs
+            return unbroadcast if any(is_identical(x.shape, node.shape) for x in unbroadcast) else node.inputs
         return node.inputs
 
     def _write(self, outputs: Sequence[Tensor], names: dict[Tensor, str]) -> list[str]:
@@ -84,7 +85,6 @@ class Translation:
         nodes = sorted(needed - names.keys(), key=lambda node: node.serial)
         bundles: dict[Tensor, Mapping[int, str]] = {}
         for node in nodes:
-            self.draft.source = node.origin or self.draft.source
             if isinstance(node.primitive, Result):
                 names[node] = bundles[node.inputs[0]][node.primitive.position]
                 continue
@@ -93,7 +93,8 @@ class Translation:
                 read = [x.primitive.position for x in nodes if isinstance(x.primitive, Result) and node in x.inputs]
                 bundles[node] = self._block(node, inputs, read)
             else:
-                names[node] = self._value(node, inputs)
+                with g.origin(node.origin):
+                    names[node] = self._value(node, inputs)
                 if node in self._wanted:
                     names[node] = self.draft.keep_name(names[node], self._wanted[node])
         return [names[x] for x in outputs]

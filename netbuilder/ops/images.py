@@ -10,6 +10,7 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.graph import Tensor
+from netbuilder.graph.sizes import is_free
 from netbuilder.ops.checks import require_at_least, require_floats, require_rank, require_size, sized
 from netbuilder.ops.layout import Order, from_channels_last, per_channel, to_channels_last
 from netbuilder.ops.registry import OpContext, operator
@@ -88,6 +89,8 @@ def _resized(x: Tensor, order: Order, scales: Sequence[float], along: Callable[[
 
 def _scaled(size: int, scale: float) -> int:
     """Caffe2 multiplies in float32, which decides where a product such as 10 * 0.7 is cut off."""
+    if is_free(size) and float(scale).is_integer():
+        return size * int(scale)
     return g.derive(lambda size: int(np.float32(size) * np.float32(scale)), size)
 
 

@@ -153,7 +153,6 @@ def test_a_guessed_size_that_is_built_in_is_pointed_out(tmp_path):
     [
         (lambda net: net.Unique("x", "y"), {"x": (None,)}, "Unique.*test_exporting.py"),
         (lambda net: net.GaussianFill("x", "y"), {"x": (None,)}, "GaussianFill.*random"),
-        (lambda net: net.MatMul(["x", "x"], "z", trans_b=1).FlattenToVec([], "y"), {"x": (None, 2)}, "batch.*shapes="),
         (
             lambda net: net.Reshape(["x", net.Cast("sizes", "whole", to=10)], ["y", "old"]),
             {"x": (None,), "sizes": (1,)},

@@ -1,0 +1,128 @@
+"""Exported nets work out their sizes from the shapes of their inputs."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("onnxruntime")
+
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+from examples.transformer import add_block
+from netbuilder import ModelHelper, NetBuilderError, Trainer, brew, core, rnn_cell
+from netbuilder import graph as g
+from netbuilder.errors import SizeError
+from netbuilder.interop import export_onnx, import_onnx
+from netbuilder.ops import operator
+from netbuilder.optimizer import AdamOptimizer
+from netbuilder.training import TrainedNet
+
+pytestmark = pytest.mark.usefixtures("reference_engine")
+SIZES = [(1, 1), (2, 2), (7, 5), (3, 3), (1, 8), (4, 23)]
+BODIES = {
+    "products": lambda x: (x @ x.T).reshape(-1) / x.size,
+    "roots": lambda x: x.mean(1) * x.shape[1] ** -0.5 + (x.shape[0] + 1) // 2,
+    "clipped": lambda x: x[:, :4].mean(1) + x[:, -3:].sum(1) + x[:, ::-2].sum(1) + x[:, -1],
+    "shifted": lambda x: g.pad(x[:, 1:] - x[:, :-1], [(0, 0), (1, 0), (0, 0)]),
+    "shape": lambda x: g.constant(x.shape, np.float32) + x.sum(),
+    "branching": lambda x: x + 1 if x.shape[1] > 4 else x - 1,
+    "counting": lambda x: x * len(range(x.shape[1])),
+}
+
+
+@operator("OfSizes")
+def of_sizes(x, *, body: str):
+    return BODIES[body](x)
+
+
+def _exported(net, folder, output, shapes):
+    export_onnx(net, folder / "net.onnx", [output], shapes=shapes)
+    onnx.checker.check_model(folder / "net.onnx", full_check=True)
+    return onnxruntime.InferenceSession(folder / "net.onnx")
+
+
+def _assert_same(net, session, output, batches):
+    for batch in batches:
+        np.testing.assert_allclose(session.run(None, batch)[0], net.predict(batch, output), atol=1e-5, strict=True)
+
+
+def _rows(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def _net_of(body):
+    return TrainedNet([core.CreateOperator("OfSizes", "x", "y", body=body)], {})
+
+
+@pytest.mark.parametrize("body", ["products", "roots", "clipped", "shifted", "shape"])
+def test_expressions_of_sizes(body, tmp_path):
+    session = _exported(net := _net_of(body), tmp_path, "y", {"x": (None, "time", 3)})
+    _assert_same(net, session, "y", [{"x": _rows(*sizes, 3)} for sizes in SIZES])
+
+
+def test_the_file_refuses_sizes_that_take_another_branch(tmp_path):
+    session = _exported(net := _net_of("branching"), tmp_path, "y", {"x": (None, "time")})
+    _assert_same(net, session, "y", [{"x": _rows(2, 5)}])
+    with pytest.raises(Exception, match=r"exported for \(time > 4"):
+        session.run(None, {"x": _rows(2, 4)})
+
+
+def test_an_operator_that_needs_a_plain_number_is_named(tmp_path):
+    with pytest.raises(NetBuilderError, match=r"OfSizes.*'time' is free.*shapes="):
+        _exported(_net_of("counting"), tmp_path, "y", {"x": (None, "time")})
+
+
+def _trainer(model, y):
+    return Trainer(model, model.net.AveragedLoss(y, "loss"), optimizer=AdamOptimizer(0.01), seed=0)
+
+
+def test_attention(tmp_path):
+    model = ModelHelper("net")
+    trainer = _trainer(model, add_block(model, "x", "y", 8, 2))
+    session = _exported(trainer, tmp_path, "y", {"x": (None, "time", 8)})
+    assert session.get_outputs()[0].shape == ["batch", "time", 8]
+    _assert_same(trainer, session, "y", [{"x": _rows(*sizes, 8)} for sizes in SIZES])
+
+
+def test_an_lstm_with_lengths(tmp_path):
+    model = ModelHelper("net")
+    steps = model.net.Transpose("x", "steps", axes=[1, 0, 2])
+    last = rnn_cell.LSTM(model, steps, "lengths", None, dim_in=3, dim_out=[8, 8], scope="lstm")[1]
+    trainer = _trainer(model, brew.fc(model, model.net.Squeeze(last, dims=[0]), "y", 8, 2))
+    batches = [{"x": _rows(b, t, 3), "lengths": np.arange(b, dtype=np.int32) % (t + 1)} for b, t in SIZES]
+    trainer.step(batches[0])
+    _assert_same(trainer, _exported(trainer, tmp_path, "y", {"x": (None, "time", 3)}), "y", batches)
+
+
+def test_images_of_any_height_and_width(tmp_path):
+    model = ModelHelper("net")
+    hidden = brew.average_pool(model, brew.conv(model, "x", "conv", 2, 3, 3, pad=1), "pool", kernel=2, stride=2, pad=1)
+    trainer = _trainer(model, model.net.ResizeNearest(hidden, "y", width_scale=2.0, height_scale=3.0))
+    session = _exported(trainer, tmp_path, "y", {"x": (None, 2, "height", "width")})
+    _assert_same(trainer, session, "y", [{"x": _rows(2, 2, *sizes)} for sizes in SIZES])
+
+
+def test_an_imported_net_that_slices_a_table_of_positions(tmp_path):
+    arrays = {"words": _rows(50, 8), "places": _rows(40, 8), "position_ids": np.arange(40)[None]}
+    arrays |= {"zero": np.array([0]), "one": np.array([1])}
+    nodes = [
+        helper.make_node("Shape", ["ids"], ["shape"]),
+        helper.make_node("Gather", ["shape", "one"], ["length"]),
+        helper.make_node("Slice", ["position_ids", "zero", "length", "one"], ["positions"]),
+        helper.make_node("Gather", ["words", "ids"], ["by_word"]),
+        helper.make_node("Gather", ["places", "positions"], ["by_place"]),
+        helper.make_node("Add", ["by_word", "by_place"], ["y"]),
+    ]
+    given = helper.make_tensor_value_info("ids", TensorProto.INT64, ["batch", "length"])
+    result = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", "length", 8])
+    graph = helper.make_graph(
+        nodes, "net", [given], [result], list(map(numpy_helper.from_array, arrays.values(), arrays))
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)]), tmp_path / "in.onnx")
+    trainer = _trainer(import_onnx(tmp_path / "in.onnx"), "y")
+    batches = [{"ids": np.random.default_rng(0).integers(50, size=sizes)} for sizes in [*SIZES, (2, 40)]]
+    trainer.step(batches[2])
+    _assert_same(trainer, _exported(trainer, tmp_path, "y", {"ids": (None, "length")}), "y", batches)
+    with pytest.raises(SizeError, match="'ids' has the size 41 along axis 1, but the net takes at most 40"):
+        trainer.predict({"ids": np.zeros((2, 41), int)}, "y")
