@@ -39,7 +39,7 @@ from netbuilder.graph.views import (
 Rule = Callable[["Simplifier", Tensor, list[Tensor]], Tensor]
 Shortcut = Callable[..., Tensor | None]
 _RULES: dict[type[Primitive], Rule] = {}
-_SHORTCUTS: dict[type[Primitive], Shortcut] = {}
+_SHORTCUTS: dict[type[Primitive], list[Shortcut]] = {}
 _WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
 COPY = Map("cast")
@@ -59,7 +59,7 @@ def shortens(kind: type[Primitive]) -> Callable[[Shortcut], Shortcut]:
     """Register `shortcut(primitive, *simplified_inputs)`, which may return a cheaper expression for such a node."""
 
     def register(shortcut: Shortcut) -> Shortcut:
-        _SHORTCUTS[kind] = shortcut
+        _SHORTCUTS.setdefault(kind, []).append(shortcut)
         return shortcut
 
     return register
@@ -96,8 +96,8 @@ class Simplifier:
         return [new[x] for x in outputs]
 
     def _rebuild(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
-        shortcut = _SHORTCUTS.get(type(node.primitive))
-        if shortcut is None or (cheaper := shortcut(node.primitive, *inputs)) is None:
+        offers = (shortcut(node.primitive, *inputs) for shortcut in _SHORTCUTS.get(type(node.primitive), ()))
+        if (cheaper := next((offer for offer in offers if offer is not None), None)) is None:
             return _RULES.get(type(node.primitive), Simplifier.keep)(self, node, inputs)
         new: dict[Tensor, Tensor] = {}
         for x in toposort([cheaper], since=1 + max(x.serial for x in inputs)):

@@ -4,6 +4,7 @@ from netbuilder.compiler.lowering import (  # noqa: F401
     assembly,
     control,
     convolution,
+    integers,
     matmul,
     rows,
     scans,

@@ -39,12 +39,17 @@ def _outputs(layer: Layer) -> int:
     return SIDE + 1 - layer.window.kernel[-1]
 
 
+def applies(window: Window, filter_elements: int) -> bool:
+    """To a float32 layer without groups, whose filters have so many elements for each tap."""
+    is_square = window.kernel[-2:] in ((3, 3), (5, 5)) and math.prod(window.kernel[:-2]) == 1
+    return is_square and max(*window.strides, *window.dilations) == 1 and filter_elements <= _MOST_FILTER_ELEMENTS
+
+
 def suits(layer: Layer) -> bool:
     """Whether the method applies, and saves enough multiplications to pay for its transforms."""
-    window = layer.window
-    applies = window.kernel in ((1, 3, 3), (1, 5, 5)) and max(*window.strides, *window.dilations, layer.groups) == 1
+    is_plain = layer.groups == 1 and layer.dtype == F32
     is_large = layer.y.size * layer.features >= _LEAST_PRODUCTS
-    if not (applies and is_large and layer.dtype == F32 and layer.channels * layer.filters <= _MOST_FILTER_ELEMENTS):
+    if not (is_plain and is_large and applies(layer.window, layer.channels * layer.filters)):
         return False
     *planes, height, width = pixels_of(layer.y.shape)
     tiles = math.prod(planes) * ceil_div(height, _outputs(layer)) * ceil_div(width, _outputs(layer))
