@@ -8,8 +8,12 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from netbuilder import core, ops, scope
+from netbuilder.core.blob import full_names
 from netbuilder.errors import ModelError
+from netbuilder.graph.sources import element_type
 from netbuilder.modeling import net_parts
 from netbuilder.modeling.backward import Gradient, record_gradients
 from netbuilder.modeling.initializers import ExternalInitializer, Initializer
@@ -17,11 +21,13 @@ from netbuilder.modeling.net_parts import ExtractPredictorNet
 from netbuilder.modeling.notebook import model_html
 from netbuilder.modeling.parameter_info import ParameterInfo, ParameterTags
 from netbuilder.modeling.parameter_sharing import as_prefix, parameter_sharing_context
-from netbuilder.modeling.summary import PARAMETERS_ATTRIBUTE, parameter_table
+from netbuilder.modeling.summary import PARAMETERS_ATTRIBUTE, layer_table, parameter_table
 from netbuilder.modifier_context import note_tags, open_contexts
 from netbuilder.optimizer_context import DEFAULT_OPTIM
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
     from netbuilder.optimizer import Optimizer
     from netbuilder.proto.caffe2_pb2 import NetDef
 
@@ -93,6 +99,12 @@ class ModelHelper:
         self._devices: list[int] = []
         # A drawing of the net alone still colours its parameters.
         self.net.add_attribute(PARAMETERS_ATTRIBUTE, (self._parameters_info, self._updated_by))
+        self._tie_nets()
+
+    def _tie_nets(self) -> None:
+        self.net._init_net, self.param_init_net._parameters = self.param_init_net, self._parameters_info
+        if self.param_model is None:
+            self.param_init_net._initializes = self.net
 
     @property
     def arg_scope(self) -> dict[str, Any]:
@@ -122,6 +134,22 @@ class ModelHelper:
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *ops.operator_names()})
 
+    def input(self, name: str, shape: Sequence[int | str | None], dtype: DTypeLike = "float32") -> core.BlobReference:
+        """Declare an input, and return its blob. What is computed from declared inputs knows its shape.
+
+        Args:
+            shape: A number for each fixed axis, and a name for each free one. None stands for "batch".
+            dtype: The type that the net gets. Data of another type is converted, if no whole number changes by it.
+
+            tokens = model.input("tokens", ["batch", "time"], "int32")
+        """
+        blob = core.BlobReference(full_names(name)[0])
+        if self.net.UsesBlob(blob) or self.net.BlobIsDefined(blob) or self.get_param_info(blob):
+            raise ModelError(f"The model has a blob {str(blob)!r} already. Declare an input once, before its use.")
+        self._tie_nets()
+        element = element_type(np.float32 if dtype is float else dtype)
+        return self.net.Input(blob, blob, shape=_declared_shape(name, shape), dtype=element.name)
+
     def create_param(
         self,
         param_name: str | core.BlobReference,
@@ -145,7 +173,7 @@ class ModelHelper:
                     f"so it cannot be shared with the shape {sizes}. Give one of the two layers another name."
                 )
             note_tags(known.tags)
-            return known.blob
+            return known.blob if known.blob._reader is self.net else self._read_here(copy.copy(known.blob))
         if isinstance(initializer, type) or not hasattr(initializer, "create_param"):
             raise ModelError(f"{name!r} needs an initializer, such as Initializer('XavierFill'), not {initializer!r}.")
         return self._register(initializer.create_param(core.BlobReference(name), self.param_init_net, sizes), tags)
@@ -164,7 +192,11 @@ class ModelHelper:
             context.on_parameter(self, info)
         self._parameters_info[info.name] = info
         self._list(info.blob, info.tags)
-        return info.blob
+        return self._read_here(info.blob)
+
+    def _read_here(self, param: core.BlobReference) -> core.BlobReference:
+        param._reader = self.net
+        return param
 
     def _list(self, param: core.BlobReference, tags: Sequence[str]) -> None:
         (self._computed_params if ParameterTags.COMPUTED_PARAM in tags else self.params).append(param)
@@ -293,9 +325,12 @@ class ModelHelper:
         """Take both nets from one that `GetCompleteNet` made."""
         self.param_init_net, self.net = net_parts.split(net)
 
-    def summary(self) -> str:
-        """A table of the parameters: shape, tags, optimizer, and the line of the context that chose it."""
-        return parameter_table(self)
+    def summary(self, layers: bool = False) -> str:
+        """A table of the parameters: shape, tags, optimizer, and the line of the context that chose it.
+
+        With `layers`, a table of the forward operators instead, with the shapes of their outputs where those are known.
+        """
+        return layer_table(self) if layers else parameter_table(self)
 
     def _repr_html_(self) -> str:
         return model_html(self)
@@ -313,6 +348,20 @@ def _checked_shape(name: str, shape: Any) -> list[int]:
     if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in sizes):
         raise ModelError(f"The shape of {name!r} must be whole numbers that are not negative, but is {shape!r}.")
     return [int(size) for size in sizes]
+
+
+def _declared_shape(name: str, shape: Any) -> list[str]:
+    def is_size(size: Any) -> bool:
+        if isinstance(size, str):
+            return size.isidentifier()
+        return size is None or (isinstance(size, numbers.Integral) and int(size) >= 0)
+
+    if not isinstance(shape, list | tuple) or not all(map(is_size, shape)):
+        raise ModelError(
+            f"The shape of the input {name!r} is a list with a whole number for each fixed axis, and a word or None "
+            f'for each free one, as in ["batch", "time", 64]. It is not {shape!r}.'
+        )
+    return ["batch" if size is None else str(size) for size in shape]
 
 
 def _prefix(namescope: str | None) -> str:

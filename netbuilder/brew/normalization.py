@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from netbuilder.brew.layer import Blob, constant, output_name, parameter, record, side_output
+from netbuilder.brew.layer import (
+    Blob,
+    channels,
+    constant,
+    fresh_name,
+    last_size,
+    operand,
+    output_name,
+    parameter,
+    record,
+    side_output,
+    sizes_from,
+)
 from netbuilder.brew.registry import helper
 from netbuilder.core import BlobReference
 from netbuilder.errors import ModelError
@@ -25,7 +37,7 @@ def spatial_bn(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
+    dim_in: int | None = None,
     init_scale: float = 1.0,
     init_bias: float = 0.0,
     ScaleInitializer: Start = None,
@@ -42,7 +54,7 @@ def spatial_bn(
     `epsilon` and `momentum` go to the operator. With `is_test` it always uses the running statistics; without, it
     uses them only under `Trainer.predict` and `evaluate`.
     """
-    name = output_name(model, blob_out)
+    name, dim_in = output_name(model, blob_out), channels(model, blob_in, dim_in, order)
     scale = _vector(model, name + "_s", dim_in, _SCALE, init_scale, ScaleInitializer)
     shift = _vector(model, name + "_b", dim_in, _SHIFT, init_bias, BiasInitializer)
     mean = _vector(model, name + "_rm", dim_in, _STATISTIC, 0, RunningMeanInitializer)
@@ -57,7 +69,7 @@ def spatial_gn(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
+    dim_in: int | None = None,
     init_scale: float = 1.0,
     init_bias: float = 0.0,
     ScaleInitializer: Start = None,
@@ -68,7 +80,7 @@ def spatial_gn(
     **kwargs: Any,
 ) -> BlobReference:
     """Group normalization: scale `_s` and shift `_b`. Give `group`. It is the same with `is_test` as without."""
-    name = output_name(model, blob_out)
+    name, dim_in = output_name(model, blob_out), channels(model, blob_in, dim_in, order)
     scale = _vector(model, name + "_s", dim_in, _SCALE, init_scale, ScaleInitializer)
     shift = _vector(model, name + "_b", dim_in, _SHIFT, init_bias, BiasInitializer)
     outputs = [name, name + "_mean", name + "_std"]
@@ -80,14 +92,14 @@ def instance_norm(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
+    dim_in: int | None = None,
     order: str = "NCHW",
     *,
     is_test: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
     """Normalize each channel of each sample: scale `_s` and shift `_b`. `is_test` only drops the side outputs."""
-    name = output_name(model, blob_out)
+    name, dim_in = output_name(model, blob_out), channels(model, blob_in, dim_in, order)
     inputs = [blob_in, _vector(model, name + "_s", dim_in, _SCALE, 1), _vector(model, name + "_b", dim_in, _SHIFT, 0)]
     outputs = [name] if is_test else [name, name + "_sm", name + "_siv"]
     return record(model, "InstanceNorm", inputs, outputs, order=order, **kwargs)[0]
@@ -98,13 +110,14 @@ def layer_norm(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob,
-    dim_in: int | Sequence[int],
+    dim_in: int | Sequence[int] | None = None,
     axis: int = 1,
     epsilon: float = 1e-4,
     initial_scale: float = 1.0,
     initial_bias: float = 0.0,
 ) -> tuple[BlobReference, BlobReference, BlobReference]:
     """Normalize the axes from `axis` on, whose shape is `dim_in`. Returns the result, the mean and the deviation."""
+    dim_in = sizes_from(model, blob_in, axis) if dim_in is None else dim_in
     shape = dim_in if isinstance(dim_in, Sequence) else [dim_in]
     scale = parameter(model, blob_out + "_scale", shape, _SCALE, constant(initial_scale))
     shift = parameter(model, blob_out + "_bias", shape, _SHIFT, constant(initial_bias))
@@ -113,6 +126,26 @@ def layer_norm(
         model, "LayerNorm", [blob_in, scale, shift], outputs, axis=axis, epsilon=epsilon, elementwise_affine=True
     )
     return normalized, mean, deviation
+
+
+@helper
+def rms_norm(
+    model: ModelHelper, x: Blob, name: Blob | None, epsilon: float = 1e-6, *, dim_in: int | None = None
+) -> BlobReference:
+    """Divide the last axis by its root mean square, and multiply it by a learned scale.
+
+    Args:
+        x: Any shape (..., width).
+        epsilon: Added to the mean square, inside the root.
+        dim_in: The width of `x`, if it is not known.
+
+    The parameter `<name>_scale` has the shape (width,), starts at 1, and is tagged WEIGHT and NORM.
+
+        x = brew.rms_norm(model, x, "norm")
+    """
+    name, x = output_name(model, name), operand(model, x)
+    scale = parameter(model, name + "_scale", [last_size(x, dim_in)], _SCALE, constant(1), like=x)
+    return record(model, "RMSNorm", [x, scale], fresh_name(model, name), axis=-1, eps=epsilon)[0]
 
 
 @helper
@@ -126,13 +159,14 @@ def moments_with_running_stats(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob,
-    dim_in: int,
+    dim_in: int | None = None,
     RunningMeanInitializer: Start = None,
     RunningVarianceInitializer: Start = None,
     order: str = "NCHW",
     **kwargs: Any,
 ) -> tuple[BlobReference, BlobReference]:
     """The mean and variance of each channel of a batch. It also creates `_rm` and `_riv`, for you to update."""
+    dim_in = channels(model, blob_in, dim_in, order)
     _vector(model, blob_out + "_rm", dim_in, _STATISTIC, 0, RunningMeanInitializer)
     _vector(model, blob_out + "_riv", dim_in, _STATISTIC, 1, RunningVarianceInitializer)
     axes = [0, 2, 3] if order == "NCHW" else [0, 1, 2]

@@ -5,17 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar
 
-from netbuilder.errors import ModelError, NetBuilderError, did_you_mean
+from netbuilder.errors import ModelError, NetBuilderError
+from netbuilder.ops.counterparts import name_hint
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _HELPERS: dict[str, Callable[..., Any]] = {}
+# Programs that are older than these helpers may have their own of the same names.
+_REPLACEABLE = {
+    "attention",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "gradient",
+    "gru",
+    "huber",
+    "linear",
+    "lstm",
+    "mse",
+    "rms_norm",
+}
 _SCOPE: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("netbuilder_arg_scope", default=MappingProxyType({}))
 
 
@@ -51,10 +66,13 @@ def Register(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
     A new definition from the same place replaces the old one, so a notebook's cell can run again.
     """
-    if (taken := _HELPERS.get(function.__name__)) is not None:
+    name = function.__name__
+    if (taken := _HELPERS.get(name)) is not None:
         is_same_place = (taken.__module__, taken.__qualname__) == (function.__module__, function.__qualname__)
-        if not is_same_place or inspect.unwrap(taken) is inspect.unwrap(function):
-            raise HelperError(f"A helper named {function.__name__} exists already. Give yours another name.")
+        gives_way = name in _REPLACEABLE and taken.__module__.startswith("netbuilder.")
+        if not (is_same_place or gives_way) or inspect.unwrap(taken) is inspect.unwrap(function):
+            raise HelperError(f"A helper named {name} exists already. Give yours another name.")
+        vars(sys.modules[__package__]).pop(name, None)  # `brew.<name>` then looks in the table.
     return helper(function)
 
 
@@ -71,7 +89,7 @@ def helper_names() -> list[str]:
 def find_helper(name: str) -> Callable[..., Any]:
     """The helper of this name."""
     if name not in _HELPERS:
-        raise HelperError(f"Helper function {name} not registered.{did_you_mean(name, _HELPERS)}")
+        raise HelperError(f"Helper function {name} not registered.{name_hint(name, _HELPERS)}")
     return _HELPERS[name]
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from netbuilder import compression, optimizer, regularizer, training
 from netbuilder.config.tree import Node, nearest
 from netbuilder.errors import ArgumentError
+from netbuilder.ops.counterparts import counterparts, name_hint
 
 Class = TypeVar("Class", bound=type)
 
@@ -58,4 +59,4 @@ def find_class(base: type, name: Node) -> type:
 def type_hint(name: str, known: Collection[str]) -> str:
     if re.search(r"\w[.:]\w", name):
         return " A config imports nothing: pass --import MODULE, and name a class of it without the module."
-    return nearest(name, known)
+    return name_hint(name, known) if counterparts(name) else nearest(name, known)

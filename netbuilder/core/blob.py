@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netbuilder import ops, scope
+from netbuilder.core.arithmetic import Arithmetic
+from netbuilder.core.sizes import FreeSize
 from netbuilder.errors import UsageError
 from netbuilder.proto.values import Named
 
@@ -13,11 +15,18 @@ if TYPE_CHECKING:
     from netbuilder.core.net import Net
 
 
-class BlobReference(Named):
+class BlobReference(Named, Arithmetic):
     """A blob's full name, which name scopes leave alone. It equals and hashes as that string.
 
-    `blob.Relu([], "y")` records an operator in the blob's net, with the blob as its first input.
+    `blob.Relu([], "y")` records an operator in the blob's net, with the blob as its first input. So do arithmetic,
+    indexing and the functions of `netbuilder.graph`, as in `graph.tanh(x[:, 1:] * 2).mean()`. Adding a string gives
+    another name.
     """
+
+    _generation: int | None = None
+    """How often the name had been given to a new value when an operator wrote this one."""
+    _reader: Net | None = None
+    """For a parameter, the net of the model that it was asked from."""
 
     def __init__(self, name: str | bytes | BlobReference, net: Net | None = None) -> None:
         self._name = name.decode() if isinstance(name, bytes) else str(name)
@@ -43,13 +52,11 @@ class BlobReference(Named):
     def __repr__(self) -> str:
         return f'BlobReference("{self._name}")'
 
-    def __add__(self, suffix: str) -> BlobReference:
-        if not isinstance(suffix, str):
-            raise UsageError(f"Only a string can be added to the name {self._name!r}. To add blobs, use net.Add.")
-        return BlobReference(self._name + suffix, self._from_net)
+    def __add__(self, other: Any) -> BlobReference:
+        return BlobReference(self._name + other, self._from_net) if _is_text(other) else super().__add__(other)
 
-    def __radd__(self, prefix: str) -> BlobReference:
-        return BlobReference(prefix + self._name, self._from_net)
+    def __radd__(self, other: Any) -> BlobReference:
+        return BlobReference(other + self._name, self._from_net) if _is_text(other) else super().__radd__(other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The name comes first, since a reference may be a key in a dict that its own net holds.
@@ -68,6 +75,8 @@ class BlobReference(Named):
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
+        if op_type in ("shape", "dtype", "ndim"):  # Python comes here when a property raises AttributeError.
+            self._known()
         ops.lookup(op_type)
         if self._from_net is None:
             raise AttributeError(f"The blob {self._name!r} belongs to no net. Write net.{op_type}(blob, ...).")
@@ -80,6 +89,10 @@ class BlobReference(Named):
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *ops.operator_names()})
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and not isinstance(value, FreeSize)
 
 
 class GradientSlice(NamedTuple):

@@ -18,6 +18,10 @@ CUSTOM_RULES: dict[str, Callable[[OperatorDef, list[Any]], Any]] = {}
 """Rules that users registered, by operator type. They win over derived ones."""
 
 
+class GradientOfGradientError(NoGradientError):
+    """A loss depends on an operator of a backward pass."""
+
+
 @dataclass(frozen=True)
 class Situation:
     """What the rest of the net means for one operator's gradient."""
@@ -48,8 +52,8 @@ def differentiable_inputs(op: OperatorDef) -> list[int]:
         return list(range(len(op.input)))
     where = f" (recorded at {op.location})" if op.location else ""
     if op.is_gradient_op:
-        raise NoGradientError(
-            f"The loss depends on {op.type}{where}, and a gradient has no gradient. Use StopGradient."
+        raise GradientOfGradientError(
+            f"The loss depends on {op.type}{where}, which has no gradient. Use brew.gradient, or StopGradient."
         )
     schema = registry.lookup(op.type)
     schema.check_input_count(len(op.input))

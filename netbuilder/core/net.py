@@ -17,10 +17,14 @@ from netbuilder.core import cloning, dag
 from netbuilder.core.backward import IR, GradientMap
 from netbuilder.core.blob import BlobReference, GradientSlice, ScopedBlobReference, ScopedName, as_list, full_names
 from netbuilder.core.constants import constant_fill
+from netbuilder.core.derivatives import move_gradients_forward
+from netbuilder.core.gradient_rules import GradientOfGradientError
 from netbuilder.core.index import BlobIndex
 from netbuilder.core.naming import UniqueNames
 from netbuilder.core.operators import CreateOperator
+from netbuilder.core.shapes import DECLARATION, Shapes
 from netbuilder.errors import ArgumentError, MissingBlobError, UsageError, did_you_mean
+from netbuilder.graph import Tensor, placeholder
 from netbuilder.ops.python import register_functions
 from netbuilder.proto.caffe2_pb2 import CUDA, DeviceOption, NetDef, OperatorDef
 from netbuilder.proto.devices import require_cpu
@@ -49,6 +53,12 @@ class Net:
 
     _net_names_used = UniqueNames()
 
+    _shapes: Shapes | None = None
+    # A model ties its two nets together, so that the one knows the parameters that the other fills.
+    _init_net: Net | None = None
+    _initializes: Net | None = None
+    _parameters: Mapping[str, Any] = {}
+
     def __init__(self, name_or_proto: str | NetDef, inplace: bool = False) -> None:
         if isinstance(name_or_proto, str):
             self._net = NetDef(name=name_or_proto)
@@ -64,8 +74,13 @@ class Net:
         self._attributes: dict[str, list[Any]] = defaultdict(list)
         self._graph: tuple[int, Any] = (-1, None)
 
+    @functools.cached_property
+    def _generations(self) -> dict[str, int]:
+        """How often each name was given to a value that is not computed from its old one."""
+        return {}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_graph": (-1, None)}
+        return {**vars(self), "_graph": (-1, None), "_shapes": None}
 
     def __str__(self) -> str:
         return self.Name()
@@ -105,10 +120,33 @@ class Net:
         if isinstance(outputs, int):
             outputs = [self.NextName(op_type, place) for place in range(outputs)]
         op = CreateOperator(op_type, reads, outputs, **kwargs)
-        self._index.add_inputs(op.input)
-        self._index.add_operators([op])
+        if op_type == DECLARATION:
+            self._followed()
+        with self._shapes.checking(op) if self._shapes else contextlib.nullcontext():
+            self._index.add_inputs(op.input)
+            for name in op.output:
+                if name not in op.input and self._index.defines(name):
+                    self._generations[name] = self._generations.get(name, 0) + 1
+            self._index.add_operators([op])
         written = tuple(BlobReference(name, self) for name in op.output)
+        for blob in written:
+            blob._generation = self._generations.get(str(blob), 0)
         return written[0] if len(written) == 1 else written or None
+
+    def _followed(self) -> Shapes:
+        """From the first call on, each new operator is traced as it is recorded."""
+        self._shapes = self._shapes or Shapes(self._net, self._outside)
+        return self._shapes
+
+    def _tensor_of(self, blob: Any) -> Tensor | None:
+        """A tensor of the blob's shape and type, if those are known."""
+        return self._followed().tensor_of(str(blob))
+
+    def _outside(self, name: str) -> Tensor | None:
+        if self._init_net is not None and (x := self._init_net._tensor_of(name)) is not None:
+            return placeholder(name, x.shape, x.dtype)
+        shape = getattr(self._parameters.get(name), "shape", None)
+        return None if shape is None else placeholder(name, shape)
 
     def Python(
         self,
@@ -345,8 +383,16 @@ class Net:
         for loss in ys if isinstance(ys, Mapping) else as_list(ys):
             if not self.BlobIsDefined(loss):
                 raise MissingBlobError(self._undefined(str(loss)))
-        operators, gradients = IR(self._net.op[skip:]).GetBackwardPass(ys, wrt, distinct)
+        wrt, distinct = None if wrt is None else list(wrt), list(distinct)
+        try:
+            operators, gradients = IR(self._net.op[skip:]).GetBackwardPass(ys, wrt, distinct)
+        except GradientOfGradientError:
+            move_gradients_forward(self, map(str, ys if isinstance(ys, Mapping) else as_list(ys)))
+            operators, gradients = IR(self._net.op[skip:]).GetBackwardPass(ys, wrt, distinct)
         self._index.add_operators(operators)
+        for gradient in gradients.values():
+            if isinstance(gradient, BlobReference):
+                gradient._from_net = self
         return gradients
 
     def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:

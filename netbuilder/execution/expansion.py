@@ -15,6 +15,7 @@ from netbuilder.execution import reporting
 from netbuilder.execution.instructions import Instruction, is_hidden, visible
 from netbuilder.execution.linking import instructions_of
 from netbuilder.graph import Tensor
+from netbuilder.graph.autodiff import operator_body
 from netbuilder.ops.derived import Derivation
 from netbuilder.proto.caffe2_pb2 import NetDef
 
@@ -67,7 +68,13 @@ class Context:
         return self.instruction.nested[id(net)] if id(net) in self.instruction.nested else instructions_of(net.op)
 
     def expand(
-        self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0, certain: bool = True
+        self,
+        net: Any,
+        blobs: Mapping[str, Tensor],
+        *,
+        iteration: Tensor | int = 0,
+        certain: bool = True,
+        same_draws: bool = False,
     ) -> dict[str, Tensor]:
         mode = dataclasses.replace(
             self.mode,
@@ -76,6 +83,8 @@ class Context:
             value_of=self.mode.value_of if certain else None,
             padded=False,
         )
+        if same_draws:
+            mode = dataclasses.replace(mode, key=self.mode.key, count=self.mode.count)
         instructions = self.instructions_of(net)
         if self.instruction.stream is None:
             instructions = [dataclasses.replace(instruction, stream=None) for instruction in instructions]
@@ -84,7 +93,8 @@ class Context:
     def call(self, function: Callable[..., Any], *inputs: Any) -> list[Any]:
         """The results of the body, or of its gradient, as a list."""
         extra = {"op": self} if self.instruction.schema.takes_context else {}
-        results = function(*inputs, **self.instruction.keywords, **extra)
+        with operator_body():
+            results = function(*inputs, **self.instruction.keywords, **extra)
         return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:

@@ -1,5 +1,10 @@
-"""The primitive graph: symbolic tensors in the manner of NumPy, in which operators and update rules are written."""
+"""The primitive graph: symbolic tensors in the manner of NumPy, in which operators and update rules are written.
 
+The functions also take blobs, and then record an operator in the net of those.
+"""
+
+from netbuilder.graph import symbols
+from netbuilder.graph.activations import gelu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus
 from netbuilder.graph.attending import attention
 from netbuilder.graph.autodiff import (
     Gradient,
@@ -11,6 +16,7 @@ from netbuilder.graph.autodiff import (
     stop_gradient,
     straight_through,
 )
+from netbuilder.graph.contraction import einsum
 from netbuilder.graph.control import cond, while_loop
 from netbuilder.graph.elementwise import (
     Operand,
@@ -148,6 +154,7 @@ __all__ = [
     "dense",
     "derive",
     "divide",
+    "einsum",
     "embed",
     "equal",
     "erf",
@@ -162,15 +169,19 @@ __all__ = [
     "fmod",
     "full",
     "gather",
+    "gelu",
     "gradients",
     "identity",
     "index",
     "isfinite",
     "isnan",
+    "leaky_relu",
     "less",
     "less_equal",
     "log",
     "log1p",
+    "log_softmax",
+    "logsumexp",
     "matmul",
     "max_pool",
     "maximum",
@@ -200,9 +211,12 @@ __all__ = [
     "segment_sum",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinh",
     "slice_axis",
+    "softmax",
+    "softplus",
     "sort",
     "split",
     "sqrt",
@@ -224,3 +238,5 @@ __all__ = [
     "while_loop",
     "zeros_like",
 ]
+
+symbols.accept_symbols(globals(), __all__)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +17,12 @@ from netbuilder.graph.elementwise import add
 from netbuilder.graph.guards import Check
 from netbuilder.graph.indexing import Rows, scatter
 from netbuilder.graph.sources import ones_like, zeros_like
-from netbuilder.graph.tensor import Primitive, Shape, Tensor, origin, toposort
+from netbuilder.graph.tensor import NoGradientError, Primitive, Shape, Tensor, origin, toposort
 from netbuilder.graph.views import Embed, concatenate, scalar_value, slice_axis
 
 Gradient = Tensor | Rows | None
+
+body_start: ContextVar[int] = ContextVar("first serial of the operator's body", default=0)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ def custom_gradient(
 
 
 def stop_gradient(x: Tensor) -> Tensor:
+    """`x`, as a constant for the backward pass. PyTorch calls this `detach`."""
     return custom_gradient(x, [], lambda dy: [])
 
 
@@ -114,6 +119,16 @@ def _require_shape(gradient: Tensor | Rows, shape: Shape, dtype: np.dtype) -> No
         raise ShapeError(f"a gradient is {gradient.dtype} {gradient.shape}, but its tensor is {dtype} {shape}")
 
 
+@contextlib.contextmanager
+def operator_body() -> Iterator[None]:
+    """Inside, `gradients` refuses to look behind older tensors: an operator cannot rely on how its inputs were made."""
+    token = body_start.set(Tensor(Identity(), (), (), np.dtype(bool)).serial)
+    try:
+        yield
+    finally:
+        body_start.reset(token)
+
+
 def gradients(outputs: Sequence[Tensor], seeds: Sequence[Gradient] | None, wrt: Sequence[Tensor]) -> list[Gradient]:
     """The gradient of sum(seed * output) by each of `wrt`; None where there is no path.
 
@@ -124,6 +139,12 @@ def gradients(outputs: Sequence[Tensor], seeds: Sequence[Gradient] | None, wrt: 
     for node in nodes:
         if node.dtype.kind in "fO" and not live.isdisjoint(node.inputs):
             live.add(node)
+
+    if (start := body_start.get()) and any(x.serial < start and not live.isdisjoint(x.inputs) for x in nodes):
+        raise NoGradientError(
+            "its body asks for a gradient through operators outside it, which no parameter could learn from. Use "
+            "brew.gradient(model, y, x); or, if the body computes y itself, differentiate by graph.identity(x)"
+        )
 
     parts: dict[Tensor, list[Any]] = {}
 

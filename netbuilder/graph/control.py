@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from netbuilder.graph.autodiff import Gradient, accumulate, dense
 from netbuilder.graph.blocks import results
 from netbuilder.graph.elementwise import equal, where
 from netbuilder.graph.indexing import gather, scatter
-from netbuilder.graph.regions import Body, Region, describe, differentiable, types_of
+from netbuilder.graph.regions import Body, Region, describe, differentiable, through_rewritten, types_of
 from netbuilder.graph.sizes import derive
 from netbuilder.graph.sources import constant, full, zeros_like
 from netbuilder.graph.tensor import Primitive, Tensor
@@ -36,6 +36,13 @@ class Cond(Primitive):
         split = 1 + len(self.then.parameters)
         return self.then.evaluate(arrays[1:split]) if arrays[0] else self.otherwise.evaluate(arrays[split:])
 
+    def gradient(self, node: Tensor, dy: Mapping[int, Tensor], /) -> Sequence[Gradient]:
+        def rewrite(test: Tensor, *inputs: Tensor) -> list[Tensor]:
+            split = len(self.then.parameters)
+            return cond(test, lambda: self.then.inline(inputs[:split]), lambda: self.otherwise.inline(inputs[split:]))
+
+        return through_rewritten(node, dy, rewrite)
+
 
 @dataclass(frozen=True)
 class While(Primitive):
@@ -52,6 +59,13 @@ class While(Primitive):
         while state[0]:
             state = self.body.evaluate([*state, *arrays[count:]])
         return state
+
+    def gradient(self, node: Tensor, dy: Mapping[int, Tensor], /) -> Sequence[Gradient]:
+        def rewrite(*inputs: Tensor) -> list[Tensor]:
+            start, captured = inputs[: len(self.body.outputs)], inputs[len(self.body.outputs) :]
+            return while_loop(lambda going, *_: going, lambda *state: self.body.inline([*state, *captured]), start)
+
+        return through_rewritten(node, dy, rewrite)
 
 
 def _truth(test: Tensor) -> Tensor:

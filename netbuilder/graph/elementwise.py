@@ -112,14 +112,13 @@ NUMBERS, ANY = "fiu", "fiub"
 add = define("add", np.add, lambda dy, y, a, b: (dy, dy), NUMBERS)
 subtract = define("subtract", np.subtract, lambda dy, y, a, b: (dy, -dy), NUMBERS)
 multiply = define("multiply", np.multiply, lambda dy, y, a, b: (dy * b, dy * a), NUMBERS)
-# Integer division truncates, and by zero gives zero.
 divide = define("divide", _divide, lambda dy, y, a, b: (dy / b, -(dy / b) * y), NUMBERS)
 fmod = define("fmod", np.fmod, lambda dy, y, a, b: (dy, -dy * trunc(a / b)), NUMBERS)
 _pow = define("pow", np.power, _pow_derivative)
 negative = define("negative", np.negative, lambda dy, y, x: -dy, NUMBERS)
 absolute = define("absolute", np.abs, lambda dy, y, x: dy * sign(x), NUMBERS)
 sign: Function = define("sign", np.sign, None, NUMBERS)
-# These three keep a NaN, which is how divergence shows. On a tie the first input gets the gradient.
+# These three keep a NaN, which is how divergence shows.
 maximum = define("maximum", np.maximum, lambda dy, y, a, b: (where(a < b, 0, dy), where(a < b, dy, 0)), ANY)
 minimum = define("minimum", np.minimum, lambda dy, y, a, b: (where(a > b, 0, dy), where(a > b, dy, 0)), ANY)
 relu = define("relu", lambda x: np.maximum(x, 0), lambda dy, y, x: where(y > 0, dy, y), NUMBERS)
@@ -145,8 +144,8 @@ cosh: Function = define("cosh", np.cosh, lambda dy, y, x: dy * sinh(x))
 floor = define("floor", np.floor)
 ceil = define("ceil", np.ceil)
 trunc: Function = define("trunc", np.trunc)
-rint = define("rint", np.rint)  # Halves go to the even neighbour.
-# The greatest power of two that is not above |x|: exact, which 2 ** floor(log2(x)) is not.
+rint = define("rint", np.rint)
+# It is exact, which 2 ** floor(log2(x)) is not.
 binade = define("binade", lambda x: np.where(np.isfinite(x) & (x != 0), np.ldexp(0.5, np.frexp(x)[1]), np.abs(x)))
 
 less = define("less", np.less, None, ANY, is_test=True)
@@ -160,8 +159,49 @@ bitwise_not = define("bitwise_not", np.invert, None, "iub")
 
 define("where", np.where, lambda dy, y, test, a, b: (None, where(test, dy, 0), where(test, 0, dy)))
 
+# What `help` and the manual say of each.
+for _name, _meaning in {
+    "add": "a + b.",
+    "subtract": "a - b.",
+    "multiply": "a * b.",
+    "divide": "a / b. Between integers it truncates, and by zero gives zero; the `/` of blobs gives floats.",
+    "fmod": "The remainder of a / b, with the sign of a.",
+    "negative": "-x.",
+    "absolute": "The magnitude of x.",
+    "sign": "-1, 0 or 1.",
+    "maximum": "The greater of a and b, or NaN if one is. On a tie, a gets the gradient.",
+    "minimum": "The lesser of a and b, or NaN if one is. On a tie, a gets the gradient.",
+    "relu": "max(x, 0).",
+    "sqrt": "The square root.",
+    "cbrt": "The cube root.",
+    "exp": "e ** x.",
+    "expm1": "exp(x) - 1, which stays exact near zero.",
+    "log": "The natural logarithm.",
+    "log1p": "log(1 + x), which stays exact near zero.",
+    "sigmoid": "1 / (1 + exp(-x)).",
+    "erf": "Gauss's error function.",
+    **{name: f"The {word}, of radians." for name, word in (("sin", "sine"), ("cos", "cosine"), ("tan", "tangent"))},
+    **{"a" + name: f"The inverse of `{name}`, in radians." for name in ("sin", "cos", "tan")},
+    **{name + "h": f"The hyperbolic form of `{name}`." for name in ("sin", "cos", "tan")},
+    "floor": "x rounded down. Like the other roundings, it passes no gradient on.",
+    "ceil": "x rounded up.",
+    "trunc": "x rounded towards zero.",
+    "rint": "x rounded to the nearest whole number. Halves go to the even one.",
+    "binade": "The greatest power of two that is not above abs(x).",
+    "less": "Whether a < b.",
+    "less_equal": "Whether a <= b.",
+    "equal": "Whether a equals b. Write this for values, because `==` compares the names of blobs.",
+    "not_equal": "Whether a differs from b, as in the padding mask `not_equal(tokens, 0)`.",
+    "bitwise_and": "a & b, of booleans or integers.",
+    "bitwise_or": "a | b, of booleans or integers.",
+    "bitwise_xor": "a ^ b, of booleans or integers.",
+    "bitwise_not": "~x, of booleans or integers.",
+}.items():
+    vars(FUNCTIONS[_name])["__doc__"] = _meaning
+
 
 def where(test: Tensor, then: Operand, otherwise: Operand) -> Tensor:
+    """`then` where the booleans `test` hold, and `otherwise` elsewhere. All three broadcast."""
     if test.dtype != BOOL:
         raise ShapeError(f"a condition must be boolean, not {test.dtype}")
     branches = unify("where", (then, otherwise))
@@ -194,6 +234,7 @@ def mod(a: Operand, b: Operand) -> Tensor:
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """a / b, rounded down."""
     a, b = unify("floor_divide", (a, b))
     return floor(a / b) if a.dtype.kind == "f" else (a - mod(a, b)) / b
 
@@ -204,8 +245,10 @@ def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
 
 
 def isnan(x: Tensor) -> Tensor:
+    """Whether x is NaN."""
     return not_equal(x, x)
 
 
 def isfinite(x: Tensor) -> Tensor:
+    """Whether x is neither infinite nor NaN."""
     return absolute(x) < math.inf if x.dtype.kind == "f" else equal(x, x)

@@ -41,10 +41,12 @@ def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
 
 
 def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """The values in order along an axis, with NaN last."""
     return take_along_axis(x, argsort(x, axis, descending), axis)
 
 
 def cumsum(x: Tensor, axis: int = -1) -> Tensor:
+    """The running sums along an axis."""
     if x.dtype.kind == "b":
         raise ShapeError("booleans have no running sum. Cast them first.")
     lines = moveaxis(x, axis, -1)

@@ -7,6 +7,7 @@ recurrence that is split up in the same way, so the gradient of a weight becomes
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 from netbuilder.errors import ShapeError
 from netbuilder.graph.autodiff import Gradient, dense
 from netbuilder.graph.batching import can_stack, repeated, stack_steps, sum_of_products
-from netbuilder.graph.blocks import Result
+from netbuilder.graph.blocks import Result, substitute
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.indexing import Rows
 from netbuilder.graph.reductions import MatMul
@@ -31,9 +32,10 @@ from netbuilder.graph.regions import (
     operands,
     parameter,
     postorder,
+    through_rewritten,
     types_of,
 )
-from netbuilder.graph.sources import full
+from netbuilder.graph.sources import arange, full
 from netbuilder.graph.tensor import Primitive, Tensor
 
 
@@ -60,6 +62,23 @@ class Scan(Primitive):
             current[: self.states], steps[t] = values[: self.states], values[len(body.outputs) :]
         return _Record(current[: self.states], steps)
 
+    def gradient(self, node: Tensor, dy: Mapping[int, Tensor], /) -> Sequence[Gradient]:
+        kept = [position for position in dy if position >= self.states]
+        wanted = [*self.body.outputs[: self.states], *(self.body.values[position - self.states] for position in kept)]
+
+        def rewrite(*inputs: Tensor) -> dict[int, Tensor]:
+            state, sequences = inputs[: self.states], list(itertools.compress(inputs, self.stepped))
+
+            def step(*tensors: Tensor) -> list[Tensor]:
+                current = dict(zip([*state, *sequences], tensors, strict=False))
+                known = {name: current.get(x, x) for name, x in zip(self.body.parameters, inputs, strict=True)}
+                return substitute(self.body.nodes, known, wanted)
+
+            final, histories = scan(step, state, [*sequences, arange(self.length)], self.reverse)
+            return dict(zip([*range(self.states), *kept], [*final, *histories], strict=True))
+
+        return through_rewritten(node, dy, rewrite)
+
 
 @dataclass
 class _Record:
@@ -80,7 +99,7 @@ class _Recurrence:
     Args:
         states: For each parameter that is fed back, its first value and its value in the next step.
         sequences: For each parameter that is read from a sequence, that sequence.
-        since: No node of the step is older than this serial.
+        region: That of the forward step. No node of this step is older.
         forward: The recurrence whose gradient this is. What that one computed is read, not computed again.
     """
 
@@ -90,10 +109,11 @@ class _Recurrence:
         sequences: Mapping[Tensor, Tensor],
         length: int,
         reverse: bool,
-        since: int,
+        region: Region,
         forward: _Recurrence | None = None,
     ) -> None:
-        self.states, self.length, self.reverse, self.since, self.forward = states, length, reverse, since, forward
+        self.states, self.length, self.reverse, self.forward = states, length, reverse, forward
+        self.region, self.since = region, region.since
         self.final: dict[Tensor, Tensor] = {}
         self._histories = dict(sequences)
         self._parameters = [*states, *sequences]
@@ -138,7 +158,7 @@ class _Recurrence:
             return bool(behind) and not self._is_known(node) and not isinstance(node.primitive, MatMul)
 
         first, following = ([self.states[x][side] for x in cycle] for side in range(2))
-        body, captured, copies = enclose([*following, *extra], cycle, is_inside)
+        body, captured, copies = enclose([*following, *extra], cycle, is_inside, self.region.operator_start)
         stepped = (False,) * len(cycle) + tuple(map(self._varies, captured))
         inputs = [*first, *(self.history(x) if self._varies(x) else x for x in captured)]
         loop = Tensor(Scan(body, len(cycle), stepped, self.length, self.reverse), inputs, (), np.dtype(object))
@@ -200,7 +220,7 @@ def scan(
         return list(state), [full((0, *x.shape), 0, x.dtype) for x in outputs]
 
     states = dict(zip(before, zip(state, after, strict=True), strict=True))
-    forward = _Recurrence(states, dict(zip(rows, sequences, strict=True)), length, reverse, region.since)
+    forward = _Recurrence(states, dict(zip(rows, sequences, strict=True)), length, reverse, region)
     values = [*(forward.final[x] for x in before), *map(forward.history, outputs)]
     values = differentiable(
         values, [*state, *sequences, *region.captured], lambda dy: _through_time(region, forward, dy)
@@ -221,7 +241,7 @@ def _through_time(region: Region, forward: _Recurrence, seeds: Sequence[Tensor |
     }
     pairs = zip(per_step[count:], seeds[count:], strict=True)
     sequences = {dy: seed for dy, seed in pairs if dy is not None and seed is not None}
-    backward = _Recurrence(states, sequences, forward.length, not forward.reverse, region.since, forward)
+    backward = _Recurrence(states, sequences, forward.length, not forward.reverse, region, forward)
 
     def summed(gradient: Gradient) -> Gradient:
         if isinstance(gradient, Rows):

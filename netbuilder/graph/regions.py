@@ -14,7 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.graph.autodiff import CustomGradient, Gradient, Identity, gradients, straight_through
+from netbuilder.graph.autodiff import (
+    CustomGradient,
+    Gradient,
+    Identity,
+    body_start,
+    gradients,
+    identity,
+    straight_through,
+)
 from netbuilder.graph.blocks import Block, Parameter, results, substitute
 from netbuilder.graph.indexing import Rows
 from netbuilder.graph.sources import Constant, Iota
@@ -88,25 +96,30 @@ class Body(Block):
 
 
 def enclose(
-    outputs: Sequence[Tensor], parameters: Sequence[Tensor], is_inside: Callable[[Tensor], bool]
+    outputs: Sequence[Tensor], parameters: Sequence[Tensor], is_inside: Callable[[Tensor], bool], operator_start: int
 ) -> tuple[Body, list[Tensor], dict[Tensor, Tensor]]:
-    """Copy `outputs` into a body. Returns it, the tensors that its last parameters stand for, and each node's copy."""
+    """Copy `outputs` into a body. Returns it, the tensors that its last parameters stand for, and each node's copy.
+
+    Views from outside are copied too, but for the operator's inputs, which are older than `operator_start`. Those, and
+    identities from outside, stay inputs of the body: a gradient of the body's own gradient must reach them.
+    """
     copies = {x: parameter(x.shape, x.dtype) for x in parameters}
     captured = []
 
     def is_copied(node: Tensor) -> bool:
-        return not node.primitive.is_variable and (is_free(node) or is_inside(node))
+        is_handle = not node.is_static and (node.serial < operator_start or isinstance(node.primitive, Identity))
+        return not node.primitive.is_variable and ((is_free(node) and not is_handle) or is_inside(node))
 
     for node in postorder(outputs, lambda node: operands(node) if is_copied(node) else ()):
         if node in copies:
             continue
-        if isinstance(node.primitive, Identity):
-            copies[node] = copies[node.inputs[0]]
-        elif is_copied(node):
-            copies[node] = node.with_inputs(copies[x] for x in node.inputs)
-        else:
+        if not is_copied(node):
             copies[node] = parameter(node.shape, node.dtype)
             captured.append(node)
+        elif isinstance(node.primitive, Identity):
+            copies[node] = copies[node.inputs[0]]
+        else:
+            copies[node] = node.with_inputs(copies[x] for x in node.inputs)
     body = Body(tuple(copies[x] for x in (*parameters, *captured)), tuple(copies[x] for x in outputs))
     return body, captured, copies
 
@@ -120,7 +133,7 @@ class Region:
     def __init__(
         self, function: Callable[..., Sequence[Tensor]], types: Sequence[tuple[Shape, np.dtype]], hoist: bool = False
     ) -> None:
-        self.since = parameter((), np.dtype(bool)).serial
+        self.since, self.operator_start = parameter((), np.dtype(bool)).serial, body_start.get()
         self.parameters = [parameter(shape, dtype) for shape, dtype in types]
         self.outputs = list(function(*self.parameters))
         self.members = set(self.parameters)
@@ -134,7 +147,7 @@ class Region:
 
     def close(self) -> tuple[Body, list[Tensor]]:
         """The region as a body, and the tensors that its last parameters stand for."""
-        return enclose(self.outputs, self.parameters, self.members.__contains__)[:2]
+        return enclose(self.outputs, self.parameters, self.members.__contains__, self.operator_start)[:2]
 
     def pull_back(self, seeds: Sequence[Gradient]) -> list[Gradient]:
         """The gradients of the parameters and then of the captured tensors, for one run of the region."""
@@ -148,13 +161,19 @@ class Region:
         return [_replaced(gradient, originals) for gradient in found]
 
     def replay(self, tensors: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[Tensor]:
-        """`tensors`, with all that they need of the region made anew from `given`, so that another region owns it."""
+        """`tensors`, with all that they need of the region made anew from `given`, so that another region owns it.
+
+        Custom gradients are left out, since their rules refer to the old tensors. A stopped gradient stays stopped.
+        """
 
         def is_made_anew(node: Tensor) -> bool:
             return node not in given and node.serial >= self.since and not node.primitive.is_variable
 
-        nodes = postorder(tensors, lambda node: node.inputs if is_made_anew(node) else ())
-        return substitute(list(filter(is_made_anew, nodes)), dict(given), tensors)
+        anew = dict(given)
+        for node in filter(is_made_anew, postorder(tensors, lambda node: operands(node) if is_made_anew(node) else ())):
+            inputs = [anew.get(x, x) for x in operands(node)]
+            anew[node] = node.with_inputs(inputs) if len(inputs) == len(node.inputs) else inputs[0]
+        return [anew.get(x, x) for x in tensors]
 
 
 def _tensors_of(found: Sequence[Gradient]) -> list[Tensor]:
@@ -182,6 +201,18 @@ class JointGradient(Primitive):
 
     def gradient(self, node: Tensor, dy: Mapping[int, Tensor], /) -> Sequence[Gradient]:
         return [*[None] * self.count, *self.backward([dy.get(position) for position in range(self.count)])]
+
+
+def through_rewritten(
+    node: Tensor, dy: Mapping[int, Tensor], rewrite: Callable[..., Sequence[Tensor] | Mapping[int, Tensor]]
+) -> Sequence[Gradient]:
+    """The gradient of a bare branch or loop, which only a gradient of a gradient meets.
+
+    `rewrite(*inputs)` gives its results anew by `cond`, `while_loop` or `scan`, which know their gradients.
+    """
+    inputs = [identity(x) for x in node.inputs]
+    values = rewrite(*inputs)
+    return gradients([values[position] for position in dy], list(dy.values()), inputs)
 
 
 def differentiable(

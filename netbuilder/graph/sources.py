@@ -97,10 +97,12 @@ def full(shape: Sequence[int], value: float | Tensor, dtype: DTypeLike = np.floa
 
 
 def zeros_like(x: Tensor) -> Tensor:
+    """Zeros of the shape and type of `x`."""
     return full(x.shape, 0, x.dtype)
 
 
 def ones_like(x: Tensor) -> Tensor:
+    """Ones of the shape and type of `x`."""
     return full(x.shape, 1, x.dtype)
 
 

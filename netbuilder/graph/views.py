@@ -119,11 +119,13 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def expand_dims(x: Tensor, axis: int) -> Tensor:
+    """`x` with a new axis of size 1."""
     axis = normalize_axis(axis, x.ndim + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """`x` with its axes in the given order, or else reversed."""
     order = tuple(reversed(range(x.ndim))) if axes is None else tuple(normalize_axis(a, x.ndim) for a in axes)
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"the axes {order} are not a permutation of those of the shape {x.shape}")
@@ -133,12 +135,14 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    """`x` with one axis in another place."""
     order = list(range(x.ndim))
     order.insert(normalize_axis(destination, x.ndim), order.pop(normalize_axis(source, x.ndim)))
     return transpose(x, order)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape to which all these broadcast."""
     rank = max(map(len, shapes))
     if min(map(len, shapes)) == rank and shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
@@ -153,6 +157,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x` repeated along new leading axes and along those of size 1. It takes no memory."""
     if x.ndim == len(shape) and x.shape == shape:
         return x
     sizes = valid_shape(shape)
@@ -220,10 +225,12 @@ def _span(item: slice, size: int) -> tuple[int, int, int]:
 
 
 def slice_axis(x: Tensor, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Tensor:
+    """`x[start:stop:step]` along one axis."""
     return x[(slice(None),) * normalize_axis(axis, x.ndim) + (slice(start, stop, step),)]
 
 
 def flip(x: Tensor, axis: int) -> Tensor:
+    """`x` in reverse order along an axis."""
     return slice_axis(x, axis, None, None, -1)
 
 
@@ -252,6 +259,7 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor
 
 
 def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """The parts joined along an axis that they have."""
     if not parts:
         raise ShapeError("there is nothing to concatenate")
     first = parts[0]
@@ -265,6 +273,7 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """The parts, which have one shape, joined along a new axis."""
     return concatenate([expand_dims(x, axis) for x in parts], axis)
 
 

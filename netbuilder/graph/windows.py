@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from netbuilder.errors import ShapeError
-from netbuilder.graph.elementwise import maximum
+from netbuilder.graph.elementwise import equal, maximum, where
 from netbuilder.graph.reference import evaluate
 from netbuilder.graph.sizes import is_free, whole_sizes
-from netbuilder.graph.sources import arange, constant
+from netbuilder.graph.sources import arange, constant, zeros_like
 from netbuilder.graph.tensor import Primitive, Shape, Tensor
+from netbuilder.graph.views import embed
 
 Sizes = int | Sequence[int]
 Pads = int | Sequence[tuple[int, int]]
@@ -181,6 +182,17 @@ class PoolGradient(Primitive):
             dx[source] += np.where(wins, dy[target], 0)
         return dx
 
+    def gradient(self, node: Tensor, seed: Tensor, /) -> list[Tensor | None]:
+        dy = node.inputs[0]
+        if self.kind != "max":
+            return [Tensor(Pool(self.window, self.kind), [seed], dy.shape, dy.dtype)]
+        _, x, y = node.inputs
+        picked = zeros_like(dy)
+        for _, source, target in reversed(list(self.window.taps(x.shape))):
+            place = dy.shape, [each.start or 0 for each in target] + [0], [1] * dy.ndim
+            picked = where(equal(embed(x[source], *place, fill=math.nan), y), embed(seed[source], *place), picked)
+        return [picked, None, None]
+
 
 def _require_floats(*tensors: Tensor) -> None:
     types = [x.dtype for x in tensors]
@@ -233,10 +245,12 @@ def _pool(kind: str, x: Tensor, window: Window) -> Tensor:
 
 
 def max_pool(x: Tensor, kernel: Sequence[int], strides: Sizes = 1, pads: Pads = 0, dilations: Sizes = 1) -> Tensor:
+    """The maximum of each window of an image [batch, *space, channels]. Padding takes no part."""
     return _pool("max", x, Window.of(kernel, strides, pads, dilations))
 
 
 def sum_pool(x: Tensor, kernel: Sequence[int], strides: Sizes = 1, pads: Pads = 0, dilations: Sizes = 1) -> Tensor:
+    """The sum of each window of an image [batch, *space, channels]."""
     return _pool("sum", x, Window.of(kernel, strides, pads, dilations))
 
 

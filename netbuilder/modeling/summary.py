@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from netbuilder.core import Role
+from netbuilder.proto.values import arguments_of
 
 if TYPE_CHECKING:
     from netbuilder.model_helper import ModelHelper
@@ -12,6 +16,7 @@ if TYPE_CHECKING:
 PARAMETERS_ATTRIBUTE = "parameters and their fallbacks"
 CONSTANTS_ATTRIBUTE = "imported weights that are not trained, with their shapes"
 HEADER = ("parameter", "shape", "tags", "optimizer", "chosen at")
+LAYER_HEADER = ("layer", "operator", "output", "parameters", "recorded at")
 
 
 class _Table(str):
@@ -41,12 +46,33 @@ def parameter_rows(model: ModelHelper) -> list[tuple[str, ...]]:
     ]
 
 
+def layer_rows(model: ModelHelper) -> list[tuple[str, ...]]:
+    """One row under `LAYER_HEADER` for each forward operator. A shared parameter counts where it is first read."""
+    uncounted = {name: info.size or 0 for name, info in model.parameter_infos().items()}
+    rows: list[tuple[str, ...]] = []
+    for op, tensor in zip(model.net.Proto().op, model.net._followed().first_outputs(), strict=True):
+        if op.role == Role.FORWARD and op.output:
+            kind = arguments_of(op)["function"] if op.type == "Apply" else op.type
+            shape = "?" if tensor is None else f"{tensor.dtype} {tensor.shape}"
+            count = sum(uncounted.pop(name, 0) for name in op.input)
+            rows.append((op.output[0], kind, shape, f"{count:,}" if count else "", _short(op.location)))
+    return rows
+
+
 def parameter_table(model: ModelHelper) -> str:
-    """The rows in aligned columns, above a line with the totals."""
     constants = [each for found in model.net.get_attributes(CONSTANTS_ATTRIBUTE) for each in found.items()]
-    rows = [HEADER, *parameter_rows(model), *((name, str(shape), "", "(constant)", "") for name, shape in constants)]
-    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
+    rows = [*parameter_rows(model), *((name, str(shape), "", "(constant)", "") for name, shape in constants)]
+    return _table(model, HEADER, rows)
+
+
+def layer_table(model: ModelHelper) -> str:
+    return _table(model, LAYER_HEADER, layer_rows(model))
+
+
+def _table(model: ModelHelper, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The rows in aligned columns, above a line with the totals."""
+    widths = [max(len(cell) for cell in column) for column in zip(header, *rows, strict=True)]
+    rows = [header, ["-" * width for width in widths], *rows]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     infos = model.parameter_infos().values()
     trained = sum(info.size or 0 for info in infos if not (info.is_computed or info.is_frozen))

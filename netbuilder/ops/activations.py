@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -82,8 +81,7 @@ def tanh(x: Tensor) -> Tensor:
 @operator("Softplus")
 def softplus(x: Tensor) -> Tensor:
     """log(1 + exp(x)), without overflow."""
-    y = g.maximum(x, 0) + g.log1p(g.exp(-abs(x)))
-    return g.custom_gradient(y, [x], lambda dy: [dy * g.sigmoid(x)])
+    return g.softplus(x)
 
 
 @operator("Softsign")
@@ -96,7 +94,7 @@ def softsign(x: Tensor) -> Tensor:
 @operator("Swish")
 def swish(x: Tensor) -> Tensor:
     """x * sigmoid(x)."""
-    return x * g.sigmoid(x)
+    return g.silu(x)
 
 
 @operator("Mish")
@@ -108,12 +106,7 @@ def mish(x: Tensor) -> Tensor:
 @operator("Gelu")
 def gelu(x: Tensor, *, fast_gelu: bool = False) -> Tensor:
     """x times the normal distribution function of x, or its approximation by tanh."""
-    if fast_gelu:  # (1 + tanh(u)) / 2 is sigmoid(2 u).
-        return x * g.sigmoid(x * (1 + 0.044715 * x * x) * (2 * math.sqrt(2 / math.pi)))
-    below = 0.5 + 0.5 * g.erf(x * math.sqrt(0.5))
-    return g.custom_gradient(
-        x * below, [x], lambda dy: [dy * (below + x * g.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))]
-    )
+    return g.gelu(x, bool(fast_gelu))
 
 
 @operator("Glu")

@@ -134,7 +134,7 @@ def _fold(function: Callable[[Tensor, Tensor], Tensor], *xs: Tensor) -> Tensor:
 @operator("Sum", "SumInt", ignored=BREW_ARGUMENTS)
 def sum_(x: Tensor, *others: Tensor) -> Tensor:
     """The sum of inputs of one shape."""
-    return _fold(g.add, x, *others)
+    return _fold(g.bitwise_or if x.dtype == bool else g.add, x, *others)
 
 
 @operator("SumRelu")

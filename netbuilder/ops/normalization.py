@@ -168,15 +168,17 @@ def layer_norm(
 
 
 @operator("RMSNorm", outputs=2)
-def rms_norm(x: Tensor, scale: Tensor, bias: Tensor, *, axis: int = 1, eps: float = 0.0) -> tuple[Tensor, Tensor]:
+def rms_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = 1, eps: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """Divides by the root mean square over all axes from `axis` on. Also gives the inverse of that root."""
     axis = g.normalize_axis(axis, x.ndim)
     axes = range(axis, x.ndim)
     inverse = _inverse_deviation((x * x).mean(axes, keepdims=True), eps)
     unit = x * inverse
     y = g.custom_gradient(unit, [x], lambda dy: [(dy - unit * (dy * unit).mean(axes, keepdims=True)) * inverse])
-    y = y * sized(scale, "The scale", *x.shape[axis:]) + sized(bias, "The bias", *x.shape[axis:])
-    return y, inverse.reshape(x.shape[:axis])
+    y = y * sized(scale, "The scale", *x.shape[axis:])
+    return y if bias is None else y + sized(bias, "The bias", *x.shape[axis:]), inverse.reshape(x.shape[:axis])
 
 
 @operator("LRN", outputs=2)

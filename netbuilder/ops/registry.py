@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from netbuilder.errors import ArgumentError, NetBuilderError, NetBuilderWarning, did_you_mean
 from netbuilder.ops.arguments import Parameter, parameters_of
+from netbuilder.ops.counterparts import name_hint
 
 if TYPE_CHECKING:
     import numpy as np
@@ -101,11 +102,18 @@ class OpContext(Protocol):
         """The array behind an input that decides a shape. Plans are then cached by that value."""
 
     def expand(
-        self, net: Any, blobs: Mapping[str, Tensor], *, iteration: Tensor | int = 0, certain: bool = True
+        self,
+        net: Any,
+        blobs: Mapping[str, Tensor],
+        *,
+        iteration: Tensor | int = 0,
+        certain: bool = True,
+        same_draws: bool = False,
     ) -> dict[str, Tensor]:
         """Expand a nested net on `blobs`, and return them together with all that it wrote.
 
         `iteration` enters the random keys of the nested operators, so that each turn of a loop draws anew.
+        With `same_draws`, they draw what they would draw outside this operator.
         A net that is not `certain` to run may not ask for the `value` of a tensor, since that could fail a check.
         """
 
@@ -322,7 +330,7 @@ def find(name: str) -> OperatorSchema | None:
 def lookup(name: str) -> OperatorSchema:
     """The schema of an operator. An unknown name raises an error that suggests the nearest known one."""
     if (schema := find(name)) is None:
-        raise UnknownOperatorError(f"{name} is not a registered operator.{did_you_mean(name, operator_names())}")
+        raise UnknownOperatorError(f"{name} is not a registered operator.{name_hint(name, operator_names())}")
     return schema
 
 

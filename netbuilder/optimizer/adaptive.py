@@ -13,6 +13,7 @@ from netbuilder.ops.updates import adaptive_rules as rules
 from netbuilder.ops.updates.state import Rule
 from netbuilder.optimizer.descent import refuse_sparse
 from netbuilder.optimizer.rule import RuleOptimizer, Update
+from netbuilder.optimizer.schedule import Policy
 from netbuilder.optimizer.settings import takes_synonyms, warn
 
 
@@ -61,7 +62,7 @@ class AdagradOptimizer(_AddsItsStep):
         epsilon: float = 1e-4,
         decay: float = 1,
         weight_decay: float = 0.0,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         sparse_dedup_aggregator: str | None = None,
         rowWise: bool = False,
         engine: str = "",
@@ -154,7 +155,7 @@ class AdamOptimizer(_AddsItsStep):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         use_lr_adaption: bool = False,
         lr_alpha: float = 0.01,
         normalized_lr_adaption: bool = True,
@@ -225,7 +226,7 @@ class DecayAdagradOptimizer(_AddsItsStep):
         weight_decay: float = 0.0,
         ema_options: Any = None,
         bias_correction_first: bool = True,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         engine: str = "",
         **kwargs: Any,
     ) -> None:
@@ -263,7 +264,7 @@ class AdadeltaOptimizer(_AddsItsStep, registers=False):
         alpha: float = 0.01,
         epsilon: float = 1e-4,
         decay: float = 0.95,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         sparse_dedup_aggregator: str | None = None,
         engine: str = "",
         **kwargs: Any,
@@ -288,7 +289,7 @@ class WngradOptimizer(_AddsItsStep, registers=False):
         self,
         alpha: float = 1.0,
         epsilon: float = 1e-9,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         sparse_dedup_aggregator: str | None = None,
         engine: str = "",
         moment_init: float = 100.0,
@@ -322,7 +323,7 @@ class StormOptimizer(_AddsItsStep, registers=False):
         momentum: float = 10.0,
         beta: float = 0.1,
         grad_sq_init: float = 0.01,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         sparse_dedup_aggregator: str | None = None,
         lars: float | None = None,
         **kwargs: Any,
@@ -352,7 +353,7 @@ class FtrlOptimizer(RuleOptimizer, registers=False):
         lambda2: float = 0,
         sparse_dedup_aggregator: str | None = None,
         engine: str | None = "",
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         **kwargs: Any,
     ) -> None:
         self.alpha, self.beta, self.lambda1, self.lambda2 = alpha, beta, lambda1, lambda2

@@ -12,6 +12,7 @@ import numpy as np
 from netbuilder import core, scope, utils
 from netbuilder.errors import ModelError
 from netbuilder.modeling.parameter_info import ParameterInfo
+from netbuilder.optimizer.schedule import Policy, record_factor
 
 Self = TypeVar("Self", bound="Optimizer")
 
@@ -101,7 +102,7 @@ class Optimizer:
         param_init_net: core.Net,
         base_learning_rate: float,
         learning_rate_blob: str | None = None,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         iter_val: int = 0,
         **kwargs: Any,
     ) -> tuple[core.BlobReference, core.BlobReference]:
@@ -110,7 +111,10 @@ class Optimizer:
         name = learning_rate_blob or self._rate_name_in(net, repr((base_learning_rate, policy, kwargs)))
         lr = core.ScopedBlobReference(name, net)
         if not net.BlobIsDefined(lr):
-            net.LearningRate(iteration, lr, base_lr=-float(base_learning_rate), policy=policy, **kwargs)
+            inputs = [iteration]
+            if callable(policy):
+                inputs, policy = [iteration, record_factor(policy, core.BlobReference(iteration, net))], "fixed"
+            net.LearningRate(inputs, lr, base_lr=-float(base_learning_rate), policy=policy, **kwargs)
         for multiplier, name in (
             (self._lr_multiplier if self._multiplied_net in (None, net.Name()) else None, "scaled_lr"),
             (self._model_lr_multiplier, "scaled_lr"),

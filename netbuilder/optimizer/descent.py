@@ -13,6 +13,7 @@ from netbuilder.ops.updates import descent, yellowfin
 from netbuilder.ops.updates.state import Param, Rule
 from netbuilder.optimizer.base import Optimizer
 from netbuilder.optimizer.rule import RuleOptimizer, Update
+from netbuilder.optimizer.schedule import Policy
 from netbuilder.optimizer.settings import require_range, takes_synonyms
 
 
@@ -46,7 +47,7 @@ class SgdOptimizer(RuleOptimizer, registers=False):
     def __init__(
         self,
         base_learning_rate: float = 0.01,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         momentum: float = 0.0,
         nesterov: bool = True,
         sparse_dedup_aggregator: str | None = None,
@@ -88,7 +89,7 @@ class MultiPrecisionSgdOptimizer(SgdOptimizer):
         self,
         base_learning_rate: float = 0.1,
         momentum: float = 0.0,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         nesterov: bool = True,
         sparse_dedup_aggregator: str | None = None,
         **kwargs: Any,
@@ -109,7 +110,7 @@ class RmsPropOptimizer(RuleOptimizer, registers=False):
         decay: float = 0.9,
         momentum: float = 0.0,
         epsilon: float = 1e-5,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         engine: str = "",
         **kwargs: Any,
     ) -> None:
@@ -143,7 +144,7 @@ class YellowFinOptimizer(RuleOptimizer, registers=False):
         curv_win_width: int = 20,
         zero_debias: bool = True,
         epsilon: float = 1e-6,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         sparse_dedup_aggregator: str | None = None,
         **kwargs: Any,
     ) -> None:

@@ -120,6 +120,11 @@ def _complete_gradients(model: ModelHelper, loss: str) -> None:
             op.role = core.Role.GRADIENT_EDIT
         if op.role in (core.Role.BACKWARD, core.Role.GRADIENT_EDIT):
             gradients.update(op.output)
+    if loss in gradients:
+        raise ModelError(
+            f"The loss {loss!r} is computed from the model's own backward pass, which is that of {model._losses}. "
+            "To train on a gradient, take it with brew.gradient(model, y, x)."
+        )
 
 
 def _complete_updates(model: ModelHelper, fallback: Optimizer | None) -> list[ParameterInfo]:

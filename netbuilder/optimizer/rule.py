@@ -18,6 +18,7 @@ from netbuilder.ops.updates.analysis import acts_on_rows, probe
 from netbuilder.ops.updates.rule_operators import operator_of, settings_of
 from netbuilder.ops.updates.state import Rule, SlotSpec
 from netbuilder.optimizer.base import Optimizer
+from netbuilder.optimizer.schedule import Policy
 from netbuilder.optimizer.settings import by_own_names, require_range, schedule_arguments, warn
 
 _DATA_TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "int32": "INT32", "int64": "INT64", "bool": "BOOL"}
@@ -70,7 +71,7 @@ class RuleOptimizer(Optimizer):
 
     Args:
         lr: The base rate.
-        policy: The schedule of the rate. Its arguments are given here too.
+        policy: The schedule of the rate: a name, whose arguments are given here too, or a function of the step.
         sparse_dedup_aggregator: How the gradients of a repeated id are merged: by their "sum", the default, or "mean".
     """
 
@@ -96,7 +97,7 @@ class RuleOptimizer(Optimizer):
         self,
         lr: float | None = None,
         *,
-        policy: str = "fixed",
+        policy: Policy = "fixed",
         sparse_dedup_aggregator: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -113,7 +114,7 @@ class RuleOptimizer(Optimizer):
         self._setup(policy, sparse_dedup_aggregator, kwargs, lenient=False)
 
     def _setup(
-        self, policy: str, sparse_dedup_aggregator: str | None, kwargs: Mapping[str, Any], lenient: bool = True
+        self, policy: Policy, sparse_dedup_aggregator: str | None, kwargs: Mapping[str, Any], lenient: bool = True
     ) -> None:
         """Finish a constructor that has stored the rate and the rule's settings. Caffe2's are `lenient`."""
         owner = type(self).__name__
@@ -137,7 +138,7 @@ class RuleOptimizer(Optimizer):
         return getattr(self, self._rate_name)
 
     def __repr__(self) -> str:
-        schedule = "" if self.policy == "fixed" else f", policy={self.policy!r}"
+        schedule = "" if self.policy == "fixed" else f", policy={getattr(self.policy, '__name__', self.policy)!r}"
         return f"{type(self).__name__}({self._rate:g}{schedule})"
 
     def scale_learning_rate(self, scale: float) -> None:

@@ -18,6 +18,7 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ModelError, NetBuilderWarning, did_you_mean
 from netbuilder.ops.registry import ENGINE_HINTS
 from netbuilder.ops.updates.policies import POLICIES, policy_arguments, rate_factor
+from netbuilder.optimizer.schedule import Policy, require_schedule
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -92,12 +93,15 @@ def own_names(name: str, own: Collection[str]) -> tuple[str, ...]:
 
 
 def schedule_arguments(
-    owner: str, rate: float, policy: str, given: Mapping[str, Any], own: Iterable[str], *, lenient: bool
+    owner: str, rate: float, policy: Policy, given: Mapping[str, Any], own: Iterable[str], *, lenient: bool
 ) -> dict:
     """Those of `given` that the rate's policy reads. Any other is an error.
 
     With `lenient` it is a warning, because Caffe2 ignores such arguments and its programs pass them.
     """
+    if callable(policy):
+        require_schedule(owner, policy)
+        policy = "fixed"
     try:
         known = [*policy_arguments(policy, given), *_RATE_OPTIONS]
         rate_factor(policy, g.placeholder("t", (), np.float64), {**given, "base_lr": rate or 1})

@@ -85,3 +85,38 @@ def test_mistakes_are_named_and_record_nothing(mistake, message):
     with pytest.raises(NetBuilderError, match=message):
         mistake(model)
     assert not model.Proto().op and not model.params
+
+
+@pytest.mark.parametrize(
+    ("ask", "hint"),
+    [
+        (lambda model: model.net.SiLU, "Did you mean 'Swish'"),
+        (lambda model: brew.silu, "Use graph.silu or net.Swish"),
+        (lambda model: brew.Dense, "Did you mean 'linear'"),
+        (lambda model: model.MSELoss, "Use brew.mse"),
+        (lambda model: model.input("x", [1]).detach, "StopGradient"),
+    ],
+)
+def test_a_hint_knows_the_names_of_pytorch_and_keras(ask, hint):
+    with pytest.raises(AttributeError, match=hint):
+        ask(ModelHelper("hints"))
+
+
+def test_an_older_programs_helper_replaces_a_newer_one_of_ours(monkeypatch):
+    def mse(model):
+        return "its own"
+
+    monkeypatch.setitem(brew.registry._HELPERS, "mse", brew.mse)
+    monkeypatch.setattr(brew, "mse", brew.mse)
+    brew.Register(mse)
+    assert brew.mse(ModelHelper("older")) == "its own"
+
+
+def test_the_summary_lists_layers_with_their_shapes():
+    model = ModelHelper("listed")
+    with brew.arg_scope([brew.linear], bias=False):
+        hidden = brew.linear(model, model.input("x", [None, "time", 3]), "hidden", 4)
+    model.net.Flatten(hidden[:, 1:], hidden)
+    rows = [" ".join(line.split()) for line in model.summary(layers=True).splitlines()]
+    assert rows[3].startswith("hidden FC float32 (batch, time, 4) 12 ")
+    assert " index float32 (batch, time - 1, 4) " in rows[4]

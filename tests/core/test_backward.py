@@ -149,8 +149,8 @@ def test_no_gradient_is_dropped_in_silence():
     with pytest.raises(KeyError, match="Did you mean 'y'"):
         net.AddGradientOperators(["yy"])
     net = core.Net("n")
-    gradient = net.AddGradientOperators([net.Tanh("x", "y")])["x"]
-    with pytest.raises(g.NoGradientError, match="a gradient has no gradient"):
+    gradient = net.AddGradientOperators([net.Python(cube, cube)("x", "y")])["x"]
+    with pytest.raises(g.NoGradientError, match="runs in Python"):
         net.AddGradientOperators([net.Sqr(gradient, "penalty")])
 
 

@@ -89,11 +89,12 @@ def test_an_empty_sequence_leaves_the_state():
     assert g.evaluate([final])[0].tolist() == [5, 5]
 
 
-def test_a_second_derivative_through_time_is_refused():
-    x = g.placeholder("x", (3,))
-    (final,), _ = g.scan(lambda h, row: [g.tanh(h * row)], [x[0]], [x])
-    with pytest.raises(g.NoGradientError):
-        g.gradients(g.gradients([final], None, [x]), None, [x])
+def test_a_second_derivative_goes_through_time():
+    x = g.placeholder("x", (3,), np.float64)
+    (looped,), _ = g.scan(lambda h, row: [g.tanh(h * row)], [x[0]], [x])
+    unrolled = g.tanh(g.tanh(g.tanh(x[0] * x[0]) * x[1]) * x[2])
+    second = [g.gradients(g.gradients([y], None, [x]), None, [x])[0] for y in (looped, unrolled)]
+    np.testing.assert_allclose(*g.evaluate(second, {"x": np.array([0.9, -1.1, 0.7])}))
 
 
 def test_shapes_that_do_not_fit_are_named():

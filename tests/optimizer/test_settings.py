@@ -1,8 +1,12 @@
 """A setting is honoured under each of its usual names, or refused."""
 
+import math
+import pickle
+
 import pytest
 
-from netbuilder import ModelHelper, NetBuilderError, brew, optimizer
+from netbuilder import ModelHelper, NetBuilderError, Trainer, brew, optimizer
+from netbuilder import graph as g
 from netbuilder.optimizer import update_rule
 
 TRAINING = sorted(optimizer.OPTIMIZERS.keys() - {"Frozen"})
@@ -64,9 +68,30 @@ def test_a_rules_own_names_come_first():
         (lambda: optimizer.AdamWOptimizer(weight_decy=0.1), "Did you mean 'weight_decay'"),
         (lambda: optimizer.AdamWOptimizer(max_iter=100), "policy="),
         (lambda: optimizer.build_sgd(differentiated(), 0.1, lr=0.2), "build_sgd got both"),
+        (lambda: optimizer.SgdOptimizer(policy=lambda step: min(step, 1)), "graph.minimum"),
+        (lambda: optimizer.SgdOptimizer(policy=lambda step: math.cos(step)), "graph.cos"),
+        (lambda: optimizer.SgdOptimizer(policy=lambda step: None), "one number"),
         (lambda: optimizer.build_ftrl(differentiated(), 0.1), "lr=0.1"),
     ],
 )
 def test_a_setting_that_would_be_lost_is_refused(make, message):
     with pytest.raises(NetBuilderError, match=message):
         make()
+
+
+@pytest.mark.parametrize("make", [optimizer.SgdOptimizer, leaky])
+def test_a_schedule_of_ones_own_resumes_without_its_code(make, engine):
+    def warm_up(step):
+        return g.where(step < 4, step / 4, 1)
+
+    def trained(**schedule):
+        model = ModelHelper("line")
+        loss = brew.linear(model, model.input("x", [None, 1]), "y", 1).sum()
+        trainer = Trainer(model, loss, optimizer=make(0.5, **schedule), seed=0)
+        for _ in range(5):
+            trainer.step({"x": [[1.0]]})
+            trainer = pickle.loads(pickle.dumps(trainer)) if trainer.steps == 2 else trainer
+            trainer.rate_scale = 0.5
+        return trainer.get_params()["y_b"]
+
+    assert trained(policy=warm_up) == pytest.approx(trained(policy="linearWarmup", num_iter=4))

@@ -35,15 +35,18 @@ def create_mutex() -> Tensor:
 
 
 @operator("LearningRate", differentiable=False)
-def learning_rate(iteration: Tensor, *, base_lr: float, policy: str, **arguments: Any) -> Tensor:
-    """`base_lr` times the factor that `policy` gives at this iteration, as a float32 scalar."""
+def learning_rate(
+    iteration: Tensor, factor: Tensor | None = None, *, base_lr: float, policy: str, **arguments: Any
+) -> Tensor:
+    """`base_lr` times the factor that `policy` gives at this iteration, and times `factor`, as a float32 scalar."""
     known = policy_arguments(policy, arguments)
     for name in arguments:
         if name not in known:
             message = f"The policy {policy!r} of LearningRate has no argument {name!r}, so it changes nothing."
             warnings.warn(message + did_you_mean(name, known), NetBuilderWarning, stacklevel=2)
     t = iteration_of(iteration).astype(np.float64)
-    return (base_lr * rate_factor(policy, t, {**arguments, "base_lr": base_lr})).astype(np.float32)
+    rate = base_lr * rate_factor(policy, t, {**arguments, "base_lr": base_lr})
+    return (rate if factor is None else rate * scalar(factor, "the factor").astype(np.float64)).astype(np.float32)
 
 
 @operator("LearningRateAdaption", differentiable=False)

@@ -1,0 +1,115 @@
+"""Losses that follow PyTorch: each gives one mean, and passes gradients to its target too."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from netbuilder import graph as g
+from netbuilder.errors import ArgumentError, ShapeError
+from netbuilder.graph import Tensor
+from netbuilder.ops.checks import as_matrix, range_message, require_floats, require_rank
+from netbuilder.ops.registry import OpContext, operator
+
+
+def _in_shape(targets: Tensor, shape: g.Shape, blob: str) -> Tensor:
+    """A column may stand for a vector. Broadcasting would compare each row with every other, so it is refused."""
+    short, long = sorted((targets.shape, shape), key=len)
+    if long not in (short, (*short, 1)):
+        raise ShapeError(f"{blob!r} must have the shape {shape}, not {targets.shape}")
+    return targets.reshape(shape)
+
+
+def _paired(prediction: Tensor, targets: Tensor, op: OpContext) -> Tensor:
+    require_floats(prediction, "The prediction")
+    return _in_shape(targets, prediction.shape, op.inputs[1]).astype(prediction.dtype)
+
+
+def _require_share(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise ArgumentError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}.")
+
+
+@operator("BrewMse")
+def mean_squared_error(prediction: Tensor, targets: Tensor, *, op: OpContext) -> Tensor:
+    """The mean of the squared differences of all elements."""
+    return ((prediction - _paired(prediction, targets, op)) ** 2).mean()
+
+
+@operator("BrewHuber")
+def huber_loss(prediction: Tensor, targets: Tensor, *, delta: float = 1.0, op: OpContext) -> Tensor:
+    """The mean of half the squared difference where that is within `delta`, and of a straight line beyond."""
+    if not delta > 0:
+        raise ArgumentError(f"delta must be above 0, not {delta}.")
+    error = prediction - _paired(prediction, targets, op)
+    return g.where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta)).mean()
+
+
+@operator("BrewBinaryCrossEntropy")
+def binary_cross_entropy(logits: Tensor, targets: Tensor, *, label_smoothing: float = 0.0, op: OpContext) -> Tensor:
+    """The mean over all elements of the cross-entropy of `sigmoid(logits)` with targets from 0 to 1."""
+    _require_share(label_smoothing)
+    targets = _paired(logits, targets, op)
+    message = f"{op.inputs[1]!r} has the value {{value}} at position {{index}}, but a target lies between 0 and 1."
+    targets = g.check(targets, (targets >= 0) & (targets <= 1), message)
+    if label_smoothing:
+        targets = targets * (1 - label_smoothing) + label_smoothing / 2
+    losses = g.maximum(logits, 0) - logits * targets + g.log1p(g.exp(-abs(logits)))
+    return g.custom_gradient(
+        losses, [logits, targets], lambda dy: [dy * (g.sigmoid(logits) - targets), -dy * logits]
+    ).mean()
+
+
+@operator("BrewCrossEntropy")
+def cross_entropy(
+    logits: Tensor, targets: Tensor, *, ignore: int | None = None, label_smoothing: float = 0.0, op: OpContext
+) -> Tensor:
+    """The mean cross-entropy of the softmax over the last axis, with labels that are not `ignore`.
+
+    Targets of the shape of the logits are probabilities.
+    """
+    require_floats(logits, "The logits")
+    require_rank(logits, "The logits", 1)
+    _require_share(label_smoothing)
+    rows = as_matrix(logits, -1)
+    if targets.shape == logits.shape:
+        if ignore is not None:
+            raise ArgumentError(f"ignore needs labels, but {op.inputs[1]!r} has the shape of probabilities.")
+        if logits.shape[-1] == 1:
+            raise ShapeError("the softmax of one class is always 1. For one logit, use brew.binary_cross_entropy")
+        return _against_probabilities(rows, as_matrix(targets, -1).astype(rows.dtype), label_smoothing).mean()
+    labels = _labels(_in_shape(targets, logits.shape[:-1], op.inputs[1]), rows.shape[1], ignore, op.inputs[1])
+    labels = labels.reshape(rows.shape[0], 1)
+    total = _against_labels(rows, labels, label_smoothing).sum()
+    count = max(labels.size, 1) if ignore is None else g.maximum((labels >= 0).astype(rows.dtype).sum(), 1)
+    return total / count
+
+
+def _labels(given: Tensor, classes: int, ignore: int | None, blob: str) -> Tensor:
+    """Checked, as int32, and with -1 for `ignore`."""
+    given = given if given.dtype.kind == "f" or given.dtype == np.int32 else given.astype(np.int64)
+    labels = given.astype(np.int32)
+    is_class = (labels >= 0) & (labels < classes) & g.equal(labels.astype(given.dtype), given)
+    is_allowed = is_class if ignore is None else is_class | g.equal(given, ignore)
+    labels = g.check(labels, is_allowed, range_message(classes, blob, "label", "classes"), given)
+    return labels if ignore is None else g.where(g.equal(given, ignore), -1, labels)
+
+
+def _against_labels(rows: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    logs, is_label = g.log_softmax(rows), g.equal(labels, g.arange(rows.shape[1]))
+    losses = -g.where(is_label, logs, 0).sum(-1, keepdims=True)
+    errors = g.softmax(rows)
+    if smoothing:
+        losses = g.where(labels >= 0, (1 - smoothing) * losses - smoothing * logs.mean(-1, keepdims=True), 0)
+        errors = errors - smoothing / rows.shape[1]
+    errors = g.where(is_label, errors - (1 - smoothing), errors)
+    return g.custom_gradient(losses, [rows], lambda dy: [errors * g.where(labels >= 0, dy, 0)])
+
+
+def _against_probabilities(rows: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    if smoothing:
+        targets = targets * (1 - smoothing) + smoothing / rows.shape[1]
+    logs = g.log_softmax(rows)
+    is_masked = g.equal(logs, -math.inf) & g.equal(targets, 0)
+    return -(targets * g.where(is_masked, 0, logs)).sum(-1)
