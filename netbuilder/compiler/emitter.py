@@ -7,12 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from netbuilder.compiler.attention import fuse_attention
 from netbuilder.compiler.folding import worth_keeping
 from netbuilder.compiler.fusion import Group, fuse, producer, root, schedule
 from netbuilder.compiler.late import at_sizes
+from netbuilder.compiler.low_rank import reorder_products
 from netbuilder.compiler.nests import Loop, Output, column_epilogue_call, dense, emit_copy, emit_loop, epilogue_call
 from netbuilder.compiler.program import Late, Program
 from netbuilder.compiler.prologues import WithPrologues, recompute
+from netbuilder.compiler.rowwise import RowGroup, emit_rows, join_rows
 from netbuilder.compiler.simplify import COPY, Simplifier
 from netbuilder.compiler.strided import Bound, Strided
 from netbuilder.errors import CompileError
@@ -37,6 +40,7 @@ class Lowering(NamedTuple):
     totals_columns: bool
     may_fail: bool
     fills_rows: bool
+    fills_results: bool
     overwrites: Callable[[Tensor, int], int | None]
     takes_prologue: Callable[[Tensor, int], bool]
     free_sizes: bool
@@ -51,6 +55,7 @@ def lowers(
     totals_columns: bool = False,
     may_fail: bool = False,
     fills_rows: bool = False,
+    fills_results: bool = False,
     overwrites: Callable[[Tensor, int], int | None] = lambda node, position: None,
     takes_prologue: Callable[[Tensor, int], bool] = lambda node, position: False,
     free_sizes: bool = False,
@@ -60,15 +65,16 @@ def lowers(
     With `has_epilogue` it hands its sums to `emitter.epilogue`; otherwise it fills `emitter.output`. State is not
     written before the last node that `may_fail`. `overwrites` says which input a result may replace in memory.
     One that `totals_columns` uses `emitter.column_epilogue`, which also runs reductions over all axes but the last.
-    One that `fills_rows` can write a matrix whose rows lie any distance apart.
+    One that `fills_rows` can write a matrix whose rows lie any distance apart; one that `fills_results` can do so
+    with each of its results, of any rank.
     An input for which it `takes_prologue` may be left to compute: see `emitter.prologue`.
     One that takes `free_sizes` writes its rows once, with expressions for arguments. Any other sees plain numbers, and
     is called again for each set of sizes.
     """
 
     def register(lower: Lower) -> Lower:
-        traits = has_epilogue, totals_columns, may_fail, fills_rows, overwrites, takes_prologue, free_sizes
-        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, *traits)))
+        traits = has_epilogue, totals_columns, may_fail, fills_rows, fills_results, overwrites, takes_prologue
+        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, *traits, free_sizes)))
         return lower
 
     return register
@@ -89,6 +95,8 @@ def _takes_prologue(node: Tensor, position: int) -> bool:
 
 
 def _can_be_a_part(x: Tensor) -> bool:
+    if isinstance(x.primitive, Result):
+        return _lowering(x.inputs[0]).fills_results
     fills_rows = type(x.primitive) in _LOWERINGS and _lowering(x).fills_rows
     return isinstance(x.primitive, Map) or (fills_rows and x.ndim == 2)
 
@@ -200,6 +208,7 @@ class Emitter:
     ) -> None:
         simplifier = Simplifier()
         values = simplifier.run([x for x, _ in assignments], bindings)
+        values = fuse_attention(simplifier, reorder_products(simplifier, values))
         for value, (_, destination) in zip(values, assignments, strict=True):
             self._assign(simplifier, value, destination)
         nodes = toposort([*self._homes, *simplifier.checks])
@@ -214,8 +223,11 @@ class Emitter:
             lambda node: _lowering(node).totals_columns,
             self._steady,
         )
-        self._escaping = {root(x) for group in groups for x in group.operands} | set(self._homes)
         state = {place.buffer for place in bindings.values()}
+        groups = join_rows(
+            groups, self._steady, self._homes, {x for x, home in self._homes.items() if home.buffer in state}
+        )
+        self._escaping = {root(x) for group in groups for x in group.operands} | set(self._homes)
         groups, postponed = self._order(groups, state)
         self._find_parts(nodes, state)
         if self.program.late is not None:
@@ -342,6 +354,9 @@ class Emitter:
         self._group = group
         origins = {id(node.origin): node.origin for node in group.members if node.origin is not None}
         self.program.origins = tuple(origins.values())
+        if isinstance(group, RowGroup):
+            emit_rows(self.program, group, self.place, {x: self.output(x) for x in group.body if x in self._escaping})
+            return
         if group.head is None:
             emit_loop(self.program, self._loop(group))
             return

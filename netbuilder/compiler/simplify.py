@@ -78,13 +78,13 @@ class Simplifier:
         self._made: dict[tuple[Any, ...], Tensor] = {}
         self._places: dict[Tensor, Strided] = {}
         self._follows_product: set[Tensor] = set()
-        self._origin: Any = None
+        self.origin: Any = None
 
     def run(self, outputs: Sequence[Tensor], bindings: Mapping[Tensor, Strided]) -> list[Tensor]:
         """`outputs`, rebuilt on leaves that lie at `bindings`."""
         new: dict[Tensor, Tensor] = {}
         for node in toposort(outputs):
-            self._origin = node.origin
+            self.origin = node.origin
             if node in bindings:
                 new[node] = self._bind(bindings[node])
             elif isinstance(node.primitive, Identity):
@@ -99,10 +99,24 @@ class Simplifier:
         offers = (shortcut(node.primitive, *inputs) for shortcut in _SHORTCUTS.get(type(node.primitive), ()))
         if (cheaper := next((offer for offer in offers if offer is not None), None)) is None:
             return _RULES.get(type(node.primitive), Simplifier.keep)(self, node, inputs)
+        return self.adopt(cheaper, inputs)
+
+    def adopt(self, expression: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """Simplify an `expression` that was written with the graph's functions, on `inputs` of the new graph."""
         new: dict[Tensor, Tensor] = {}
-        for x in toposort([cheaper], since=1 + max(x.serial for x in inputs)):
+        for x in toposort([expression], since=1 + max(x.serial for x in inputs)):
             new[x] = self._rebuild(x, [new.get(source, source) for source in x.inputs])
-        return new[cheaper]
+        return new[expression]
+
+    def again(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
+        """A node of the new graph on other inputs, which may lie otherwise."""
+        if node.primitive == COPY and node.dtype == inputs[0].dtype:
+            return inputs[0]  # The reshape that it served makes another, if that still needs one.
+        if all(a is b for a, b in zip(inputs, node.inputs, strict=True)):
+            return node
+        if isinstance(node.primitive, View | Map | Reduce | Concatenate | Embed):
+            return _RULES[type(node.primitive)](self, node, inputs)
+        return self.product(node, inputs) if node in self._follows_product else self.keep(node, inputs)
 
     def _bind(self, place: Strided) -> Tensor:
         stored = place.transpose(place.order)
@@ -119,7 +133,7 @@ class Simplifier:
         node = self._made.get(key)
         if node is None:
             node = Tensor(primitive, inputs, shape, dtype)
-            node.origin = self._origin
+            node.origin = self.origin
             if isinstance(primitive, View):
                 place = self.place(inputs[0]).through(node)
                 if place is None:

@@ -55,6 +55,12 @@ class Wishes:
             gap.set((tiles * depth / taken).max(_LEAST_GAP))
         return [(self._start + self.count.get()).address, (self._start + count).address, gap.get()]
 
+    def take_paced(self, tiles: Value, depth: Value, gap: int) -> list[Value]:
+        """Like `take`, for as many as `tiles` ask for with one in every `gap` steps."""
+        count = self.count.get()
+        self.count.set((count - tiles * (depth / gap)).max(0))
+        return [(self._start + self.count.get()).address, (self._start + count).address, (count > 0).select(gap, depth)]
+
 
 @dataclass(frozen=True)
 class ListStream(Kernel):

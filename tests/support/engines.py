@@ -69,6 +69,27 @@ def run(results, feeds, engine="jit", threads=1, steps=1):
     return {name: state[name].copy() for name in results}
 
 
+def executable_of(results, feeds):
+    state = Memory()
+    for name, array in feeds.items():
+        state.put(name, array)
+    return compile_plan(results, state, threads=1, engine="jit").prepare()
+
+
+def rows_of(results, feeds):
+    return executable_of(results, feeds).tape.rows
+
+
+def kernels_of(results, feeds):
+    return [type(row.call.kernel).__name__ for row in rows_of(results, feeds)]
+
+
+def assert_same_bits(results, feeds, threads):
+    with guarded():
+        first, *others = (run(results, feeds, threads=count) for count in threads)
+    assert all(other[name].tobytes() == first[name].tobytes() for other in others for name in results)
+
+
 def assert_engines_agree(results, feeds, threads=(1, 3), steps=1, tolerance=2e-5):
     """`results` is a mapping or a list of tensors. Errors count relative to the largest finite value of a result."""
     if not isinstance(results, dict):

@@ -2,6 +2,7 @@
 
 from netbuilder.compiler.lowering import (  # noqa: F401
     assembly,
+    attention,
     control,
     convolution,
     integers,
