@@ -35,6 +35,10 @@ class Layer:
         """Of the matrix products in the forward pass, for one row."""
         return 0
 
+    def training_multiply_adds(self) -> int:
+        """Of the forward pass and the gradients of the input and the weights."""
+        return 3 * self.multiply_adds()
+
     def children(self) -> Sequence[Layer]:
         return ()
 
@@ -67,14 +71,15 @@ class Conv(Layer):
     stride: int = 1
     pad: int = 0
     bias: bool = True
+    groups: int = 1
 
     def parameters(self, rng: np.random.Generator) -> Arrays:
-        shape = (self.channels, self.inputs, self.kernel, self.kernel)
+        shape = (self.channels, self.inputs // self.groups, self.kernel, self.kernel)
         weight = {f"{self.name}_w": uniform(rng, shape, math.sqrt(3 / math.prod(shape[1:])))}
         return {**weight, f"{self.name}_b": np.zeros(self.channels, np.float32)} if self.bias else weight
 
     def multiply_adds(self) -> int:
-        return self.inputs * self.channels * (self.kernel * self.side) ** 2
+        return self.inputs // self.groups * self.channels * (self.kernel * self.side) ** 2
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,10 @@ class Relu(Layer):
     kind = "relu"
 
 
+class Relu6(Layer):
+    kind = "relu6"
+
+
 class Tanh(Layer):
     kind = "tanh"
 
@@ -99,6 +108,12 @@ class MaxPool(Layer):
     """Windows of 2 by 2 that do not overlap."""
 
     kind = "max_pool"
+
+
+class OverlappingMaxPool(Layer):
+    """Windows of 3 by 3 at stride 2, with padding."""
+
+    kind = "overlapping_max_pool"
 
 
 class GlobalAveragePool(Layer):

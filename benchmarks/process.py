@@ -114,7 +114,7 @@ Timed = TypeVar("Timed", bound=Worker | SideBySide)
 def time_in_turns(
     workers: Iterable[Timed], action: str, settings: Settings, each_round: Callable[[], object] = lambda: None
 ) -> dict[Timed, float]:
-    """The median seconds of one "epoch", "step" or "predict", for each worker that lasts."""
+    """The median seconds of one "epoch", "step", "predict" or "predict_batch", for each worker that lasts."""
     turn = settings.seconds / settings.rounds
     trials = {worker: _trial(worker, action, turn) for worker in workers}
     # An engine whose one epoch outlasts a turn gets fewer turns, and its trial counts as the first.

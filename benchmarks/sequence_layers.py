@@ -12,7 +12,7 @@ from benchmarks.layers import Arrays, Dense, Layer, uniform
 NORM_EPSILON = 1e-4
 
 
-def _dense_parameters(layers: Sequence[Dense], rng: np.random.Generator) -> Arrays:
+def dense_parameters(layers: Sequence[Dense], rng: np.random.Generator) -> Arrays:
     return {name: value for layer in layers for name, value in layer.parameters(rng).items()}
 
 
@@ -51,7 +51,7 @@ class Lstm(Layer):
         return [Dense(name, self.units if place else self.inputs, 4 * self.units) for place, name in enumerate(names)]
 
     def parameters(self, rng: np.random.Generator) -> Arrays:
-        return _dense_parameters(self._dense(), rng)
+        return dense_parameters(self._dense(), rng)
 
     def multiply_adds(self) -> int:
         return self.length * sum(layer.multiply_adds() for layer in self._dense())
@@ -69,7 +69,10 @@ class LayerNorm(Layer):
 
 @dataclass(frozen=True)
 class TransformerBlock(Layer):
-    """Causal attention, then a perceptron with GELU. Each normalizes its input, and adds its output to it."""
+    """Causal attention, then a perceptron with GELU. Each normalizes its input, and adds its output to it.
+
+    Only the unmasked half of the attention's products counts.
+    """
 
     kind = "transformer_block"
     units: int
@@ -81,10 +84,10 @@ class TransformerBlock(Layer):
         return [Dense(f"{self.name}_{name}", a * self.units, b * self.units) for name, (a, b) in sizes.items()]
 
     def parameters(self, rng: np.random.Generator) -> Arrays:
-        return _dense_parameters(self._dense(), rng)
+        return dense_parameters(self._dense(), rng)
 
     def multiply_adds(self) -> int:
-        return self.length * (sum(layer.multiply_adds() for layer in self._dense()) + 2 * self.length * self.units)
+        return self.length * (sum(layer.multiply_adds() for layer in self._dense()) + self.length * self.units)
 
     def children(self) -> Sequence[LayerNorm]:
         return [LayerNorm(f"{self.name}_norm{number}", self.units) for number in (1, 2)]

@@ -27,8 +27,9 @@ class Settings:
         return self.workloads or default or list(WORKLOADS)
 
     def choose_engines(self, default: Sequence[str] = ()) -> Sequence[str]:
-        """The engines that were named, or else those of `default` (or of all) that are installed."""
-        return self.engines or [name for name in default or ENGINES if self.is_installed(name)]
+        """The engines that were named, or else those of `default` (or of all that train) that are installed."""
+        default = default or [name for name, spec in ENGINES.items() if spec.trains]
+        return self.engines or [name for name in default if self.is_installed(name)]
 
     def is_installed(self, engine: str) -> bool:
         package = ENGINES[engine].package

@@ -15,6 +15,7 @@ from benchmarks.engines import ENGINES, Engine, UnsupportedError
 from benchmarks.workloads import make_workload
 
 _REPEATED_STEPS = 4
+_COMPARED_LOGITS = 1000
 
 
 class Session:
@@ -44,9 +45,14 @@ class Session:
             for index in range(repeats):
                 engine.step(index % steps)
         else:
+            call = getattr(engine, action)
             for _ in range(repeats):
-                engine.predict()
+                call()
         return time.perf_counter() - start
+
+    def logits(self, action: str) -> list[float]:
+        """The first few that "predict" or "predict_batch" gives."""
+        return getattr(self.engine, action)().ravel()[:_COMPARED_LOGITS].tolist()
 
     def time_whole_run(self) -> float:
         """The seconds to build another engine like this one, plan, and train one epoch."""

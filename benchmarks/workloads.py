@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,15 +18,19 @@ from benchmarks.layers import (
     GlobalAveragePool,
     Layer,
     MaxPool,
+    OverlappingMaxPool,
     Relu,
+    Relu6,
     Residual,
     Tanh,
     uniform,
     walk,
 )
 from benchmarks.sequence_layers import Embedding, LayerNorm, Lstm, TokenLogits, TransformerBlock
+from benchmarks.transformer_layers import EncoderBlock, FirstToken, LlamaBlock, Patches, RmsNorm
 
 MOMENTUM = 0.9
+WEIGHT_DECAY = 0.01
 ADAGRAD_EPSILON = 1e-4
 
 
@@ -48,10 +53,14 @@ class Workload:
 
     inputs: Mapping[str, Input]
     layers: Sequence[Layer]
-    optimizer: str  # "adam", "momentum" or "adagrad"
+    optimizer: str  # "adam", "adamw", "momentum" or "adagrad"
     rate: float
     batch: int
     steps: int  # in an epoch
+    trained: Sequence[str] = ("*",)  # globs; the other parameters are frozen
+
+    def trains(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.trained)
 
     def parameters(self) -> Arrays:
         rng = np.random.default_rng(0)
@@ -69,8 +78,8 @@ class Workload:
     @property
     def flops(self) -> int:
         """Of one step's matrix products: forward, and two gradients, of which the data needs none."""
-        total = sum(layer.multiply_adds() for layer in walk(self.layers))
-        return 2 * self.batch * (3 * total - self.layers[0].multiply_adds())
+        total = sum(layer.training_multiply_adds() for layer in walk(self.layers))
+        return 2 * self.batch * (total - self.layers[0].multiply_adds())
 
     @property
     def is_sparse(self) -> bool:
@@ -113,8 +122,10 @@ def lenet(channels: int = 20, units: int = 500) -> Workload:
     return Workload(_labelled((1, 28, 28), 10), layers, "momentum", rate=1e-3, batch=64, steps=8)
 
 
-def _normalised_conv(name: str, inputs: int, channels: int, kernel: int, side: int, stride: int) -> tuple[Layer, ...]:
-    conv = Conv(name, inputs, channels, kernel, side, stride, pad=kernel // 2, bias=False)
+def _normalised_conv(
+    name: str, inputs: int, channels: int, kernel: int, side: int, stride: int = 1, groups: int = 1
+) -> tuple[Layer, ...]:
+    conv = Conv(name, inputs, channels, kernel, side, stride, pad=kernel // 2, bias=False, groups=groups)
     return conv, BatchNorm(f"{name}_bn", channels)
 
 
@@ -165,9 +176,14 @@ def lstm(units: int = 128, depth: int = 2) -> Workload:
     return Workload(_tokens(length, alphabet), layers, "adam", rate=3e-3, batch=32, steps=8)
 
 
-def transformer(units: int = 128, depth: int = 2) -> Workload:
+def _heads(units: int, size: int) -> int:
+    """As many as have about `size` units each, and an even number of them if that can be."""
+    return max(count for count in range(1, max(1, units // size) + 1) if count == 1 or not units % (2 * count))
+
+
+def transformer(units: int = 128, depth: int = 2, length: int = 64) -> Workload:
     """The model of examples/transformer.py."""
-    length, tokens, heads = 64, 64, 4 if units % 4 == 0 else 1
+    tokens, heads = 64, 4 if units % 4 == 0 else 1
     layers = [
         Embedding("embedding", tokens, units, length, has_positions=True),
         *(TransformerBlock(f"block{number}", units, heads, length) for number in range(depth)),
@@ -177,8 +193,95 @@ def transformer(units: int = 128, depth: int = 2) -> Workload:
     return Workload(_tokens(length, tokens), layers, "adam", rate=1e-3, batch=16, steps=8)
 
 
+def long(units: int = 128, depth: int = 2, length: int = 1024) -> Workload:
+    return replace(transformer(units, depth, length), optimizer="adamw", batch=2, steps=2)
+
+
+def gpt(units: int = 192, depth: int = 4, length: int = 128, words: int = 4096) -> Workload:
+    layers = [
+        Embedding("embedding", words, units, length),
+        *(LlamaBlock(f"block{number}", units, _heads(units, 32), units * 8 // 3, length) for number in range(depth)),
+        RmsNorm("norm", units),
+        TokenLogits("logits", units, words, length),
+    ]
+    return Workload(_tokens(length, words), layers, "adamw", rate=1e-3, batch=16, steps=2)
+
+
+def vit(units: int = 192, depth: int = 4, side: int = 32) -> Workload:
+    patches = Patches("patches", Conv("projection", 3, units, kernel=4, side=side // 4, stride=4))
+    layers = [
+        patches,
+        *(EncoderBlock(f"block{number}", units, _heads(units, 64), patches.length, True) for number in range(depth)),
+        *(LayerNorm("norm", units), FirstToken("token"), Dense("fc", units, 10)),
+    ]
+    return Workload(_labelled((3, side, side), 10), layers, "adamw", rate=1e-5, batch=32, steps=2)
+
+
+def _bert(units: int, depth: int, length: int, words: int, rank: int) -> Workload:
+    layers = [
+        *(Embedding("embedding", words, units, length, has_positions=True), LayerNorm("norm", units)),
+        *(EncoderBlock(f"block{number}", units, _heads(units, 32), length, False, rank) for number in range(depth)),
+        *(FirstToken("token"), *_perceptron([units, units, 2], Tanh)),
+    ]
+    inputs = {"data": Input((length,), range(words)), "label": Input(values=range(2))}
+    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
+
+
+def minilm(units: int = 384, depth: int = 6, length: int = 64, words: int = 30522) -> Workload:
+    return _bert(units, depth, length, words, rank=0)
+
+
+def lora(units: int = 384, depth: int = 6, length: int = 64, words: int = 30522, rank: int = 8) -> Workload:
+    """`minilm`, of which only the adapters and the classifier learn."""
+    return replace(_bert(units, depth, length, words, rank), rate=1e-4, trained=("*_lora_?", "fc2_?"))
+
+
+def _inverted_block(name: str, inputs: int, channels: int, side: int, stride: int, growth: int) -> tuple[Layer, ...]:
+    """`side` is that of its input."""
+    inner, smaller = inputs * growth, -(-side // stride)
+    widening = (*_normalised_conv(f"{name}_expand", inputs, inner, 1, side), Relu6(f"{name}_relu1"))
+    body = (
+        *(widening if growth > 1 else ()),
+        *_normalised_conv(f"{name}_depthwise", inner, inner, 3, smaller, stride, groups=inner),
+        Relu6(f"{name}_relu2"),
+        *_normalised_conv(f"{name}_project", inner, channels, 1, smaller),
+    )
+    return (Residual(name, body),) if stride == 1 and inputs == channels else body
+
+
+def mobilenet(channels: int = 32, side: int = 96) -> Workload:
+    """MobileNetV2; `channels` are those of its stem, and the others follow."""
+    inputs, side = _labelled((3, side, side), 10), -(-side // 2)
+    layers, width = [*_normalised_conv("stem", 3, channels, 3, side, stride=2), Relu6("stem_relu")], channels
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for stage, (outputs, repeats, first_stride) in enumerate(stages):
+        for number, stride in enumerate([first_stride] + [1] * (repeats - 1)):
+            wider = max(1, outputs * channels // 32)
+            layers += _inverted_block(f"block{stage}_{number}", width, wider, side, stride, 6 if stage else 1)
+            width, side = wider, -(-side // stride)
+    layers += [*_normalised_conv("head", width, 40 * channels, 1, side), Relu6("head_relu")]
+    layers += [GlobalAveragePool("pool"), Dense("fc", 40 * channels, 10)]
+    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
+
+
+def resnet18(channels: int = 64, side: int = 128) -> Workload:
+    inputs, side = _labelled((3, side, side), 10), -(-side // 2)
+    layers = [*_normalised_conv("stem", 3, channels, 7, side, stride=2), Relu("stem_relu"), OverlappingMaxPool("max")]
+    side = -(-side // 2)
+    for number, stride in enumerate([1, 1, 2, 1, 2, 1, 2, 1]):
+        side = -(-side // stride)
+        layers += _basic_block(f"block{number}", channels, side, stride)
+        channels *= stride
+    layers += [GlobalAveragePool("pool"), Dense("fc", channels, 10)]
+    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
+
+
 WORKLOADS: dict[str, Callable[..., Workload]] = {
-    build.__name__: build for build in (tiny, mlp, wide, lenet, resnet, recsys, lstm, transformer)
+    build.__name__: build
+    for build in (
+        *(tiny, mlp, wide, lenet, resnet, recsys, lstm, transformer),
+        *(long, gpt, vit, minilm, lora, mobilenet, resnet18),
+    )
 }
 
 

@@ -33,8 +33,12 @@ class Engine(ABC):
     def train(self, epochs: int) -> None:
         """Train on every batch in order, in the library's fastest way, and return only when it is done."""
 
-    def predict(self) -> object:
+    def predict(self) -> Any:
         """The logits of the first row."""
+        raise UnsupportedError("predict is not timed in this engine")
+
+    def predict_batch(self) -> Any:
+        """The logits of the first batch."""
         raise UnsupportedError("predict is not timed in this engine")
 
     def comparable(self) -> Engine | None:
@@ -58,6 +62,7 @@ class EngineSpec:
     label: str
     package: str
     class_path: str
+    trains: bool = True
 
     @property
     def is_peer(self) -> bool:
@@ -76,4 +81,5 @@ ENGINES = {
     "jax": EngineSpec("JAX step", "jax", "jax_optax:JittedStep"),
     "scan": EngineSpec("JAX scan", "jax", "jax_optax:Scan"),
     "caffe2": EngineSpec("Caffe2", "caffe2", "caffe2_api:RealCaffe2"),
+    "onnxruntime": EngineSpec("onnxruntime", "onnxruntime", "onnx_runtime:OnnxRuntime", trains=False),
 }

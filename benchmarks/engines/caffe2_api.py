@@ -5,9 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from benchmarks import layers, sequence_layers
+from benchmarks import layers, sequence_layers, transformer_layers
 from benchmarks.engines import Engine, Interpreter, UnsupportedError
-from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, Workload
+from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, WEIGHT_DECAY, Workload
 
 # The real values are fed afterwards, so the cheapest fill will do.
 _ZEROS: tuple[str, dict] = ("ConstantFill", {})
@@ -17,12 +17,17 @@ class Recorder(Interpreter):
     """Records a workload's training net in `model`."""
 
     def __init__(self, package: str, workload: Workload, merge_ids: bool) -> None:
+        if workload.optimizer == "adamw" and package != "netbuilder":
+            raise UnsupportedError("has no AdamW")
         self.package = package
         self.brew = import_module(f"{package}.brew")
         self.model = import_module(f"{package}.model_helper").ModelHelper("benchmark")
         self.logits = self.apply(workload.layers, "data")
         label = self.model.net.FlattenToVec("label", "labels") if workload.inputs["label"].shape else "label"
         _, self.loss = self.model.net.SoftmaxWithLoss([self.logits, label], ["softmax", "loss"])
+        for param in self.model.params:
+            if not workload.trains(str(param)):
+                self.model.get_param_info(param).optimizer = import_module(f"{package}.optimizer").Frozen()
         self.model.AddGradientOperators([self.loss])
         self._add_updates(workload, merge_ids)
 
@@ -30,17 +35,24 @@ class Recorder(Interpreter):
         optimizer = import_module(f"{self.package}.optimizer")
         if workload.optimizer == "adam":
             optimizer.build_adam(self.model, workload.rate)
+        elif workload.optimizer == "adamw":
+            optimizer.build(self.model, optimizer.AdamWOptimizer(workload.rate, weight_decay=WEIGHT_DECAY))
         elif workload.optimizer == "momentum":
             optimizer.build_sgd(self.model, workload.rate, momentum=MOMENTUM, nesterov=False)
         else:
             merge = "sum" if merge_ids else None
             optimizer.build_adagrad(self.model, workload.rate, epsilon=ADAGRAD_EPSILON, sparse_dedup_aggregator=merge)
 
+    def _parameter(self, name: str, *shape: int) -> Any:
+        zeros = import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
+        return self.model.create_param(name, list(shape), zeros)
+
     def dense(self, layer: layers.Dense, x: Any) -> Any:
         return self.brew.fc(self.model, x, layer.name, layer.inputs, layer.units, weight_init=_ZEROS)
 
     def conv(self, layer: layers.Conv, x: Any) -> Any:
         options = {"stride": layer.stride, "pad": layer.pad, "no_bias": not layer.bias, "weight_init": _ZEROS}
+        options["group"] = layer.groups
         return self.brew.conv(self.model, x, layer.name, layer.inputs, layer.channels, layer.kernel, **options)
 
     def batch_norm(self, layer: layers.BatchNorm, x: Any) -> Any:
@@ -48,6 +60,12 @@ class Recorder(Interpreter):
 
     def relu(self, layer: layers.Relu, x: Any) -> Any:
         return self.brew.relu(self.model, x, x)
+
+    def relu6(self, layer: layers.Relu6, x: Any) -> Any:
+        return self.model.net.Clip(x, layer.name, min=0.0, max=6.0)
+
+    def overlapping_max_pool(self, layer: layers.OverlappingMaxPool, x: Any) -> Any:
+        return self.brew.max_pool(self.model, x, layer.name, kernel=3, stride=2, pad=1)
 
     def tanh(self, layer: layers.Tanh, x: Any) -> Any:
         return self.brew.tanh(self.model, x, x)
@@ -62,22 +80,20 @@ class Recorder(Interpreter):
         return self.brew.sum(self.model, [self.apply(layer.body, x), self.apply(layer.shortcut, x)], layer.name)
 
     def embedding_bags(self, layer: layers.EmbeddingBags, x: Any) -> Any:
-        zeros = import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
         sums = []
         for index in range(layer.tables):
-            table = self.model.create_param(f"{layer.name}{index}", [layer.rows, layer.width], zeros)
+            table = self._parameter(f"{layer.name}{index}", layer.rows, layer.width)
             sums.append(self.model.net.SparseLengthsSum([table, f"ids{index}", "lengths"], f"bag{index}"))
         return self.brew.concat(self.model, sums, layer.name)
 
     def embedding(self, layer: sequence_layers.Embedding, x: Any) -> Any:
-        model, zeros = self.model, import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
-        table = model.create_param(f"{layer.name}_w", [layer.tokens, layer.width], zeros)
+        model, table = self.model, self._parameter(f"{layer.name}_w", layer.tokens, layer.width)
         # A dense gradient makes Adam's formula PyTorch's. Real Caffe2 has one only for a vector of ids.
         flat = model.net.Gather([table, model.net.FlattenToVec(x)], dense_gradient=True)
         rows, _ = model.net.Reshape(flat, 2, shape=[-1, layer.length, layer.width])
         if not layer.has_positions:
             return rows
-        return model.net.Add([rows, model.create_param("positions", [layer.length, layer.width], zeros)])
+        return model.net.Add([rows, self._parameter("positions", layer.length, layer.width)])
 
     def lstm(self, layer: sequence_layers.Lstm, x: Any) -> Any:
         net, add_lstm = self.model.net, import_module(f"{self.package}.rnn_cell").LSTM
@@ -97,6 +113,62 @@ class Recorder(Interpreter):
         if self.package != "netbuilder":
             raise UnsupportedError("the block is that of netbuilder's example")
         return import_module("examples.transformer").add_block(self.model, x, layer.name, layer.units, layer.heads)
+
+    def patches(self, layer: transformer_layers.Patches, x: Any) -> Any:
+        net, units = self.model.net, layer.conv.channels
+        tokens, _ = net.Reshape(net.Transpose(self.conv(layer.conv, x), axes=[0, 2, 3, 1]), 2, shape=[0, -1, units])
+        blank = net.ConstantFill(net.Slice(tokens, starts=[0, 0, 0], ends=[-1, 1, -1]), value=0.0)
+        joined, _ = net.Concat([net.Add([blank, self._parameter("first", 1, 1, units)]), tokens], 2, axis=1)
+        return net.Add([joined, self._parameter("positions", layer.length, units)])
+
+    def first_token(self, layer: transformer_layers.FirstToken, x: Any) -> Any:
+        return self.model.net.Slice(x, layer.name, starts=[0, 0, 0], ends=[-1, 1, -1])
+
+    def encoder_block(self, layer: transformer_layers.EncoderBlock, x: Any) -> Any:
+        """Attention is spelt out in Caffe2's operators, and an adapter is added to its weight."""
+        net, units, size = self.model.net, layer.units, layer.units // layer.heads
+
+        def linear(x: Any, part: str, inputs: int = units, outputs: int = units) -> Any:
+            name = f"{layer.name}_{part}"
+            weight = self._parameter(f"{name}_w", outputs, inputs)
+            if layer.rank and part in transformer_layers.ADAPTED:
+                a = self._parameter(f"{name}_lora_a", layer.rank, inputs)
+                change = net.MatMul([self._parameter(f"{name}_lora_b", outputs, layer.rank), a])
+                weight = net.Add([weight, net.Scale(change, scale=transformer_layers.ADAPTER_SCALE)])
+            return net.FC([x, weight, self._parameter(f"{name}_b", outputs)], name, axis=2)
+
+        def attend(x: Any) -> Any:
+            heads = (net.Reshape(linear(x, part), 2, shape=[0, 0, layer.heads, size])[0] for part in "qkv")
+            q, k, v = (net.Transpose(part, axes=[0, 2, 1, 3]) for part in heads)
+            scores = net.Scale(net.BatchMatMul([q, k], trans_b=True), scale=size**-0.5)
+            attended = net.BatchMatMul([net.Softmax(scores, f"{layer.name}_weights", axis=3), v])
+            return linear(net.Reshape(net.Transpose(attended, axes=[0, 2, 1, 3]), 2, shape=[0, 0, -1])[0], "out")
+
+        def perceive(x: Any) -> Any:
+            return linear(net.Gelu(linear(x, "up", outputs=4 * units)), "down", inputs=4 * units)
+
+        for part, norm in zip((attend, perceive), layer.children(), strict=True):
+            if layer.normalizes_inputs:
+                x = net.Add([x, part(self.layer_norm(norm, x))])
+            else:
+                x = self.layer_norm(norm, net.Add([x, part(x)]))
+        return x
+
+    def rms_norm(self, layer: transformer_layers.RmsNorm, x: Any) -> Any:
+        return self.brew.rms_norm(self.model, x, layer.name, transformer_layers.RMS_EPSILON, dim_in=layer.units)
+
+    def llama_block(self, layer: transformer_layers.LlamaBlock, x: Any) -> Any:
+        def linear(x: Any, part: str, inputs: int, units: int) -> Any:
+            return self.brew.linear(self.model, x, f"{layer.name}_{part}", units, bias=False, dim_in=inputs)
+
+        first, second = layer.children()
+        options = {"causal": True, "rope": True, "dim_in": layer.units}
+        x = x + self.brew.attention(
+            self.model, self.rms_norm(first, x), f"{layer.name}_attention", layer.heads, **options
+        )
+        normalized = self.rms_norm(second, x)
+        gate, up = (linear(normalized, part, layer.units, layer.hidden) for part in ("gate", "up"))
+        return x + linear(import_module("netbuilder.graph").silu(gate) * up, "down", layer.hidden, layer.units)
 
 
 def _with_flat_ids(arrays: layers.Arrays) -> layers.Arrays:
@@ -137,8 +209,11 @@ class NetbuilderTrainer(_RecordedEngine):
     def train(self, epochs: int) -> None:
         self.trainer.fit(self.data, batch_size=self.workload.batch, epochs=epochs, shuffle=False, progress=False)
 
-    def predict(self) -> object:
+    def predict(self) -> Any:
         return self.trainer.predict(self.row, self.net.logits)
+
+    def predict_batch(self) -> Any:
+        return self.trainer.predict(self.batches[0], self.net.logits)
 
 
 class NetbuilderWorkspace(_RecordedEngine):

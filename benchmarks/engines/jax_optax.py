@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from benchmarks import layers
 from benchmarks.engines import Engine, Interpreter, UnsupportedError
-from benchmarks.workloads import MOMENTUM, Workload
+from benchmarks.workloads import MOMENTUM, WEIGHT_DECAY, Workload
 
 Tree = dict[str, Any]
 
@@ -40,7 +40,8 @@ class Forward(Interpreter):
 
     def conv(self, layer: layers.Conv, x: Array) -> Array:
         strides, pads, axes = (layer.stride,) * 2, [(layer.pad, layer.pad)] * 2, ("NHWC", "HWIO", "NHWC")
-        y = lax.conv_general_dilated(x, self.params[f"{layer.name}_w"], strides, pads, dimension_numbers=axes)
+        weight = self.params[f"{layer.name}_w"]
+        y = lax.conv_general_dilated(x, weight, strides, pads, dimension_numbers=axes, feature_group_count=layer.groups)
         return y + self.params[f"{layer.name}_b"] if layer.bias else y
 
     def batch_norm(self, layer: layers.BatchNorm, x: Array) -> Array:
@@ -52,6 +53,12 @@ class Forward(Interpreter):
 
     def relu(self, layer: layers.Relu, x: Array) -> Array:
         return jax.nn.relu(x)
+
+    def relu6(self, layer: layers.Relu6, x: Array) -> Array:
+        return jax.nn.relu6(x)
+
+    def overlapping_max_pool(self, layer: layers.OverlappingMaxPool, x: Array) -> Array:
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)])
 
     def tanh(self, layer: layers.Tanh, x: Array) -> Array:
         return jnp.tanh(x)
@@ -76,10 +83,13 @@ class JittedStep(Engine):
             raise UnsupportedError("optax has no sparse update")
         super().__init__(workload, threads)
         params = _on_device(workload.parameters(), _WEIGHT_AXES)
-        is_adam = workload.optimizer == "adam"
-        self.optimizer = optax.adam(workload.rate) if is_adam else optax.sgd(workload.rate, MOMENTUM)
+        self.optimizer = {
+            "adam": optax.adam(workload.rate),
+            "adamw": optax.adamw(workload.rate, weight_decay=WEIGHT_DECAY),
+            "momentum": optax.sgd(workload.rate, MOMENTUM),
+        }[workload.optimizer]
         slots = self.optimizer.init(params)
-        if is_adam:  # Caffe2's first step has t = 2
+        if workload.optimizer == "adam":  # Caffe2's first step has t = 2
             slots = optax.tree_utils.tree_set(slots, count=jnp.asarray(np.int32(1)))
         norms = [layer for layer in layers.walk(workload.layers) if isinstance(layer, layers.BatchNorm)]
         statistics = {layer.name: jnp.asarray(np.zeros((2, layer.channels), np.float32)) for layer in norms}

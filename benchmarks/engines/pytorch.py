@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks import layers, sequence_layers
+from benchmarks import layers, sequence_layers, transformer_layers
 from benchmarks.engines import Engine, Interpreter, UnsupportedError
-from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, Workload
+from benchmarks.workloads import ADAGRAD_EPSILON, MOMENTUM, WEIGHT_DECAY, Workload
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -24,10 +24,23 @@ def _tensor(array: np.ndarray) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
+def _turns(length: int, size: int) -> tuple[Tensor, ...]:
+    """The cosines and sines of rotary positions."""
+    angles = torch.outer(torch.arange(length), 10000 ** (-torch.arange(0, size, 2) / size)).repeat(1, 2)
+    return angles.cos(), angles.sin()
+
+
+def _heads(x: Tensor, count: int) -> Tensor:
+    return x.unflatten(2, (count, -1)).transpose(1, 2)
+
+
 class Net(Interpreter):
     def __init__(self, workload: Workload) -> None:
         self.layers = workload.layers
-        self.params = {name: _tensor(value).requires_grad_() for name, value in workload.parameters().items()}
+        arrays = workload.parameters()
+        self.params = {name: _tensor(value).requires_grad_(workload.trains(name)) for name, value in arrays.items()}
+        blocks = [layer for layer in self.layers if isinstance(layer, transformer_layers.LlamaBlock)]
+        self.turns = _turns(blocks[0].length, blocks[0].units // blocks[0].heads) if blocks else ()
         norms = [layer for layer in layers.walk(self.layers) if isinstance(layer, layers.BatchNorm)]
         self.statistics = {layer.name: (torch.zeros(layer.channels), torch.ones(layer.channels)) for layer in norms}
         stacks = [layer for layer in self.layers if isinstance(layer, sequence_layers.Lstm)]
@@ -59,7 +72,7 @@ class Net(Interpreter):
 
     def conv(self, layer: layers.Conv, x: Tensor) -> Tensor:
         weight, bias = self.params[f"{layer.name}_w"], self.params.get(f"{layer.name}_b")
-        return functional.conv2d(x, weight, bias, layer.stride, layer.pad)
+        return functional.conv2d(x, weight, bias, layer.stride, layer.pad, groups=layer.groups)
 
     def batch_norm(self, layer: layers.BatchNorm, x: Tensor) -> Tensor:
         scale, bias = self.params[f"{layer.name}_s"], self.params[f"{layer.name}_b"]
@@ -67,6 +80,12 @@ class Net(Interpreter):
 
     def relu(self, layer: layers.Relu, x: Tensor) -> Tensor:
         return x.relu_()
+
+    def relu6(self, layer: layers.Relu6, x: Tensor) -> Tensor:
+        return functional.relu6(x, inplace=True)
+
+    def overlapping_max_pool(self, layer: layers.OverlappingMaxPool, x: Tensor) -> Tensor:
+        return functional.max_pool2d(x, 3, 2, 1)
 
     def tanh(self, layer: layers.Tanh, x: Tensor) -> Tensor:
         return x.tanh_()
@@ -95,7 +114,11 @@ class Net(Interpreter):
         return self.recurrent[layer.name](x)[0]
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
-        return functional.linear(x, self.params[f"{name}_w"], self.params[f"{name}_b"])
+        y = functional.linear(x, self.params[f"{name}_w"], self.params.get(f"{name}_b"))
+        if f"{name}_lora_a" not in self.params:
+            return y
+        narrow = functional.linear(x, self.params[f"{name}_lora_a"]) * transformer_layers.ADAPTER_SCALE
+        return y + functional.linear(narrow, self.params[f"{name}_lora_b"])
 
     def token_logits(self, layer: sequence_layers.TokenLogits, x: Tensor) -> Tensor:
         return self._linear(layer.name, x.flatten(0, 1))
@@ -107,11 +130,49 @@ class Net(Interpreter):
     def transformer_block(self, layer: sequence_layers.TransformerBlock, x: Tensor) -> Tensor:
         first, second = layer.children()
         mixed = self._linear(f"{layer.name}_qkv", self.layer_norm(first, x))
-        queries, keys, values = (part.unflatten(2, (layer.heads, -1)).transpose(1, 2) for part in mixed.chunk(3, 2))
+        queries, keys, values = (_heads(part, layer.heads) for part in mixed.chunk(3, 2))
         attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         x = x + self._linear(f"{layer.name}_out", attended.transpose(1, 2).flatten(2))
         hidden = functional.gelu(self._linear(f"{layer.name}_up", self.layer_norm(second, x)))
         return x + self._linear(f"{layer.name}_down", hidden)
+
+    def patches(self, layer: transformer_layers.Patches, x: Tensor) -> Tensor:
+        tokens = self.conv(layer.conv, x).flatten(2).transpose(1, 2)
+        return torch.cat([self.params["first"].expand(x.shape[0], -1, -1), tokens], 1).add_(self.params["positions"])
+
+    def first_token(self, layer: transformer_layers.FirstToken, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+    def encoder_block(self, layer: transformer_layers.EncoderBlock, x: Tensor) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            heads = (_heads(self._linear(f"{layer.name}_{name}", x), layer.heads) for name in "qkv")
+            attended = functional.scaled_dot_product_attention(*heads)
+            return self._linear(f"{layer.name}_out", attended.transpose(1, 2).flatten(2))
+
+        def perceive(x: Tensor) -> Tensor:
+            return self._linear(f"{layer.name}_down", functional.gelu(self._linear(f"{layer.name}_up", x)))
+
+        for part, norm in zip((attend, perceive), layer.children(), strict=True):
+            x = x + part(self.layer_norm(norm, x)) if layer.normalizes_inputs else self.layer_norm(norm, x + part(x))
+        return x
+
+    def rms_norm(self, layer: transformer_layers.RmsNorm, x: Tensor) -> Tensor:
+        scale = self.params[f"{layer.name}_scale"]
+        return functional.rms_norm(x, (layer.units,), scale, transformer_layers.RMS_EPSILON)
+
+    def llama_block(self, layer: transformer_layers.LlamaBlock, x: Tensor) -> Tensor:
+        def turned(x: Tensor) -> Tensor:
+            (cos, sin), (low, high) = self.turns, x.chunk(2, -1)
+            return x * cos + torch.cat([-high, low], -1) * sin
+
+        first, second = layer.children()
+        normalized = self.rms_norm(first, x)
+        q, k, v = (_heads(self._linear(f"{layer.name}_attention_{name}", normalized), layer.heads) for name in "qkv")
+        attended = functional.scaled_dot_product_attention(turned(q), turned(k), v, is_causal=True)
+        x = x + self._linear(f"{layer.name}_attention_out", attended.transpose(1, 2).flatten(2))
+        normalized = self.rms_norm(second, x)
+        gate, up = (self._linear(f"{layer.name}_{name}", normalized) for name in ("gate", "up"))
+        return x + self._linear(f"{layer.name}_down", functional.silu(gate) * up)
 
 
 def _optimizer(workload: Workload, params: list[Tensor]) -> torch.optim.Optimizer:
@@ -119,6 +180,8 @@ def _optimizer(workload: Workload, params: list[Tensor]) -> torch.optim.Optimize
         return torch.optim.SGD(params, workload.rate, momentum=MOMENTUM, fused=True)
     if workload.optimizer == "adagrad":  # the fused form takes no sparse gradient
         return torch.optim.Adagrad(params, workload.rate, eps=ADAGRAD_EPSILON, fused=not workload.is_sparse)
+    if workload.optimizer == "adamw":
+        return torch.optim.AdamW(params, workload.rate, weight_decay=WEIGHT_DECAY, fused=True)
     adam = torch.optim.Adam(params, workload.rate, fused=True)
     for param in params:  # Caffe2's first step has t = 2
         adam.state[param].update(
@@ -137,7 +200,7 @@ class Eager(Engine):
         torch.sparse.check_sparse_tensor_invariants.disable()
         self.net = Net(workload)
         self.loss: Any = self.net.loss
-        self.optimizer = _optimizer(workload, list(self.net.params.values()))
+        self.optimizer = _optimizer(workload, [param for param in self.net.params.values() if param.requires_grad])
         self.steps = 0
         arrays = workload.data()
         data = {name: _tensor(array.astype(np.int64) if name == "label" else array) for name, array in arrays.items()}
@@ -151,9 +214,15 @@ class Eager(Engine):
         for batch in self.batches * epochs:
             self._update(batch)
 
-    def predict(self) -> object:
+    def predict(self) -> np.ndarray:
+        return self._logits(self.row)
+
+    def predict_batch(self) -> np.ndarray:
+        return self._logits(self.batches[0])
+
+    def _logits(self, batch: dict[str, Tensor]) -> np.ndarray:
         with torch.inference_mode():
-            return self.net.logits(self.row)
+            return self.net.logits(batch).numpy()
 
     def _update(self, batch: dict[str, Tensor]) -> Tensor:
         self.optimizer.zero_grad()

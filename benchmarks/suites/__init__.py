@@ -8,11 +8,12 @@ from benchmarks.suites.compression import compression
 from benchmarks.suites.distributed import servers, workers
 from benchmarks.suites.estimators import estimators
 from benchmarks.suites.latency import latency
+from benchmarks.suites.predict import predict
 from benchmarks.suites.scaling import growth, threads
 from benchmarks.suites.startup import startup
 from benchmarks.suites.steps import steps
 
 SUITES: dict[str, Callable[[Settings], Report]] = {
     suite.__name__: suite
-    for suite in (steps, latency, threads, growth, startup, estimators, compression, workers, servers)
+    for suite in (steps, predict, latency, threads, growth, startup, estimators, compression, workers, servers)
 }

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -20,6 +21,12 @@ from benchmarks.workloads import WORKLOADS, make_workload, sizes_of
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
 SMALL = {"batch": 3, "steps": 2, "units": 7, "channels": 2, "table_rows": 20}
+SMALL_MODERN = {
+    **{name: {"units": 8, "depth": 1, "length": 5} for name in ("long", "gpt", "minilm", "lora")},
+    "vit": {"units": 8, "depth": 1, "side": 8},
+    "resnet18": {"channels": 2, "side": 40},
+    "mobilenet": {"channels": 4, "side": 40},
+}
 
 
 def losses_of(engine, workload):
@@ -29,11 +36,21 @@ def losses_of(engine, workload):
     return session.comparable_losses() or own
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name not in SMALL_MODERN])
 def test_both_ways_to_run_reach_the_same_loss(workload):
     losses = losses_of("netbuilder", workload)
     assert losses[3] < losses[0]
     assert losses_agree(losses_of("workspace", workload), losses)
+
+
+@pytest.mark.parametrize("workload", SMALL_MODERN)
+def test_the_modern_nets_are_those_that_pytorch_runs(workload):
+    pytest.importorskip("torch")
+    sizes = {"batch": 4, "steps": 1, "words": 9, **SMALL_MODERN[workload]}
+    small = make_workload(workload, {name: size for name, size in sizes.items() if name in sizes_of(workload)})
+    with mock.patch("torch.set_flush_denormal"), mock.patch("torch.set_num_threads"):  # They would outlast the test.
+        ours, theirs = (ENGINES[name].load()(small, 1) for name in ("netbuilder", "torch"))
+    assert ours.step(0) == pytest.approx(theirs.step(0), rel=1e-3)
 
 
 def test_the_loss_check_notices_a_slightly_wrong_rate_and_a_nan():
