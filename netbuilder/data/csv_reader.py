@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 import warnings
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import islice, pairwise, zip_longest
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice, pairwise, zip_longest
+from typing import Any
+
+import numpy as np
 
 from netbuilder.data import layout
-from netbuilder.data.columns import warn
+from netbuilder.data.cells import Cells, in_blocks
 from netbuilder.data.csv_writer import unescape
 from netbuilder.data.files import FilePath
 from netbuilder.data.layout import Row
 from netbuilder.data.numbers import is_number
-from netbuilder.data.table import Table, name_key
-from netbuilder.data.text import read_text
+from netbuilder.data.table import Table, name_key, warn
+from netbuilder.data.text import read_content, text_of
 from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
-from netbuilder.limits import reserve
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
-_BYTES_PER_CELL = 80
-_BYTES_PER_ROW = 250
 
 
 def read_csv(
@@ -34,6 +34,7 @@ def read_csv(
     encoding: str | None = None,
     header: bool | None = None,
     columns: Collection[str] = (),
+    day_first: bool | None = None,
 ) -> Table:
     """Read a table from a text file, gzipped or not. What is left as None is told from the content.
 
@@ -44,30 +45,56 @@ def read_csv(
         encoding: The text's encoding, by Python's name for it.
         header: Whether a row of names comes first. Without one, the columns are `column1`, `column2` and so on.
         columns: Names that the header is expected to hold. They only help to find it below a title.
+        day_first: Whether 01/02/2024 is the first of February, or the second of January.
     """
-    _check_options(delimiter, decimal, header)
+    check_options(delimiter, decimal, header, day_first)
+    text = text_of(read_content(path), path, encoding)
+    return parse_csv(text, path, delimiter, header, columns, decimal=decimal, day_first=day_first)
+
+
+def parse_csv(
+    text: str, path: FilePath, delimiter: str | None, header: bool | None, columns: Collection[str], **formats: Any
+) -> Table:
+    """The table in a file's text. `formats` go to `Table`."""
     expected = [columns] if isinstance(columns, str) else columns
-    text = read_text(path, encoding)
     if hint := _EXCEL_HINT.match(text):
         text, delimiter = text[hint.end() :], delimiter or hint[1]
     delimiter = delimiter or layout.find_delimiter(text, expected)
-    lines = text.count("\n") + 1
-    reserve(len(text) + (text.count(delimiter) + lines) * _BYTES_PER_CELL + lines * _BYTES_PER_ROW, f"reading {path}")
-
     sample = layout.sample_rows(text, delimiter) or list(islice(_records(text, delimiter, 1, path), 1))
-    if not sample:
-        raise DataError(f"{path} is empty.")
-    first, has_header = _find_start(sample, expected, header, path)
-    rows = list(_records(text, delimiter, first.line, path))
-    names = _names(rows[0]) if has_header else [""] * len(rows[0].cells)
-    body = _body(rows, has_header, path)
+    first, has_header = find_start(sample, expected, header, path)
+    return table_of(_records(text, delimiter, first.line, path), has_header, path, delimiter=delimiter, **formats)
+
+
+def table_of(rows: Iterator[Row], has_header: bool, path: FilePath, **formats: Any) -> Table:
+    """Gather rows, from the table's first on, into the columns that have a name or a cell."""
+    first = next(rows)
+    names = _names(first) if has_header else [""] * len(first.cells)
+    columns, lines = [Cells() for _ in names], array("i")
+    for block in in_blocks(_body(first, rows, has_header, path)):
+        lines.extend(row.line for row in block)
+        # Rows may end in more or fewer empty cells than the header.
+        transposed = zip_longest(*(row.cells for row in block), fillvalue="")
+        for column in columns:
+            column.add_block(next(transposed, ("",) * len(block)))
+    if not lines:
+        raise DataError(f"{path} has a header on line {first.line}, and no rows below it.")
     if len(names) == 1:
-        _warn_of_blank_line(body, path)
-    kept, cells = _columns(names, body, first.line, path, has_header)
-    return Table(kept, cells, [row.line for row in body], source=str(path), delimiter=delimiter, decimal=decimal)
+        _warn_of_blank_line(lines, columns[0], path)
+    kept = [index for index, name in enumerate(names) if name or any(columns[index])]
+    names = [names[index] or (f"Unnamed: {index}" if has_header else f"column{index + 1}") for index in kept]
+    require_distinct(names, f"{path}, line {first.line}")
+    return Table(names, [columns[index] for index in kept], np.asarray(lines), source=str(path), **formats)
 
 
-def _check_options(delimiter: str | None, decimal: str | None, header: bool | None) -> None:
+def require_distinct(names: Iterable[str], place: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"{place}: {count} columns are named {name!r}. Give each a name of its own.")
+
+
+def check_options(delimiter: str | None, decimal: str | None, header: bool | None, day_first: bool | None) -> None:
+    if day_first is not None and not isinstance(day_first, bool):
+        raise ArgumentError(f"day_first={day_first!r} must be True or False.")
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n\0'):
         raise ArgumentError(f"delimiter={delimiter!r} must be one character, and no quote or line break.")
     if decimal not in (None, ".", ","):
@@ -76,8 +103,10 @@ def _check_options(delimiter: str | None, decimal: str | None, header: bool | No
         raise ArgumentError(f"header={header!r} must be True or False. A title above the header is skipped by itself.")
 
 
-def _find_start(sample: list[Row], expected: Collection[str], header: bool | None, path: FilePath) -> tuple[Row, bool]:
+def find_start(sample: list[Row], expected: Collection[str], header: bool | None, path: FilePath) -> tuple[Row, bool]:
     """The table's first row, and whether it is a header."""
+    if not sample:
+        raise DataError(f"{path} is empty.")
     if header is False:
         widest = len(layout.find_first_row(sample).cells)
         return layout.with_data_above(next(row for row in sample if len(row.cells) >= widest), sample), False
@@ -109,7 +138,7 @@ def _records(text: str, delimiter: str, line: int, path: FilePath) -> Iterator[R
     if delimiter != " " and '" ' in text:  # columns aligned with spaces, which the parser forbids after a closing quote
         text = re.sub(rf'(?<!")" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     skipped = line - 1
-    lines = islice(io.StringIO(text), skipped, None)
+    lines = islice(layout.lines_of(text), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     is_escaped = "'" in text or '="' in text
     empty, has_warned = None, False
@@ -136,13 +165,11 @@ def _names(header: Row) -> list[str]:
     return names
 
 
-def _body(rows: list[Row], has_header: bool, path: FilePath) -> list[Row]:
+def _body(first: Row, rows: Iterator[Row], has_header: bool, path: FilePath) -> Iterator[Row]:
     """The rows of data: no comments, and no header repeated where files were joined."""
-    first = rows[0]
     width, opening = first.extent, first.cells[0].casefold()
     may_repeat = has_header and width > 1 and not all(map(is_number, filter(None, first.cells)))
-    body = []
-    for row in rows[1:] if has_header else rows:
+    for row in rows if has_header else chain([first], rows):
         if width > 1 and row.cells[0].startswith(("#", "```")) and len(row.cells) < width:
             continue
         if may_repeat and row.cells[0].casefold() == opening and _spelling(row) == _spelling(first):
@@ -155,35 +182,16 @@ def _body(rows: list[Row], has_header: bool, path: FilePath) -> list[Row]:
                 else "Put quotes around a cell that holds the delimiter, such as a number with a decimal comma."
             )
             raise DataError(f"{path}, line {row.line} has {found} cells, but line {first.line} has {width}. {advice}")
-        body.append(row)
-    if not body:
-        raise DataError(f"{path} has a header on line {first.line}, and no rows below it.")
-    return body
+        yield row
 
 
-def _warn_of_blank_line(body: list[Row], path: FilePath) -> None:
+def _warn_of_blank_line(lines: Iterable[int], cells: Cells, path: FilePath) -> None:
     """In a table of one column, that is how a spreadsheet saves an empty cell."""
-    for row, following in pairwise(body):
-        if (line := row.line + row.cells[0].count("\n") + 1) < following.line:
+    for (start, following), cell in zip(pairwise(lines), cells, strict=False):
+        if (line := start + cell.count("\n") + 1) < following:
             warn(f"{path}, line {line} is empty, so it is skipped, as all such rows are. Write NA for a missing value.")
             return
 
 
 def _spelling(row: Row) -> list[str]:
     return [name_key(cell) for cell in row.cells[: row.extent]]
-
-
-def _columns(
-    names: list[str], body: list[Row], line: int, path: FilePath, has_header: bool
-) -> tuple[list[str], list[list[str]]]:
-    """The names and cells of the columns that have either."""
-    kept, columns = [], []
-    transposed = zip_longest(*(row.cells for row in body), fillvalue="")
-    for index, (name, cells) in enumerate(zip(names, transposed, strict=False)):  # either may end in empty cells
-        if name or any(cells):
-            kept.append(name or (f"Unnamed: {index}" if has_header else f"column{index + 1}"))
-            columns.append(list(cells))
-    for name, count in Counter(kept).items():
-        if count > 1:
-            raise DataError(f"{path}, line {line}: {count} columns are named {name!r}. Give each a name of its own.")
-    return kept, columns

@@ -16,6 +16,8 @@ from netbuilder.errors import DataError
 
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _SIGNED_NUMBER = re.compile(r"[+-](?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+SINGLE_QUOTED = re.compile(r"'[^']*'")
+"""A label as Weka writes it. Its first quote is no apostrophe of ours."""
 _EXCEL_TEXT = re.compile(r'="([^"]*)"')
 
 
@@ -37,7 +39,7 @@ def write_csv(destination: FilePath | IO[str], header: Sequence[str], rows: Iter
 
 def unescape(cell: str) -> str:
     """A cell without the marks that keep it text in a spreadsheet: our apostrophe, or Excel's ="..."."""
-    if cell.startswith("'") and _FORMULA.match(cell):
+    if cell.startswith("'") and _FORMULA.match(cell) and not SINGLE_QUOTED.fullmatch(cell):
         return cell[1:]
     quoted = _EXCEL_TEXT.fullmatch(cell)
     return quoted[1] if quoted else cell

@@ -5,21 +5,21 @@ from __future__ import annotations
 import csv
 import io
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from netbuilder.data.numbers import MISSING, is_number
 from netbuilder.data.table import name_key
 
 # On a tie the comma loses, because it may be a decimal mark.
 _DELIMITERS = "\t;|,"
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
+_BUFFER_CHARACTERS = 1 << 16
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """The cells of one record, and the line on which it starts."""
 
     line: int
@@ -31,16 +31,24 @@ class Row:
         return next((end for end in range(len(self.cells), 0, -1) if self.cells[end - 1]), 0)
 
 
+def lines_of(text: str) -> Iterator[str]:
+    """The lines, with their ends. One buffer for all of the text would take four bytes a character."""
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + _BUFFER_CHARACTERS) + 1 or len(text)
+        yield from io.StringIO(text[start:end])
+        start = end
+
+
 def sample_rows(text: str, delimiter: str) -> list[Row]:
     """The first rows that are not empty. Bad quoting is left for the full reading to report."""
-    start = "\n".join(text.split("\n", 10 * _SAMPLE_ROWS)[: 10 * _SAMPLE_ROWS])
-    reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(islice(lines_of(text), 10 * SAMPLE_ROWS), delimiter=delimiter, skipinitialspace=True)
     rows, line = [], 1
     with suppress(csv.Error):
         for record in reader:
             if any(cells := [cell.strip() for cell in record]):
                 rows.append(Row(line, cells))
-            if len(rows) == _SAMPLE_ROWS:
+            if len(rows) == SAMPLE_ROWS:
                 break
             line = reader.line_num + 1
     return rows

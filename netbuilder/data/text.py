@@ -14,7 +14,7 @@ from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an old or a locked Excel workbook",
     b"PAR1": "a Parquet file",
     b"%PDF": "a PDF document",
     b"\x93NUMPY": "a .npy file",
@@ -23,7 +23,7 @@ _OTHER_FORMATS = {
 }
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
 _END_OF_FILE = "\x1a"
-_WORKING_COPIES = 8  # the bytes, the text, and the four bytes a character that the parser's buffer takes
+_WORKING_COPIES = 4  # the bytes, the text before and after it is tidied, and the cells
 
 
 def decode(content: bytes | bytearray, path: FilePath, encoding: str | None = None) -> str:
@@ -45,15 +45,24 @@ def decode(content: bytes | bytearray, path: FilePath, encoding: str | None = No
     return str(match)
 
 
-def read_text(path: FilePath, encoding: str | None) -> str:
-    """The text of a file, with plain line feeds, composed accents and no invisible marks."""
-    content = read_bytes(path, _WORKING_COPIES)
+def read_content(path: FilePath) -> bytearray:
+    """A table's file, unpacked."""
+    return read_bytes(path, _WORKING_COPIES)
+
+
+def text_of(content: bytearray, path: FilePath, encoding: str | None) -> str:
+    """The text of a CSV file, with plain line feeds, composed accents and no invisible marks."""
     for magic, kind in _OTHER_FORMATS.items():
         if content.startswith(magic):
-            raise DataError(f"{path} is {kind}, not a CSV file. Save or unpack it as CSV.")
+            raise DataError(f"{path} is {kind}, not a CSV file. Tables are read from CSV, Parquet and .xlsx files.")
     text = decode(content, path, encoding)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip(_END_OF_FILE)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(f"{path}, line {line}: there is a NUL character, so this is not a text file, or is damaged.")
+    return tidy(text)
+
+
+def tidy(text: str) -> str:
+    """With composed accents, and no invisible marks."""
     return text if text.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", text))

@@ -55,7 +55,7 @@ def test_version_1_opens_and_warns_of_what_it_fills_in(table):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"inputs": 3}, "damaged"),
         ({"target": {"type": "numeric", "name": "y", "mean": 0, "scale": 0, "flags_missing": False}}, "damaged"),
     ],
@@ -103,8 +103,7 @@ def test_columns_that_name_the_rows_are_left_out(table):
     ("text", "message"),
     [
         ("x,y\n1,a\n2,b\n3O,a\n", "line 4, column 'x': '3O' is not a number"),
-        ("x,y\n1,a\n2,\n3,b\n", "line 3, column 'y'.*target missing"),
-        ("x,y\n1,1.5\n2,NaN\n3,2\n", "line 3, column 'y'.*target missing"),
+        ("x,y\n1,\n2,NA\n", "'y' is missing in every row"),
         ("x,y\n1,a\n2,a\n", "'a' in every row"),
         ("w,x,y\nkg,cm,\n1,2,a\n3,4,b\n", "line 2 looks like units"),
         ("y\na\nb\n", "no column to predict 'y' from"),
