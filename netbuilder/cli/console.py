@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -44,6 +45,16 @@ def format_scores(scores: Mapping[str, float]) -> str:
     return "  ".join(
         f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4g}" for name, value in scores.items()
     )
+
+
+def format_columns(described: Mapping[str, str]) -> str:
+    """What each column of a table became. Neighbours that became the same share a line."""
+    lines = []
+    for what, group in itertools.groupby(described, described.__getitem__):
+        names = [name if name.isprintable() else repr(name) for name in group]
+        shown = names if len(names) <= 100 else [*names[:3], f"and {len(names) - 3:,} more"]
+        lines.append(f"  {', '.join(shown)}: {what}")
+    return "\n".join(lines)
 
 
 def guarded(run: Callable[[], None], as_json: bool) -> int:

@@ -10,12 +10,12 @@ import click
 from netbuilder.cli import console, nets, options
 from netbuilder.cli.runs import RECORD, Run
 from netbuilder.cli.sources import is_config
-from netbuilder.config import transfer
+from netbuilder.config import folds, transfer
 from netbuilder.config.merging import read_files
 from netbuilder.config.references import Resolver
 from netbuilder.config.sources import Split, encoded, make_source, read_split
 from netbuilder.errors import ArgumentError, DataError
-from netbuilder.training import TrainedNet
+from netbuilder.training import TrainedNet, Trainer
 
 _SPLITS = ("test", "validation", "train")
 
@@ -70,7 +70,16 @@ def _configured(net: TrainedNet, path: Path, split: str | None) -> tuple[str, Sp
     split = split or next(name for name in _SPLITS if name in data.splits)
     if split not in data.splits:
         raise ArgumentError(f"{path} has no {split} rows, only {' and '.join(data.splits)}. Name a file to measure.")
-    return split, data.splits[split]
+    rows = data.splits[split]
+    is_out_of_fold = split == "validation" and data.members > 1 and (rows[folds.WEIGHTS] == 0).any()
+    if is_out_of_fold and not (is_own_run and isinstance(net, Trainer) and folds.WEIGHTS in net.inputs):
+        raise ArgumentError(
+            f"The validation rows of {path} are its training rows, and only its own checkpoint can score each by "
+            "the member that left it out. Name a file to measure."
+        )
+    if data.members != net.metadata.get(transfer.MEMBERS, 1):
+        rows = {name: array for name, array in rows.items() if name != folds.WEIGHTS}
+    return split, rows
 
 
 def _read(net: TrainedNet, path: Path, csv: dict[str, Any]) -> Split:

@@ -67,7 +67,10 @@ def _of_config(experiment: Experiment) -> tuple[dict[str, Any], list[str]]:
     estimate = compression.estimate(trainer, sample)
     rows = {name: len(next(iter(split.values()))) for name, split in experiment.splits.items()}
     result = {"rows": rows, "parameters": _parameters(trainer), **estimate.to_dict()}
-    return result, [f"Data: {experiment.data.describe()}.", str(experiment.model.summary()), str(estimate)]
+    data = f"Data: {experiment.data.describe()}."
+    if encoding := experiment.data.encoding:
+        data += "\n" + console.format_columns(encoding.describe())
+    return result, [data, str(experiment.model.summary()), str(estimate)]
 
 
 def _of_net(path: Path, threads: int | None) -> tuple[dict[str, Any], list[str]]:

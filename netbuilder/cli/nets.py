@@ -12,7 +12,7 @@ import numpy as np
 
 from netbuilder import interop
 from netbuilder.cli.runs import Run
-from netbuilder.config import transfer
+from netbuilder.config import folds, transfer
 from netbuilder.config.sources import Split, rows_in
 from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.training import TrainedNet, Trainer
@@ -46,7 +46,7 @@ def is_array_file(path: Path) -> bool:
 
 def refuse_csv_options(options: Mapping[str, Any]) -> None:
     for name in (name for name, value in options.items() if value is not None):
-        raise ArgumentError(f"--{name} is for a CSV file, and none is named.")
+        raise ArgumentError(f"--{name.replace('_', '-')} is for a table's file, and none is named.")
 
 
 def fed(net: TrainedNet, split: Split) -> Split:
@@ -56,12 +56,15 @@ def fed(net: TrainedNet, split: Split) -> Split:
 def scores(net: TrainedNet, split: Split) -> dict[str, float]:
     """The net's own loss and metrics, where it has them, and how near its predictions are to the target."""
     measured: dict[str, float] = {"rows": rows_in(split)}
+    is_ensemble = isinstance(net, Trainer) and folds.WEIGHTS in net.inputs
+    if is_ensemble and folds.WEIGHTS not in split:
+        split = {**split, folds.WEIGHTS: folds.alike(rows_in(split), net.metadata[transfer.MEMBERS])}
     if isinstance(net, Trainer):
         measured |= net.evaluate(fed(net, split))
     target = split.get(net.metadata.get(transfer.TARGET) or "label")
     if target is None or not isinstance(net.outputs, str) or "accuracy" in measured:
         return measured
-    predicted = net.predict(fed(net, split))
+    predicted = net.predict(fed(net, split), folds.BLEND if is_ensemble else None)
     if target.dtype.kind != "f" and target.ndim == 1 and predicted.ndim == 2 and predicted.shape[1] > 1:
         return measured | {"accuracy": float(np.mean(predicted.argmax(1) == target))}
     if predicted.shape != target.shape:

@@ -75,13 +75,20 @@ csv_format = _together(
     click.option("--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark."),
     click.option("--encoding", metavar="NAME", help="CSV: the text's encoding, such as cp1252."),
     click.option("--header/--no-header", default=None, help="CSV: whether a row of names comes first."),
+    click.option("--day-first/--month-first", default=None, help="Table: which 01/02/2024 has first."),
+    click.option("--sheet", metavar="NAME", help="Workbook: the sheet to read. Default: the first."),
 )
 
 table = _together(
-    click.option("--target", metavar="COLUMN", help="CSV: the column to predict."),
-    click.option("--task", type=click.Choice(["classification", "regression"]), help="CSV: by default, as it looks."),
-    click.option("--categorical", multiple=True, metavar="COLUMN", help="CSV: treat this column as categories."),
-    click.option("--ignore", multiple=True, metavar="COLUMN", help="CSV: leave this column out."),
+    click.option("--target", metavar="COLUMN", help="Table: the column to predict."),
+    click.option("--task", type=click.Choice(["classification", "regression"]), help="Table: by default, as it looks."),
+    click.option("--folds", type=int, metavar="N", help="Table: train an ensemble over N folds, such as 5."),
+    click.option("--categorical", multiple=True, metavar="COLUMN", help="Table: treat this column as categories."),
+    click.option("--numeric", multiple=True, metavar="COLUMN", help="Table: treat this column as amounts."),
+    click.option("--dates", "--date", multiple=True, metavar="COLUMN", help="Table: treat this column as dates."),
+    click.option("--text", multiple=True, metavar="COLUMN", help="Table: treat this column as a bag of words."),
+    click.option("--ignore", multiple=True, metavar="COLUMN", help="Table: leave this column out."),
+    click.option("--keep-totals", flag_value=True, default=None, help="Table: keep rows that look like totals."),
     csv_format,
 )
 

@@ -17,6 +17,7 @@ from netbuilder.config import transfer
 from netbuilder.config.sources import DATA, Split, read_split, rows_in
 from netbuilder.data import Table, read_array, write_csv
 from netbuilder.data.files import STDIN
+from netbuilder.data.rows import totals_of
 from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.training import TrainedNet
 
@@ -54,13 +55,13 @@ def command(
 ) -> None:
     """Print a CSV with one row for each row of DATA, and the prediction under the target's name.
 
-    NET is a run's folder, a checkpoint or an exported file. DATA is a CSV file, or - for stdin, with the columns in
-    any order; or a NumPy or IDX file.
+    NET is a run's folder, a checkpoint or an exported file. DATA is a table (CSV, Parquet or .xlsx), or - for
+    stdin, with the columns in any order; or a NumPy or IDX file.
     """
     net = nets.open_net(net_path, threads)
     if out is not None:
         options.require_new_file(out, force, [data, net_path, *(net_path / name for name in OWN_NAMES)])
-    table, inputs = _read(net, data, csv)
+    table, inputs, is_sample = _read(net, data, csv)
     if keep and table is None:
         raise ArgumentError(f"--keep copies a column of a CSV file, and {data} is none.")
     kept: Columns = [(table.find(name), table.text(name)) for name in keep if table is not None]
@@ -68,6 +69,8 @@ def command(
     if values.shape[:1] != (rows_in(inputs),):
         raise ShapeError(f"{blob!r} has the shape {values.shape}, and so no value for each of {rows_in(inputs)} rows.")
     predicted = _decoded(net, blob, values, probabilities, is_raw=output is not None)
+    if is_sample is not None and not is_sample.all():
+        predicted = [(name, _with_gaps(column, is_sample)) for name, column in predicted]
     taken = {name for name, _ in predicted}
     header, columns = zip(
         *((f"{name}_given" if name in taken else name, x) for name, x in kept), *predicted, strict=True
@@ -84,19 +87,27 @@ def command(
         write_csv(sys.stdout, header, rows)
 
 
-def _read(net: TrainedNet, path: Path, csv: dict[str, Any]) -> tuple[Table | None, Split]:
+def _read(net: TrainedNet, path: Path, csv: dict[str, Any]) -> tuple[Table | None, Split, np.ndarray | None]:
+    """The net's inputs. For a table, also that, and whether each of its rows is among the inputs."""
     if nets.is_array_file(path):
         nets.refuse_csv_options(csv)
         if path.suffix.lower() == ".npz":
-            return None, read_split(path, None)
+            return None, read_split(path, None), None
         names = [name for name in net.inputs if name != (net.metadata.get(transfer.TARGET) or "label")]
         if len(names) != 1:
             raise ArgumentError(f"The net has the inputs {names}. Give it an .npz file with an array for each.")
-        return None, {names[0]: _shaped(read_array(path), net.input_types.get(names[0], ((),))[0], path)}
+        return None, {names[0]: _shaped(read_array(path), net.input_types.get(names[0], ((),))[0], path)}, None
     if (encoding := transfer.encoding_of(net)) is None:
         raise ArgumentError(f"The net was not trained on a table, so it cannot read {path}. Give it a NumPy file.")
     table = encoding.read(STDIN if str(path) == "-" else path, **csv)
-    return table, {DATA: encoding.features(table)}
+    is_sample = np.ones(len(table), bool) if encoding._keeps_totals else ~totals_of(table)
+    return table, {DATA: encoding.features(table._where(is_sample))}, is_sample
+
+
+def _with_gaps(values: Sequence[Any], is_sample: np.ndarray) -> list[Any]:
+    """A row of totals gets an empty prediction, so that the others stay beside their rows."""
+    remaining = iter(values)
+    return [next(remaining) if each else None for each in is_sample]
 
 
 def _shaped(array: np.ndarray, trained: tuple[int, ...], path: Path) -> np.ndarray:

@@ -11,8 +11,9 @@ from typing import Any
 
 from netbuilder.cli.runs import Run
 from netbuilder.config.merging import assign, merge, override, read_files
+from netbuilder.config.sources import FORMAT_OPTIONS
 from netbuilder.config.tree import Mark, Node
-from netbuilder.data import read_csv
+from netbuilder.data import read_table
 from netbuilder.errors import ArgumentError, MissingFileError
 
 _OVERRIDE = re.compile(r"[\w.]+=")
@@ -80,8 +81,8 @@ class Sources:
             tree = override(tree, setting)
         data = tree.get("data")
         if self.table is not None and data.get("type").value == "csv" and data.get("target").value is None:
-            options = {key: self.flags[key] for key in ("delimiter", "encoding", "header") if key in self.flags}
-            columns = read_csv(self.table, **options).columns
+            options = {key: self.flags[key] for key in FORMAT_OPTIONS if key in self.flags}
+            columns = read_table(self.table, **options).columns
             shown = ", ".join(columns if len(columns) <= 20 else (*columns[:10], "...", *columns[-9:]))
             raise ArgumentError(f"Say which column to predict, with --target COLUMN. {self.table} has: {shown}.")
         return tree

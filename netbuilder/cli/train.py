@@ -41,6 +41,8 @@ class _Keeper(Callback):
                 else f"Training {self.job.run.folder}"
             )
             console.note(f"{doing}: {self.job.experiment.data.describe()}.")
+            if (encoding := self.job.experiment.data.encoding) and not self.job.resumes:
+                console.note(console.format_columns(encoding.describe()))
 
     def on_epoch_end(self, trainer: Trainer, logs: Logs) -> None:
         # On a small table, an epoch takes less time than writing a file does.
@@ -56,6 +58,7 @@ class _Keeper(Callback):
     epilog="""\b
 Examples:
   netbuilder train houses.csv --target price --seed 1 --out run
+  netbuilder train sales.xlsx --target units --folds 5
   netbuilder train net.yaml faster.yaml train.batch_size=64
   netbuilder train run                          resume it
   netbuilder train run --epochs 50              go on, up to 50 epochs in all
@@ -73,8 +76,8 @@ def command(
 ) -> None:
     """Train a net, and keep it in a run's folder.
 
-    A SOURCE is a CSV file, a YAML config or a run's folder. A CSV file needs only --target. Configs merge in order,
-    and KEY=VALUE overrides them. Ctrl-C saves the run, and naming its folder resumes it.
+    A SOURCE is a table (CSV, Parquet or .xlsx), a YAML config or a run's folder. A table needs only --target. Configs
+    merge in order, and KEY=VALUE overrides them. Ctrl-C saves the run, and naming its folder resumes it.
     """
     words = click.get_current_context().obj
     with crew_of(workers, words) as crew, started("train", Sources.of(sources, flags), out, force, crew) as job:
@@ -114,4 +117,6 @@ def _report(job: Job, as_json: bool) -> None:
     lines = [f"{job.run.folder}: {trainer.epochs} epochs, seed {trainer.seed}"]
     lines += [f"{name:<12}{console.format_scores(values)}" for name, values in scores.items()]
     result = {"run": str(job.run.folder), "epochs": trainer.epochs, "steps": trainer.steps, "seed": trainer.seed}
+    if encoding := job.experiment.data.encoding:
+        result["columns"] = encoding.describe()
     console.report(result | scores, "\n".join(lines), as_json)

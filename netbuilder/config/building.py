@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from netbuilder import ModelHelper, UseOverrider
 from netbuilder import execution as ex
 from netbuilder import graph as g
-from netbuilder.config.calls import Call, make_call
+from netbuilder.config import folds
+from netbuilder.config.calls import EMBED_COLUMNS, Call, make_call
 from netbuilder.config.contexts import CONTEXT_KEYS, Block
 from netbuilder.config.layers import PARAMETER, Expansion, Layer, find_blob, listed
 from netbuilder.config.objects import convert
@@ -21,7 +22,8 @@ from netbuilder.config.references import Resolver
 from netbuilder.config.sources import DATA, Data
 from netbuilder.config.tree import Node
 from netbuilder.core.operators import recording_at
-from netbuilder.errors import NetBuilderError, NetBuilderWarning
+from netbuilder.errors import NetBuilderWarning
+from netbuilder.training.feeding.inputs import find_inputs
 
 MODEL_KEYS = ("name", "modules", "layers", "loss", "output", "metrics", *CONTEXT_KEYS)
 
@@ -47,7 +49,13 @@ def build_model(section: Node, resolver: Resolver, data: Data) -> Built:
     section = resolver.resolve(section.without("modules"))
     expansion, outermost = Expansion(modules.mapping(), resolver), Block(section)
     inputs = sorted(data.train, key=lambda name: (name != DATA, name == data.target))
-    names, last = expansion.expand(section.get("layers"), {name: name for name in inputs}, "", (outermost,))
+    if data.members > 1 and (section.get("loss").value is not None or section.get("output").value is not None):
+        raise section.error("data.folds adds the loss and the output of the ensemble. Leave out model.loss and output.")
+    prefixes = [f"fold{member + 1}/" for member in range(data.members)] if data.members > 1 else [""]
+    copies = [expansion.expand(section.get("layers"), {x: x for x in inputs}, each, (outermost,)) for each in prefixes]
+    names, last = copies[0]
+    if data.embeds and not any(layer.type.value == EMBED_COLUMNS for layer in expansion.layers):
+        raise section.get("layers").error(f"With data.embed, the data holds ids. Start with a layer {EMBED_COLUMNS}.")
     shapes = _Shapes(data, list(expansion.modules))
     calls = [(layer, shapes.add(layer)) for layer in expansion.layers]
 
@@ -58,15 +66,17 @@ def build_model(section: Node, resolver: Resolver, data: Data) -> Built:
     output = names[last]
     metrics: list[str] = []
     if section.get("loss").value is None:
-        head = _head(section.get("layers").get(last), output, shapes, data)
+        head = _head(section.get("layers").get(last), [blobs[last] for blobs, _ in copies], shapes, data)
         calls += [(layer, shapes.add(layer)) for layer in head]
-        output, metrics = ("softmax", ["accuracy"]) if data.classes else (output, [])
+        output, metrics = (
+            ("softmax", ["accuracy"]) if data.classes else ("prediction" if data.members > 1 else output, [])
+        )
     elif section.get("output").value is None:
         raise section.get("loss").error("A model that names its loss also needs output: the layer to predict.")
-    metrics += [find_blob(name, names) for name in listed(section.get("metrics"))]
+    metrics += [find_blob(name, blobs) for blobs, _ in copies for name in listed(section.get("metrics"))]
 
     loss, output = blob("loss", "loss"), blob("output", output)
-    _warn_of_loose_ends([layer for layer, _ in calls], {loss, output, *metrics})
+    _warn_of_loose_ends([layer for layer, _ in calls], {loss, output, *metrics, folds.BLEND})
 
     model = ModelHelper(convert(section.get("name"), str | None))
     _record(model, calls, inputs)
@@ -84,11 +94,11 @@ def _warn_of_loose_ends(layers: Sequence[Layer], results: set[str]) -> None:
             )
 
 
-def _head(node: Node, last: str, shapes: _Shapes, data: Data) -> list[Layer]:
-    """The loss that suits the target."""
+def _head(node: Node, outputs: list[str], shapes: _Shapes, data: Data) -> list[Layer]:
+    """The loss that suits the target, behind the last layer of each member."""
     if data.target is None:
         raise node.error("The data has no target, so the model must name its loss.")
-    shape = shapes.shape_of(last)
+    shape = shapes.shape_of(last := outputs[0])
     wanted = (data.classes,) if data.classes else data.train[data.target].shape[1:]
     may_be_wider = data.classes and data.encoding is None  # arrays need not hold every class
     if shape is not None and shape[1:] != wanted and not (may_be_wider and len(shape) == 2 and shape[1:] > wanted):
@@ -96,23 +106,29 @@ def _head(node: Node, last: str, shapes: _Shapes, data: Data) -> list[Layer]:
             f"The last layer gives each row the shape {shape[1:]}, but the target needs {wanted}. "
             "End with {type: fc, dim_out: $(auto.outputs)}, or name a loss of your own."
         )
-    if data.classes:
+    steps: list[folds.Step]
+    if len(outputs) > 1:
+        steps = folds.head(outputs, data.target, bool(data.classes))
+    elif data.classes:
         steps = [
-            ("SoftmaxWithLoss", [last, data.target], ["softmax", "loss"]),
-            ("accuracy", ["softmax", data.target], ["accuracy"]),
+            ("SoftmaxWithLoss", [last, data.target], ["softmax", "loss"], {}),
+            ("accuracy", ["softmax", data.target], ["accuracy"], {}),
         ]
     else:
-        steps = [("SquaredL2Distance", [last, data.target], ["distance"]), ("AveragedLoss", ["distance"], ["loss"])]
-    for name in (name for _, _, outputs in steps for name in outputs if name in shapes.tensors):
+        steps = [
+            ("SquaredL2Distance", [last, data.target], ["distance"], {}),
+            ("AveragedLoss", ["distance"], ["loss"], {}),
+        ]
+    for name in (name for _, _, written, _ in steps for name in written if name in shapes.tensors):
         raise node.error(f"The loss that is added needs the name {name!r}. Rename that layer, or set model.loss.")
-    return [Layer(node.holding(kind), inputs, outputs, node.holding({})) for kind, inputs, outputs in steps]
+    return [Layer(node.holding(kind), read, written, Node.of(given, node.mark)) for kind, read, written, given in steps]
 
 
 class _Shapes:
     """Follows the shapes through the layers, so that `dim_in` can be left out and a misfit is found at its line."""
 
     def __init__(self, data: Data, modules: Sequence[str]) -> None:
-        self.modules = modules
+        self.modules, self.encoding, self.fed = modules, data.encoding, set(data.train)
         self.tensors: dict[str, g.Tensor | None] = {}
         for name, array in data.train.items():
             dtype = np.float32 if array.dtype.kind == "f" else np.int64 if array.dtype.itemsize == 8 else np.int32
@@ -122,7 +138,7 @@ class _Shapes:
         return None if (tensor := self.tensors[name]) is None else tuple(tensor.shape)
 
     def add(self, layer: Layer) -> Call:
-        call = make_call(layer, self.shape_of(layer.inputs[0]) if layer.inputs else None, self.modules)
+        call = make_call(layer, self.shape_of(layer.inputs[0]) if layer.inputs else None, self.modules, self.encoding)
         alone = ModelHelper("layer")
         with layer.arguments.blamed():
             results = call(alone, layer.inputs)
@@ -136,44 +152,22 @@ class _Shapes:
             for name in dict.fromkeys([*layer.outputs, *parameters]):
                 if name in self.tensors:
                     raise layer.type.error(f"Another layer or parameter is named {name!r} already. Rename one.")
-            found = _expanded(
-                ex.instructions_of(alone.net.Proto().op), {x: self.tensors[x] for x in layer.inputs}, parameters
-            )
+            found = self._traced(ex.instructions_of(alone.net.Proto().op), layer.inputs, parameters)
         self.tensors |= parameters
         for name, result in zip(layer.outputs, results, strict=False):
             tensor = found.get(str(result))
             self.tensors[name] = None if tensor is None else g.placeholder(name, tensor.shape, tensor.dtype)
         return call
 
-
-def _expanded(
-    steps: list[ex.Instruction], inputs: Mapping[str, g.Tensor | None], parameters: dict[str, g.Tensor]
-) -> dict[str, g.Tensor]:
-    """The tensors that the steps write; none if only a run can tell."""
-    known = {name: tensor for name, tensor in inputs.items() if tensor is not None}
-    if any(step.host for step in steps) or not set(ex.free_inputs(steps)) <= {*known, *parameters}:
-        return {}
-
-    def value_of(tensor: g.Tensor) -> np.ndarray:
-        raise _NeedsValues
-
-    # Trainer casts whole numbers in the data for the operators that want floats.
-    floats: dict[str, g.Tensor] = {}
-    failure = None
-    for name in [None, *(name for name, tensor in known.items() if tensor.dtype.kind != "f")]:
-        floats |= {name: known[name].astype(np.float32)} if name else {}
-        try:
-            return ex.expand(steps, known | floats | parameters, ex.Mode(value_of=value_of))
-        except _NeedsValues:
-            return {}
-        except NetBuilderError as error:
-            failure = failure or error
-    assert failure is not None
-    raise failure
-
-
-class _NeedsValues(Exception):
-    """A shape depends on the values of a blob."""
+    def _traced(
+        self, steps: list[ex.Instruction], inputs: Sequence[str], parameters: dict[str, g.Tensor]
+    ) -> dict[str, g.Tensor]:
+        """The tensors that the steps write, as far as they can be told without a run."""
+        known = {name: tensor for name in inputs if (tensor := self.tensors[name]) is not None}
+        for name, fed in find_inputs(steps, parameters, np.dtype(np.float32)).items():
+            if name in self.fed and name in known:
+                known[name] = fed.cast(known[name])
+        return ex.trace(steps, known | parameters)
 
 
 def _record(model: ModelHelper, calls: Sequence[tuple[Layer, Call]], inputs: Sequence[str]) -> None:

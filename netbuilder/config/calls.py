@@ -14,10 +14,13 @@ from netbuilder.config.layers import LAYER_KEYS, PARAMETER, Layer
 from netbuilder.config.objects import Argument, Count, arguments_of, keywords
 from netbuilder.config.registry import type_hint
 from netbuilder.config.tree import Node
+from netbuilder.data import TableEncoding, embed_columns
 from netbuilder.modeling.initializers import Initializer
 
 Call = Callable[[ModelHelper, Sequence[Any]], list[Any]]
 """Records the layer on some inputs, and returns its outputs."""
+
+EMBED_COLUMNS = embed_columns.__name__
 
 _HELPERS = {
     **dict.fromkeys(("conv", "conv_nd", "group_conv"), "Conv"),
@@ -52,17 +55,21 @@ _FILLED_TAGS = {"weight_init": ["WEIGHT"], "bias_init": ["BIAS"], "slope_init": 
 _SIZES = ("dim_in", "dim_out", "dim", "num_embeddings", "num_channels", "rank_approx")
 
 
-def make_call(layer: Layer, shape: Sequence[int] | None, modules: Collection[str]) -> Call:
+def make_call(
+    layer: Layer, shape: Sequence[int] | None, modules: Collection[str], encoding: TableEncoding | None
+) -> Call:
     """`shape` is that of the first input, if it is known."""
     name = layer.type.value
     helpers = [*_HELPERS, *(each for each in helper_names() if not _is_ours(brew.find_helper(each)))]
     if name == PARAMETER:
         return _parameter(layer)
+    if name == EMBED_COLUMNS:
+        return _columns(layer, encoding)
     if name in helpers:
         return _helper(layer, shape)
     if name in (operators := ops.operator_names()):
         return _operator(layer)
-    lower = [*modules, *helpers, PARAMETER]
+    lower = [*modules, *helpers, PARAMETER, EMBED_COLUMNS]
     # Of `relu` and `Relu`, the hint takes the later one: that is the one in the user's own letter case.
     known = [*lower, *operators] if name[:1].isupper() else [*operators, *lower]
     raise layer.type.error(f"There is no layer of the type {layer.type.describe()}.{type_hint(name, known)}")
@@ -158,6 +165,13 @@ def _parameter(layer: Layer) -> Call:
     return lambda model, _: [
         model.create_param(layer.outputs[0], given["shape"], Initializer(operator, **arguments), tags)
     ]
+
+
+def _columns(layer: Layer, encoding: TableEncoding | None) -> Call:
+    if encoding is None or len(layer.inputs) != 1:
+        raise layer.type.error(f"{EMBED_COLUMNS} reads one input: the data, which must be of the type csv.")
+    given = _given(layer, {"dim": Argument("dim", Count)})
+    return lambda model, inputs: [embed_columns(model, inputs[0], layer.outputs[0], encoding, **given)]
 
 
 def _as_list(result: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import secrets
 import warnings
@@ -16,7 +17,7 @@ from netbuilder.config.merging import assign, merge, override, read_files
 from netbuilder.config.objects import arguments_of, construct, convert, has_type, make_object
 from netbuilder.config.references import Resolver, variables_used
 from netbuilder.config.settings import SearchSettings, TrainSettings, items_of, make_callbacks, updates_overriders
-from netbuilder.config.sources import Data, describe_source, located, make_source
+from netbuilder.config.sources import Csv, Data, describe_source, located, make_source
 from netbuilder.config.tree import VERSION, Mark, Node
 from netbuilder.core.operators import recording_at
 from netbuilder.data import TableEncoding
@@ -29,12 +30,15 @@ from netbuilder.training.strategy import Strategy
 _DEFAULTS = Mark("the defaults")
 
 
-def load(*files: FilePath, overrides: Iterable[str] = ()) -> Experiment:
-    """Merge the files in order, apply overrides such as `"train.batch_size=64"`, read the data and build the model."""
+def load(*files: FilePath, overrides: Iterable[str] = (), frame: Any = None) -> Experiment:
+    """Merge the files in order, apply overrides such as `"train.batch_size=64"`, read the data and build the model.
+
+    A pandas or Polars `frame` stands in for the file at `data.path`, so that `data.target` is all that needs stating.
+    """
     tree = read_files(files)
     for setting in [overrides] if isinstance(overrides, str) else overrides:
         tree = override(tree, setting)
-    return Experiment(tree)
+    return Experiment(tree, frame=frame)
 
 
 class Experiment:
@@ -47,16 +51,31 @@ class Experiment:
         settings: The `train` section, with its defaults filled in.
     """
 
-    def __init__(self, tree: Node, encoding: TableEncoding | None = None, resumes: bool = False) -> None:
+    def __init__(
+        self, tree: Node, encoding: TableEncoding | None = None, resumes: bool = False, frame: Any = None
+    ) -> None:
         """A run that `resumes` has its `encoding` already, and no need of the run that it once started from."""
         _check_before_reading_data(tree)
+        if frame is not None:
+            section = Node.of({"type": "csv", "path": "frame"}, _DEFAULTS, "data")
+            tree = tree.holding(tree.mapping() | {"data": merge(section, tree.get("data"))})
         resolver = Resolver(tree)
         data_section, init_entry = resolver.resolve(tree.get("data")), resolver.resolve(tree.get("train").get("init"))
         source, init = make_source(data_section), convert(init_entry, Path | None)
         with init_entry.blamed():
             self._earlier = None if init is None or resumes else transfer.load_net(init)
+        preferred = transfer.encoding_of(self._earlier)
+        if isinstance(source, Csv) and _has_default_net(tree) and data_section.get("embed").value is None:
+            # A net that goes on from one without embeddings keeps its shape.
+            earlier = encoding or preferred
+            source = dataclasses.replace(source, embed=earlier is None or earlier._embeds)
         with located(data_section):
-            self.data = source.load(encoding, transfer.encoding_of(self._earlier))
+            if frame is None:
+                self.data = source.load(encoding, preferred)
+            elif isinstance(source, Csv):
+                self.data = source.prepare(frame, encoding, preferred)
+            else:
+                raise data_section.error("A frame stands in only for data of the type csv.")
         self.splits = self.data.splits
 
         stated = Node.of(describe_source(source), tree.get("data").mark, "data")
@@ -139,6 +158,8 @@ class Experiment:
         trainer.metadata.update({transfer.TARGET: data.target, transfer.CLASSES: data.classes})
         if data.encoding is not None:
             trainer.metadata[transfer.ENCODING] = data.encoding.to_dict()
+        if data.members > 1:
+            trainer.metadata[transfer.MEMBERS] = data.members
         if self._earlier is not None:
             transfer.take_parameters(trainer, self._earlier, str(settings.init))
         return trainer
@@ -218,12 +239,18 @@ def _check_before_reading_data(tree: Node) -> None:
             warnings.warn(f"{node.mark}: Nothing refers to vars.{name}.{hint}", NetBuilderWarning, stacklevel=4)
 
 
-def _with_defaults(tree: Node, data: Data) -> Node:
+def _has_default_net(tree: Node) -> bool:
     """A config that only changes layers, as `model.layers.fc1.dim_out=32` does, changes those of the default net."""
     layers = tree.get("model").get("layers")
+    return layers.value is None or (layers.is_mapping and not any(map(has_type, layers.children)))
+
+
+def _with_defaults(tree: Node, data: Data) -> Node:
+    layers = tree.get("model").get("layers")
     defaults: dict[str, Any] = {"train": {"epochs": TrainSettings.epochs, "batch_size": TrainSettings.batch_size}}
-    if data.target and (layers.value is None or (layers.is_mapping and not any(map(has_type, layers.children)))):
-        defaults = tabular.default_config(data)
+    if data.target and _has_default_net(tree):
+        has_optimizer = any(tree.get(name).get("optimizer").value is not None for name in ("model", "train"))
+        defaults = tabular.default_config(data, has_optimizer)
         layers.require_keys(defaults["model"]["layers"], "The default net", "layer")
     merged = merge(Node.of(defaults, _DEFAULTS), tree)
     return tree.holding({name: each.placed(tree.get(name).mark, name) for name, each in merged.mapping().items()})

@@ -13,7 +13,7 @@ from netbuilder.training import TrainedNet, Trainer, load
 CHECKPOINT = "checkpoint.safetensors"
 """Its name in a run's folder."""
 
-ENCODING, TARGET, CLASSES = "table_encoding", "target", "classes"
+ENCODING, TARGET, CLASSES, MEMBERS = "table_encoding", "target", "classes", "members"
 """The keys of a net's metadata that say how to feed it and how to read its output."""
 
 

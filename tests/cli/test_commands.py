@@ -112,7 +112,7 @@ def test_info_counts_a_config_a_run_and_an_export():
         assert result_of(f"info {source}")["total"]["parameters"] == 4 * 8 + 8 + 8 * 2 + 2
     assert "net.yaml" not in succeed("info run") and "fc1_w" in succeed("info net.yaml")
     Path("printed.yaml").write_text(succeed("info pets.csv --target kind model.layers.fc1.dim_out=5 --config"))
-    assert result_of("info printed.yaml")["parameters"]["fc1_w"] == [5, 4]
+    assert result_of("info printed.yaml")["parameters"]["fc1_w"] == [5, 3 * 8]
 
 
 def test_profile_names_the_layers(jitted):
