@@ -34,6 +34,7 @@ class Run:
 
     folder: Path
     record: dict[str, Any] = field(default_factory=dict)
+    _held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, init=False, compare=False, repr=False)
 
     @classmethod
     def open(cls, folder: Path) -> Run:
@@ -66,7 +67,7 @@ class Run:
         """Keep other processes from writing here. The lock ends with the process, so none is ever stale."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            _lock(self.folder, cleanup)
+            _lock(self.folder, cleanup.enter_context(self._held))
         except BlockingIOError:
             raise CheckpointError(f"Another process is writing {self.folder}. Wait, or choose another --out.") from None
         except OSError:  # some network file systems have no locks
@@ -84,6 +85,7 @@ class Run:
     def remove(self) -> None:
         self.clear()
         (self.folder / RECORD).unlink()
+        self._held.close()  # On Windows the lock is a file in the folder.
         with contextlib.suppress(OSError):  # the user's own files are in it
             self.folder.rmdir()
 
