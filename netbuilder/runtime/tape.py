@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -196,12 +195,12 @@ class Tape:
 
     def profile(self, steps: int) -> tuple[Row | None, list[float]]:
         """Like `run`, and also the seconds that each row took in all."""
-        clock = (ctypes.c_int64 * 3)(0, 0, time.CLOCK_MONOTONIC)
+        clock = team.new_clock()
         self.take_seconds()
         return self.run(steps, ctypes.addressof(clock)), self.take_seconds()
 
     def take_seconds(self) -> list[float]:
         """The time that each row has taken under a clock. It starts again from zero."""
         counters = np.array([start + layout.NANOSECONDS for start in self._starts.values()], np.intp)
-        seconds, self._array[counters] = self._array[counters] * 1e-9, 0
+        seconds, self._array[counters] = self._array[counters] * team.seconds_per_tick(), 0
         return seconds.tolist()

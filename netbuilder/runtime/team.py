@@ -31,18 +31,21 @@ def _system_calls() -> list[int]:
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
-def new_clock() -> tuple[ctypes.Array[ctypes.c_int64], float]:
-    """What the executor needs to read the time, and the seconds of one tick.
-
-    That is two words for a timespec, and the first argument of the clock's function. Windows writes the second word.
-    """
+def new_clock() -> ctypes.Array[ctypes.c_int64]:
+    """What the executor needs to read the time: two words for a timespec, and the clock function's first argument."""
     clock = (ctypes.c_int64 * 3)()
     if sys.platform == "win32":
-        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(frequency := ctypes.c_int64()))
-        clock[2] = ctypes.addressof(clock) + 8
-        return clock, 1 / frequency.value
-    clock[2] = time.CLOCK_MONOTONIC_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC  # A Mac's other is in us.
-    return clock, 1e-9
+        clock[2] = ctypes.addressof(clock) + 8  # Its ticks go where the nanoseconds would.
+    else:
+        clock[2] = time.CLOCK_MONOTONIC_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC  # The finer one.
+    return clock
+
+
+def seconds_per_tick() -> float:
+    frequency = ctypes.c_int64(10**9)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(frequency))
+    return 1 / frequency.value
 
 
 class Team:
