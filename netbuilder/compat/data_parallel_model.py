@@ -171,7 +171,8 @@ def stripBlobName(param: Any) -> str:
 
 def _group(model: Model, blobs: Iterable[Any]) -> list[str]:
     """Enter the blobs that lie in a device's scope in `_device_grouped_blobs`, and return their stripped names."""
-    devices, names = {_scope_of(model, device): device for device in model._devices}, {}
+    devices = {_scope_of(model, device): device for device in model._devices}
+    names: dict[str, None] = {}
     for blob in blobs:
         own_scope = "".join(str(blob.values if isinstance(blob, GradientSlice) else blob).partition("/")[:2])
         if own_scope in devices:
@@ -197,7 +198,7 @@ def _initialized(model: Model) -> list[str]:
 
 
 def _record_gradients(model: Model) -> None:
-    seeds = {}
+    seeds: dict[BlobReference, BlobReference] = {}
     for device, losses in model._losses_by_gpu.items():
         if not (isinstance(losses, list | tuple) and all(isinstance(loss, BlobReference) for loss in losses)):
             raise ModelError(f"forward_pass_builder_fun must return a list of losses, such as [loss], not {losses!r}.")

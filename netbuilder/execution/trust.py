@@ -9,7 +9,7 @@ from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
 from netbuilder.proto.values import arguments_of, nested_operators
 
 FILE_OPERATORS = frozenset({"Checkpoint", "CreateDB", "DBExists", "Load", "Save", "Snapshot"})
-_OUTWARD = FILE_OPERATORS | {"Python", "TensorProtosDBInput"}
+_OUTWARD = FILE_OPERATORS | {"CreateBlobsQueue", "ImageInput", "Python", "TensorProtosDBInput"}
 
 
 def prints_to_file(op: OperatorDef) -> bool:

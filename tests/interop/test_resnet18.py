@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 pytest.importorskip("onnxruntime")
+pytest.importorskip("torch")
 
 import onnxruntime
 import torch

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from netbuilder import core, workspace
 from netbuilder.optimizer import (
@@ -24,6 +23,7 @@ def close(ours, expected, tolerance=2e-5):
 
 
 def in_torch(name, start, gradients, **settings):
+    torch = pytest.importorskip("torch")
     param = torch.tensor(start, requires_grad=True)
     optimizer = getattr(torch.optim, name)([param], **settings)
     for gradient in gradients:
