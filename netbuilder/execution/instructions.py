@@ -98,6 +98,26 @@ def aliases(names: Mapping[str, str], role: Role = Role.FORWARD) -> Instruction:
     return inline(keep, names, names.values(), role=role)
 
 
+def with_writers(instructions: Iterable[Instruction]) -> list[Instruction]:
+    """Compile each operator that needs the host only to write its result, and write where the segment ends anyway."""
+    result: list[Instruction] = []
+    writers: list[Instruction] = []
+    for place, each in enumerate(instructions):
+        if not (each.host and each.schema.to_file):
+            if each.host:
+                result += writers
+                writers.clear()
+            result.append(each)
+            continue
+        hidden, blobs = f"{HIDDEN}file {place}{HIDDEN}summary", each.recorded[0]
+        result.append(dataclasses.replace(each, host=False, outputs=(hidden,), recorded=(blobs, (hidden,))))
+        result += [aliases({hidden: name}, each.role) for name in each.outputs]
+        schema = OperatorSchema(each.type, each.schema.to_file, host=True, differentiable=False)
+        writer = dataclasses.replace(each, schema=schema, keywords={}, recorded=(blobs, ()))
+        writers.append(writer.renamed([hidden], []))
+    return result + writers
+
+
 def free_inputs(instructions: Iterable[Instruction]) -> list[str]:
     """The blobs that are read before they are written, in that order."""
     written: set[str] = set()

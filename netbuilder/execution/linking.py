@@ -121,6 +121,7 @@ class _Linker:
             role=Role.BACKWARD if op.is_gradient_op else op.role,
             location=op.location,
             host=schema.host
+            or bool(schema.to_file and arguments.get("to_file"))
             or any(instruction.host for instructions in nested.values() for instruction in instructions),
             arguments=arguments,
             keywords=schema.bind(arguments),

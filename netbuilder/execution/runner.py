@@ -15,7 +15,16 @@ from netbuilder import graph as g
 from netbuilder.compiler import Plan
 from netbuilder.execution.expansion import Mode
 from netbuilder.execution.host import HostInstruction
-from netbuilder.execution.instructions import HIDDEN, Instruction, aliases, free_inputs, is_hidden, prune, visible
+from netbuilder.execution.instructions import (
+    HIDDEN,
+    Instruction,
+    aliases,
+    free_inputs,
+    is_hidden,
+    prune,
+    visible,
+    with_writers,
+)
 from netbuilder.execution.linking import instructions_of
 from netbuilder.execution.reporting import explain, explained
 from netbuilder.execution.segment import Segment
@@ -71,7 +80,7 @@ class Runner:
             self.restart(seed)
 
         kept = None if keep is None else {str(name) for name in keep}
-        instructions = list(instructions) if kept is None else prune(instructions, kept)
+        instructions = with_writers(instructions if kept is None else prune(instructions, kept))
         self.inputs = free_inputs(instructions)
         written = dict.fromkeys(name for instruction in instructions for name in instruction.outputs)
         stored = {*also_keep, *(name for name in written if not is_hidden(name))} if kept is None else kept

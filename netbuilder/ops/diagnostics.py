@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from netbuilder.errors import ArgumentError, DataError, ShapeError
 from netbuilder.graph import Tensor
 from netbuilder.limits import reserve
 from netbuilder.ops.checks import host_check, require_at_least, require_floats
+from netbuilder.ops.normalization import moments
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.strings import as_text
 
@@ -23,17 +25,23 @@ _DEFAULT_LIMIT = 1000
 
 def _log(line: str, suffix: str, op: OpContext) -> None:
     """Add a line to the file that is named after the input. An operator's first line starts the file afresh."""
+    path = op.state.get("path") or _log_path(suffix, op)
+    try:
+        if "path" not in op.state:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab" if "path" in op.state else "wb", buffering=0) as file:
+            file.write((line + os.linesep).encode(errors="surrogateescape"))
+    except OSError as error:
+        raise ArgumentError(f"Cannot write {path}: {error.strerror}. Give ResetWorkspace another folder.") from error
+    op.state["path"] = path
+
+
+def _log_path(suffix: str, op: OpContext) -> str:
     folder = Path(op.folder).resolve()
     path = (folder / (op.inputs[0] + suffix)).resolve()
     if not path.is_relative_to(folder):
         raise ArgumentError(f"The file for the blob {op.inputs[0]!r} would lie outside the workspace's folder.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a" if op.state.get("started") else "w", encoding="utf-8", errors="surrogateescape") as file:
-            print(line, file=file)
-    except OSError as error:
-        raise ArgumentError(f"Cannot write {path}: {error.strerror}. Give ResetWorkspace another folder.") from error
-    op.state["started"] = True
+    return str(path)
 
 
 @operator("Print", outputs=0, host=True, differentiable=False)
@@ -57,18 +65,19 @@ def print_(x: Any, *, to_file: bool = False, limit: int = 0, every_n: int = 1, o
         print(line, file=sys.stderr)
 
 
-@operator("Summarize", host=True, differentiable=False)
-def summarize(x: np.ndarray, *, to_file: bool = False, op: OpContext) -> np.ndarray:
+def _write_summary(summary: np.ndarray, *, op: OpContext) -> None:
+    _log(" ".join(f"{value:g}" for value in summary.tolist()), ".summary", op)
+
+
+@operator("Summarize", differentiable=False, to_file=_write_summary)
+def summarize(x: Tensor, *, to_file: bool = False) -> Tensor:
     """The minimum, maximum, mean and standard deviation; with `to_file`, also written to BLOB.summary."""
     require_floats(x)
     if not x.size:
         raise ShapeError(f"There is nothing to summarize in the shape {x.shape}.")
-    wide = x.astype(np.float64)
-    with np.errstate(all="ignore"):
-        summary = np.array([wide.min(), wide.max(), wide.mean(), wide.std(ddof=1) if x.size > 1 else 0], x.dtype)
-    if to_file:
-        _log(" ".join(map(as_text, summary.tolist())), ".summary", op)
-    return summary
+    mean, variance = moments(x.astype(np.float64), range(x.ndim))
+    deviation = g.sqrt(variance * x.size / (x.size - 1)) if x.size > 1 else g.zeros_like(variance)
+    return g.concatenate([each.astype(x.dtype).reshape(1) for each in (x.min(), x.max(), mean, deviation)])
 
 
 @operator("Assert", outputs=0, host=True, differentiable=False)

@@ -140,6 +140,7 @@ class OperatorSchema:
     ragged: Sequence[int] = ()
     ignored: Sequence[str] = ()
     refused: Sequence[str] | Mapping[str, Any] = ()
+    to_file: Callable[..., None] | None = None
     indices: Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] | None = None
 
     @functools.cached_property
@@ -256,6 +257,7 @@ def operator(
     ragged: Sequence[int] = (),
     ignored: Sequence[str] = (),
     refused: Sequence[str] | Mapping[str, Any] = (),
+    to_file: Callable[..., None] | None = None,
     indices: Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] | None = None,
 ) -> Callable[[Body], Body]:
     """Register a function as an operator under each of `names`. The function is returned unchanged.
@@ -283,6 +285,8 @@ def operator(
             ids needs no new plan. `op.padded` tells the body when they do.
         ignored: Arguments that change nothing, and pass quietly.
         refused: Arguments that Caffe2 honours and this body does not. In a mapping, the value given passes.
+        to_file: If the argument `to_file` is set, `to_file(array, op=...)` is called on the host with the body's one
+            result. That waits for the end of the segment, so the operator cuts none.
         indices: The places of the inputs that hold labels, indices or lengths, which `Trainer` feeds as integers. It
             may be a function too. By default, those whose names end in the word labels, indices, ids or lengths.
     """
@@ -306,6 +310,7 @@ def operator(
                 ragged=ragged,
                 ignored=ignored,
                 refused=refused,
+                to_file=to_file,
                 indices=indices,
             )
         return body

@@ -41,6 +41,18 @@ def test_files_get_a_line_for_each_run_of_the_latest_net(net, tmp_path):
     assert (tmp_path / "logs/x.summary").read_text() == "1.5 7 3.5 3.04138\n" * 2
 
 
+def test_a_summary_is_of_the_value_at_its_place_and_exact_far_from_zero(net, tmp_path, engine):
+    x = (1e6 + np.random.default_rng(0).normal(size=(50, 70))).astype(np.float32)
+    workspace.FeedBlob("big", x)
+    net.Summarize("big", "summary", to_file=1)
+    net.Scale("summary", "summary", scale=2.0)
+    net.Scale("big", "big", scale=0.0)
+    run(net, 1)
+    expected = np.array([x.min(), x.max(), x.mean(dtype=float), x.std(dtype=float, ddof=1)])
+    np.testing.assert_allclose(workspace.FetchBlob("summary"), 2 * expected, rtol=1e-6)
+    np.testing.assert_allclose(np.loadtxt(next(tmp_path.rglob("big.summary"))), expected, rtol=1e-5)
+
+
 def test_a_blobs_name_cannot_lead_a_file_out_of_the_folder(net, tmp_path):
     workspace.FeedBlob("../x", np.float32([1]))
     net.Print("../x", [], to_file=1)
