@@ -57,7 +57,9 @@ def create_shufflenet(
             brew.concat(model, [right, left], name + "_concat"), name + "_ch_shuffle", group=2
         )
 
-    x: Blob = brew.conv(model, data, "stage1_conv", num_input_channels, channels[1], weight_init=_MSRA, kernel=3, stride=2)
+    x: Blob = brew.conv(
+        model, data, "stage1_conv", num_input_channels, channels[1], weight_init=_MSRA, kernel=3, stride=2
+    )
     x = brew.max_pool(model, x, "stage1_pool", kernel=3, stride=2)
     for stage, repeats in _REPEATS.items():
         name, before, half = f"stage{stage}_stride2", channels[stage - 1], channels[stage] // 2
