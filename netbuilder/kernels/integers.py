@@ -60,7 +60,7 @@ class _PanelGemm(Kernel):
         with claimed_units(k) as unit:
             block, panel = unravel(unit, [k.end, panels])
             first, column = block * block_rows, panel * width
-            rows = block_rows.min(m - first)
+            rows, columns = block_rows.min(m - first), (n - column).min(width)
             with k.when(block.ne(held.get())):
                 self._begin_block(k, first, rows)
                 held.set(block)
@@ -68,16 +68,18 @@ class _PanelGemm(Kernel):
             tallest = self.tallest(k.target)
             tiles = (rows + (tallest - 1)) / tallest
             # The next panel comes from far memory while this one is multiplied, an equal share for each tile.
-            ahead, pace = Variable(b + quads * (QUAD * width)), (tiles + (QUAD * width - 1)) / tiles
+            most = min(QUAD * width, 2 * LINE_BYTES)
+            ahead = _Ahead(Variable(b + quads * (QUAD * width)), (QUAD * width / tiles).min(most), most)
             with k.loop(0, tiles) as tile:
                 start, end = (rows * (tile + i) / tiles for i in range(2))
                 for height in range(1, tallest + 1):
                     with k.when((end - start).eq(height)):
-                        totals = self._tile(k, first, start, rows, height, b, _Ahead(ahead, pace, QUAD * width))
+                        totals = self._tile(k, first, start, rows, height, b, ahead)
                         for i, row in enumerate(totals):
                             for j, total in enumerate(row):
-                                (sums + (start + i) * width + j * total.lanes).store(total)
-            finish(k, sums, k.constant(width), k.constant(0), (first, rows), (column, (n - column).min(width)))
+                                (sums + i * width + j * total.lanes).store(total)
+                # After each tile, so that the epilogue's stores drain behind the next one's arithmetic.
+                finish(k, sums, k.constant(width), k.constant(0), (first + start, end - start), (column, columns))
 
     def _begin_block(self, k: Builder, first: Value, rows: Value) -> None:
         pass

@@ -151,14 +151,15 @@ def _panel_product(e: Emitter, node: Tensor, product: PanelProduct) -> None:
     cycles = m * n * depth / (3 * target.lanes()) + traffic / BYTES_PER_CYCLE
     units = -(-m // _BLOCK_ROWS) * panels
     shares = derive(min, units, e.program.shares(cycles))
+    sums = kernel.tallest(target) * width
     arguments = {
         "a": a.address,
         "a_row": depth,
         "b": b.address,
         **{"m": m, "n": n, "quads": depth // QUAD, "panels": panels, "block_rows": _BLOCK_ROWS},
-        "packed_a": _BLOCK_ROWS * width,
+        "packed_a": sums,
         **claims(units, shares, e.program.threads),
         "epilogue": e.epilogue(node, (1, m, n))[0],
     }
-    scratch_floats = _BLOCK_ROWS * (width + depth * isinstance(kernel, WideningGemm))
+    scratch_floats = sums + _BLOCK_ROWS * depth * isinstance(kernel, WideningGemm)
     e.program.emit(kernel, arguments, shares, cycles, scratch_floats * F32.itemsize, 2 * m * n * depth, traffic)
