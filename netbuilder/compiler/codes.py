@@ -70,6 +70,11 @@ def varies_along(x: Tensor, axes: Sequence[int]) -> bool:
     return place is None or any(place.strides[axis] and x.shape[axis] != 1 for axis in axes)
 
 
+def _rounded(number: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(number))
+
+
 def bounds(x: Tensor, steps_back: int = _MOST_STEPS_BACK) -> Bounds:
     """What holds for every element of `x` that is a number."""
     x, _ = _beneath(x)
@@ -92,8 +97,8 @@ def bounds(x: Tensor, steps_back: int = _MOST_STEPS_BACK) -> Bounds:
     if function == "negative":
         return Bounds(-a.high, -a.low, a.is_whole)
     if function == "add":
-        return Bounds(np.float32(a.low + b.low), np.float32(a.high + b.high), a.is_whole and b.is_whole)
-    return Bounds(np.float32(a.low / b.low), np.float32(a.high / b.low)) if 0 < b.low == b.high else widest
+        return Bounds(_rounded(a.low + b.low), _rounded(a.high + b.high), a.is_whole and b.is_whole)
+    return Bounds(_rounded(a.low / b.low), _rounded(a.high / b.low)) if 0 < b.low == b.high else widest
 
 
 def coded(x: Tensor, axes: Sequence[int]) -> Coded | None:

@@ -59,7 +59,7 @@ def export_onnx(
         raise OnnxError(f"These operators run in Python, so they cannot be exported: {'; '.join(on_host)}.")
     inputs = input_shapes(trainer, steps, arrays, {str(name): sizes for name, sizes in (shapes or {}).items()})
     if links_in(steps):
-        operators, arrays = for_other_runtimes(trainer, names, _zeros(inputs))
+        operators, arrays = for_other_runtimes(trainer, names, _zeros(inputs, trainer.input_types))
         steps = ex.prune(NetDefinition(operators).test_steps, names, effects=False)
     model = _model(steps, arrays, inputs, names, {name: shape for name, (shape, _) in trainer.input_types.items()})
     if trainer.metadata:
@@ -69,11 +69,12 @@ def export_onnx(
         file.write(model.SerializeToString())
 
 
-def _zeros(inputs: Mapping[str, InputShape]) -> dict[str, np.ndarray]:
-    """A small batch in the inputs' shapes."""
-    free = {
-        size: 2 if size == BATCH else _SOME_SIZE for x in inputs.values() for size in x.sizes if isinstance(size, str)
-    }
+def _zeros(inputs: Mapping[str, InputShape], last: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Two rows in the inputs' shapes. Another free size is as in the last data, which the net is known to take."""
+    free = {size: _SOME_SIZE for x in inputs.values() for size in x.sizes if isinstance(size, str)}
+    for name in inputs.keys() & last.keys():
+        free |= {size: n for size, n in zip(inputs[name].sizes, last[name][0], strict=False) if isinstance(size, str)}
+    free[BATCH] = 2
     return {name: np.zeros(*shape.at(free)) for name, shape in inputs.items()}
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netbuilder import execution as ex
+from netbuilder.core.shapes import DECLARATION
 from netbuilder.errors import MissingBlobError, NetBuilderError, did_you_mean
 from netbuilder.interop.onnx_file import OnnxError
 from netbuilder.interop.translation import Expansion
@@ -40,6 +41,8 @@ def input_shapes(
     for name in stated.keys() - inputs.keys():
         raise MissingBlobError(f"shapes names {name!r}, which the outputs do not need.{did_you_mean(name, inputs)}")
     rows = [net.input_types[name][0][:1] for name, blob in inputs.items() if name in net.input_types and not blob.bags]
+    declared = {x.inputs[0]: x.arguments.get("shape", ()) for x in steps if x.type == DECLARATION}
+    stated = {**{name: [int(n) if n.isdecimal() else n for n in sizes] for name, sizes in declared.items()}, **stated}
     shapes = {}
     for name, blob in inputs.items():
         usual = np.dtype(np.int64 if blob.kind is Kind.INDEX else np.float32)

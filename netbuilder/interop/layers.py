@@ -120,8 +120,21 @@ def _quantize(layer: Layer) -> Write | None:
     return write
 
 
+def _imported(layer: Layer) -> Write | None:
+    given = {name: value for name, value in layer.arguments.items() if name not in ("kind", "opset")}
+    is_as_in_our_opset = layer.arguments["opset"] >= 13 and given.keys() <= {
+        "approximate",
+        "axis",
+        "epsilon",
+        "stash_type",
+    }
+    return _node(layer.arguments["kind"], **given) if is_as_in_our_opset and layer.arguments["kind"] in _FUSED else None
+
+
+_FUSED = ("DequantizeLinear", "Gelu", "LayerNormalization", "Softmax")
 _WRITERS: dict[str, Callable[[Layer], Write | None]] = {
     "FC": _fc,
+    "Onnx": _imported,
     DEQUANTIZE: _dequantize,
     QUANTIZE: _quantize,
     **{f"Conv{rank}": _conv for rank in ("", "1D", "2D", "3D")},

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder.compression.folding import merged_parameters
 from netbuilder.compression.subject import Subject
-from netbuilder.errors import ArgumentError, ModelError, NetBuilderWarning, ShapeError, require
+from netbuilder.errors import ArgumentError, ModelError, NetBuilderError, NetBuilderWarning, ShapeError, require
 from netbuilder.interop import tags as tagging
 from netbuilder.interop.recording import record_nodes, record_weights
 from netbuilder.interop.sequences import unroll_sequences
@@ -20,6 +20,8 @@ from netbuilder.interop.source import OWN_DOMAIN, Source
 from netbuilder.model_helper import ModelHelper
 from netbuilder.optimizer import Frozen
 from netbuilder.training import TrainedNet
+
+Result = TypeVar("Result")
 
 _TOLERANCE = 2e-3  # Of an output's largest value. Rounding stays far below it, and a missed branch far above.
 
@@ -67,7 +69,7 @@ def from_torch(
     read = source.readers()
     source.weights = {name: x for name, x in {**weights, **source.weights}.items() if name in found or name in read}
     source.require_supported(allowed=[node.kind for node in source.nodes if node.kind.startswith(OWN_DOMAIN + ".")])
-    _require_same_results(source, examples, expected)
+    _unseen(_require_same_results, source, examples, expected)
 
     own = {id(x): name for name, x in module.named_parameters()}
     aliases = {name: own[id(x)] for name, x in module.named_parameters(remove_duplicate=False)}
@@ -75,7 +77,7 @@ def from_torch(
     for name, parameter in module.named_parameters():
         if not parameter.requires_grad and (info := model.get_param_info(name)):
             info.optimizer, info.choice = Frozen(), None
-    record_nodes(model, source)
+    record_nodes(model, source, declares=_unseen(_has_shapes, source))
     return model
 
 
@@ -164,7 +166,7 @@ def _require_plain_gradients(outputs: Sequence[Any]) -> None:
 def _tidy(source: Source) -> None:
     """Merge equal constants, and drop what no output needs. The exporter's own optimizer would merge parameters too."""
     first: dict[Any, str] = {}
-    same = {}
+    same: dict[str, str] = {}
     for node in source.nodes:
         node.inputs = [same.get(name, name) for name in node.inputs]
         if node.kind == "Constant" and (value := node.attributes.get("value")) is not None:
@@ -177,10 +179,25 @@ def _tidy(source: Source) -> None:
     source.nodes = kept[::-1]
 
 
+def _unseen(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function that records a net, out of sight of the user's contexts."""
+    return contextvars.Context().run(function, *arguments)
+
+
+def _has_shapes(source: Source) -> bool:
+    """Whether the outputs' shapes follow from the free sizes. Not if only a few values fit, as before a flattening."""
+    model = record_weights(source, {})
+    try:
+        record_nodes(model, source, declares=True)
+        return all(blob.shape is not None for blob in model.net.external_outputs)
+    except NetBuilderError:
+        return False
+
+
 def _require_same_results(source: Source, examples: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     """The trace is of one mode, so it cannot show where a module does something else in eval mode. The examples can."""
     model = ModelHelper("check")
-    contextvars.Context().run(record_nodes, model, source)  # Out of sight of the user's contexts.
+    record_nodes(model, source)
     values = {**source.weights, **{name: examples[name].detach().numpy() for name in source.inputs}}
     steps = ex.instructions_of(model.net.Proto().op)
     random: set[str] = set()

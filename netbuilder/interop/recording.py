@@ -37,11 +37,15 @@ def record_weights(source: Source, tags: Mapping[str, Tags]) -> ModelHelper:
     return model
 
 
-def record_nodes(model: ModelHelper, source: Source, train_batch_norm: bool = False) -> None:
+def record_nodes(model: ModelHelper, source: Source, train_batch_norm: bool = False, declares: bool = False) -> None:
+    """If it `declares` the inputs, the blobs know their shapes, and data must have the fixed sizes."""
     with core.NameScope("", reset=True):
         for name, value in source.inputs.items():
-            model.net.AddExternalInput(name)
             dtype = ELEMENT_TYPES[value.type_number]
+            if declares and value.sizes is not None:
+                model.input(name, value.sizes, dtype)
+                continue
+            model.net.AddExternalInput(name)
             if dtype != np.float32 and dtype in DTYPES.values():  # Data would otherwise be taken as float32.
                 model.net.Cast(name, name, to=data_type_of(dtype))
         for node in source.nodes:

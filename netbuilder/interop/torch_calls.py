@@ -35,6 +35,7 @@ def _stopped(x: Tensor) -> Tensor:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if input.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return None
+    torch._check(input.shape[-1] == weight.shape[1])
     inputs = [input, weight] if bias is None else [input, weight, bias]
     return node(f"{OWN_DOMAIN}::FC", inputs, [*input.shape[:-1], weight.shape[0]], axis=input.ndim - 1)
 
@@ -62,6 +63,7 @@ def _batch_norm(
 ) -> Tensor | None:
     if running_mean is None or running_var is None:
         return None
+    torch._check(input.shape[1] == running_mean.shape[0])
     scale = torch.ones_like(running_mean) if weight is None else weight
     shift = torch.zeros_like(running_mean) if bias is None else bias
     settings = {"is_test": int(not training), "epsilon": eps, "momentum": 1.0 - momentum}
@@ -114,6 +116,7 @@ def _recurrent(kind: str, gates: Sequence[int], activation: str = "") -> Callabl
         states = list(state) if isinstance(state, tuple | list) else [state]
         if not isinstance(has_bias, bool) or states[0].shape[-1] != states[-1].shape[-1]:
             return None  # A packed sequence, or a projection.
+        torch._check(input.shape[-1] == weights[0].shape[1])
         layers, dropout, training, bidirectional, batch_first = settings
         ways, each, units = 1 + bidirectional, 4 if has_bias else 2, states[0].shape[-1]
         attributes: dict[str, Any] = {"hidden_size": units, "direction": "bidirectional" if ways > 1 else "forward"}

@@ -19,12 +19,15 @@ from netbuilder.ops.traced import FUNCTIONS
 
 _NAMES = {"Equality": "Eq", "Unequality": "Ne", "LessThan": "Le", "GreaterThan": "Ge", "PythonMod": "Mod"}
 _NAMES |= {"StrictLessThan": "Lt", "StrictGreaterThan": "Gt", "CleanDiv": "FloorDiv"}
+_USUAL_NAMES = {(2, 1): "time", (3, 1): "time", (3, 2): "time", (4, 2): "height", (4, 3): "width"}
 
 
 class SizeConditions:
     def __init__(self, examples: Mapping[str, torch.Tensor]) -> None:
         self._shapes = {name: tuple(x.shape) for name, x in examples.items()}
         self._axes: dict[Any, tuple[str, int]] = {}
+        self._settled: dict[tuple[str, int], Any] = {}
+        """Each size after the trace, by when those that must be equal have one symbol."""
         self._branches: dict[Any, None] = {}
         self._pinned: dict[tuple[str, int], None] = {}
 
@@ -43,12 +46,37 @@ class SizeConditions:
                 self._branches[condition if holds else ~condition] = None
             return holds
 
-        torch.SymBool.__bool__ = noted  # type: ignore[method-assign, assignment]
+        torch.SymBool.__bool__ = noted  # type: ignore[method-assign]
         try:
             yield
         finally:
             torch.SymBool.__bool__ = usual  # type: ignore[method-assign]
-        self._pinned |= {place: None for place, n in sizes.items() if isinstance(n, int) or n.node.expr.is_number}
+        self._settled = {place: n if isinstance(n, int) else n.node.expr for place, n in sizes.items()}
+        self._pinned |= {place: None for place, n in self._settled.items() if isinstance(n, int) or n.is_number}
+        for branch in self._branches:
+            if branch.is_Equality and branch.lhs in self._axes and branch.rhs.is_number:
+                self._pinned[self._axes[branch.lhs]] = None
+
+    def declared(self, limits: Mapping[Any, Any]) -> dict[str, tuple[int | str, ...]]:
+        """Each input's sizes: a number where PyTorch's `limits` or the trace allow no other, and else a name."""
+        names: dict[Any, str] = {}
+        rows = next((shape[0] for shape in self._shapes.values() if shape), None)
+
+        def size_of(name: str, axis: int) -> int | str:
+            shape, symbol = self._shapes[name], self._settled[name, axis]
+            if (name, axis) in self._pinned or (symbol in limits and limits[symbol].is_singleton()):
+                return shape[axis]
+            if axis == 0 and shape[0] == rows:
+                return "batch"
+            usual = _USUAL_NAMES.get((len(shape), axis))
+            return names.setdefault(symbol, usual if usual and usual not in names.values() else f"size{len(names)}")
+
+        found: dict[str, tuple[int | str, ...]] = {}
+        for name, shape in self._shapes.items():
+            # A mask is only indexed, so the trace does not tie it to the input that it goes with.
+            masked = [found[other] for other in found if "mask" in name and self._shapes[other] == shape]
+            found[name] = masked[-1] if masked else tuple(size_of(name, axis) for axis in range(len(shape)))
+        return found
 
     def nodes(self) -> list[Node]:
         """Checks of the inputs, each of which passes one of them on under its own name."""
@@ -56,7 +84,7 @@ class SizeConditions:
         for branch in self._branches:
             axes = {symbol: self._axes[symbol] for symbol in branch.free_symbols if symbol in self._axes}
             names = sorted({name for name, _ in axes.values()})
-            if not axes or _is_above_one(branch):
+            if all(place in self._pinned for place in axes.values()) or _is_above_one(branch):
                 continue
             text = str(branch.subs({x: type(x)(f"{name}.shape[{axis}]") for x, (name, axis) in axes.items()}))
             try:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from netbuilder.errors import ArgumentError, ModelError, did_you_mean
-from netbuilder.interop.source import OWN_DOMAIN, Node, Source
+from netbuilder.interop.source import OWN_DOMAIN, Input, Node, Source
 from netbuilder.interop.torch_calls import OPSET, KeepTraining, node
 from netbuilder.interop.torch_sizes import SizeConditions
 
@@ -140,6 +140,8 @@ def trace(module: nn.Module, examples: Mapping[str, Any], outputs: Mapping[str, 
     source = Source.of(program.model_proto, f"The module {type(module).__name__}")
     _rename(source, names | dict(zip(source.inputs, tensors, strict=True)), list(outputs))
     source.name = type(module).__name__
+    sizes = conditions.declared(program.exported_program.range_constraints)
+    source.inputs = {name: Input(x.type_number, sizes[name]) for name, x in source.inputs.items()}
     source.nodes[:0] = conditions.nodes()
     return source
 

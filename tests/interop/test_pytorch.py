@@ -91,6 +91,7 @@ def test_the_parameters_are_the_modules_own(module):
     tags = {"words.weight": ("WEIGHT", "EMBEDDING"), "norms.1.bias": ("BIAS", "NORM"), "gain": ("WEIGHT",)}
     tags |= {"lstm.weight_hh_l0": ("MINE",), "lstm.bias_ih_l0": ("BIAS",), "batch_norm.weight": ("WEIGHT", "NORM")}
     assert {name: infos[name].tags for name in tags} == tags
+    assert [blob.shape for blob in model.net.external_outputs] == [("batch", "time", 4), ("batch", "time", 9)]
     assert all(layer.training for layer in module.modules())
     assert module.batch_norm.num_batches_tracked == 0
 

@@ -37,6 +37,12 @@ def gemm(
     return product if c is None else product + beta * c
 
 
+@defines("Einsum")
+def einsum(first: Tensor, /, *rest: Tensor, equation: str) -> Tensor:
+    operands = [widened(x) if x.dtype.kind == "f" else x.astype(np.float64) for x in (first, *rest)]
+    return g.einsum(equation.replace(" ", ""), *operands).astype(first.dtype)
+
+
 def _per_channel(x: Tensor, like: Tensor) -> Tensor:
     return x.astype(like.dtype).reshape(x.size, *[1] * (like.ndim - 2))
 
