@@ -15,7 +15,8 @@ from netbuilder.compiler.low_rank import reorder_products
 from netbuilder.compiler.nests import Loop, Output, column_epilogue_call, dense, emit_copy, emit_loop, epilogue_call
 from netbuilder.compiler.program import Late, Program
 from netbuilder.compiler.prologues import WithPrologues, recompute
-from netbuilder.compiler.rowwise import RowGroup, emit_rows, join_rows
+from netbuilder.compiler.row_nests import emit_rows
+from netbuilder.compiler.rowwise import RowGroup, join_rows
 from netbuilder.compiler.simplify import COPY, Simplifier
 from netbuilder.compiler.strided import Bound, Strided
 from netbuilder.errors import CompileError

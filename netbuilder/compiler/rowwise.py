@@ -7,30 +7,21 @@ over all of (rows, columns), or *narrow*, over the rows alone.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from netbuilder.compiler.fusion import Group, producer, root
-from netbuilder.compiler.nests import BYTES_PER_CYCLE, Loop, Output, dense, emit_copy, emit_loop
-from netbuilder.compiler.program import Program
 from netbuilder.compiler.strided import Bound, Strided
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import Reduce
-from netbuilder.graph.sizes import derive, is_free
+from netbuilder.graph.sizes import is_free, is_identical
 from netbuilder.graph.sources import Iota
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.graph.views import View
-from netbuilder.kernels.chain import Access, Chain, Operand, Step, Store
-from netbuilder.kernels.rowwise import MOST_BAND, RowNest, passes_of
 
 MOST_STEPS = 96
 _LONG_ROW, _LONGEST_ROW, _LEAST_LONG_ROWS = 8192, 65536, 8  # Threads share a few long rows better in pieces.
 _FARTHEST = 64  # Kernels between two that are joined. The limit keeps planning linear.
-_BAND_ELEMENTS = 1024
-_BLOCK_ELEMENTS = 4096
-_ROWS_PER_TOTAL = 64
-_CYCLES_PER_PASS = 20
 
 
 def strides_of(x: Tensor) -> Strided | None:
@@ -69,7 +60,7 @@ class RowGroup(Group):
     """Its `shape` ends in the columns. Nodes read each other through views that keep each row in its place."""
 
     totals: set[Tensor] = field(default_factory=set)  # The reductions over all rows, which nothing inside may read.
-    joined: int = 1
+    parts: list[Group] = field(default_factory=list)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -80,22 +71,29 @@ class RowGroup(Group):
         inside = set(self.body)
         return list({x: None for node in self.body for x in node.inputs if root(x) not in inside})
 
+    @property
+    def reduces_rows(self) -> bool:
+        return any(map(self._is_along_rows, self.parts))
+
     @classmethod
     def around(cls, group: Group) -> RowGroup | None:
-        """A group that reduces rows, as the start of a larger one."""
-        if group.head is not None or not group.axes or not (columns := row_length(group.shape, group.axes)):
+        """A group with a reduction, as the start of a larger one."""
+        if not group.axes:
             return None
-        leading = group.shape[: group.axes[0]]
+        columns = row_length(group.shape, group.axes)
+        leading, columns = (group.shape[: group.axes[0]], columns) if columns else (group.shape[:-1], group.shape[-1])
         if is_free(columns) and math.prod(leading) == 1:  # Such as a mean over the batch.
             return None
         if columns > _LONG_ROW and (columns > _LONGEST_ROW or math.prod(leading) < _LEAST_LONG_ROWS):
             return None
-        host = cls((*leading, columns), group.position, is_open=False, joined=0)
-        return host if host.fits(group) else None
+        host = cls((*leading, columns), group.position, is_open=False)
+        return host if columns != 1 and host.fits(group) else None
 
     def fits(self, group: Group) -> bool:
         (rows, columns), size = self.extent, math.prod(group.shape)
         if group.head is not None or len(self.body) + len(group.body) > MOST_STEPS:
+            return False
+        if not (group.axes or self.reduces_rows):
             return False
         if not (self._fits_narrow(group) if size == rows else size == rows * columns and self._fits_wide(group)):
             return False
@@ -125,7 +123,7 @@ class RowGroup(Group):
         if leading and len(leading) >= len(self.shape):
             self.shape = (*leading, self.shape[-1])
         self.body = sorted(self.body + group.body, key=lambda node: node.serial)
-        self.joined += 1
+        self.parts.append(group)
 
 
 def join_rows(
@@ -137,48 +135,86 @@ def join_rows(
     """
     if not any(group.axes and row_length(group.shape, group.axes) for group in groups):
         return list(groups)
-    order: list[Group] = []
-    made_by: dict[Tensor, Group] = {}
-    read_by: dict[Tensor, Group] = {}
-    firsts: dict[Group, Group] = {}
+    joiner = _Joiner(steady)
     for group in groups:
-        host, sources = None, [producer(x) for x in group.operands]
-        if group.head is None and not any(node in state for node in group.body):
-            for near in dict.fromkeys(known[x] for known in (made_by, read_by) for x in sources if x in known):
-                is_alike = isinstance(near, RowGroup) and (near.body[0] in steady) == (group.body[0] in steady)
-                if is_alike and near.fits(group) and _bring_forward(order, made_by, near, group):  # type: ignore[attr-defined]
-                    host = near
-                    break
-            if host is None and (host := RowGroup.around(group)):
-                order.append(host)
-                firsts[host] = group
-        if isinstance(host, RowGroup):
-            host.take(group)
-            read_by.update({x: host for x in sources if x.size == math.prod(host.shape) and not x.is_static})
-        else:
-            order.append(group)
-        made_by.update(dict.fromkeys(group.members, host or group))
-    order = [firsts[group] if isinstance(group, RowGroup) and group.joined == 1 else group for group in order]
+        if group.head is not None or any(node in state for node in group.body):
+            joiner.append(group)
+        elif not joiner.join(group):
+            joiner.start(joiner.without_narrow_maps(group))
+    order: list[Group] = []
+    for group in joiner.order:
+        is_needless = isinstance(group, RowGroup) and (len(group.parts) == 1 or not group.reduces_rows)
+        order += group.parts if isinstance(group, RowGroup) and is_needless else [group]
     for position, group in enumerate(order):
         group.position = position
     _draw_in(order, steady, kept)
     return order
 
 
-def _bring_forward(order: list[Group], made_by: Mapping[Tensor, Group], host: Group, group: Group) -> bool:
-    """Move all that `group` needs in front of `host`, unless some of that needs `host`."""
-    recent = order[-_FARTHEST:]
-    if host not in recent:
+class _Joiner:
+    """Builds up the order, a group at a time."""
+
+    def __init__(self, steady: Collection[Tensor]) -> None:
+        self.order: list[Group] = []
+        self._steady = steady
+        self._made_by: dict[Tensor, Group] = {}
+        self._read_by: dict[Tensor, Group] = {}
+
+    def append(self, group: Group) -> None:
+        self.order.append(group)
+        self._made_by.update(dict.fromkeys(group.members, group))
+
+    def start(self, group: Group) -> None:
+        self.append((host := RowGroup.around(group)) or group)
+        if host:
+            self._give(host, group)
+
+    def join(self, group: Group, size: int | None = None) -> bool:
+        """Give `group` to a kernel that makes or reads what it reads; with a `size`, to one of so many rows."""
+        sources = [producer(x) for x in group.operands]
+        for host in dict.fromkeys(known[x] for known in (self._made_by, self._read_by) for x in sources if x in known):
+            if not isinstance(host, RowGroup) or (host.body[0] in self._steady) != (group.body[0] in self._steady):
+                continue
+            if (
+                (size is None or is_identical([size], host.extent[:1]))
+                and host.fits(group)
+                and self._bring_forward(host, group)
+            ):
+                self._give(host, group)
+                return True
         return False
-    later = recent[recent.index(host) + 1 :]
-    needed = {made_by.get(producer(x)) for x in group.operands} - {host}
-    for other in reversed(later):
-        if other in needed:
-            needed.update(made_by.get(producer(x)) for x in other.operands)
-    if host in needed:
-        return False
-    order[-len(later) - 1 :] = [*(x for x in later if x in needed), host, *(x for x in later if x not in needed)]
-    return True
+
+    def without_narrow_maps(self, group: Group) -> Group:
+        """The steps that lead up to a mean over the rows, as of a loss, are better off with those rows."""
+        maps = [node for node in group.body if isinstance(node.primitive, Map)]
+        if group.axes and maps and self.join(Group(group.shape, group.position, body=maps), math.prod(group.shape)):
+            return replace(group, body=[node for node in group.body if isinstance(node.primitive, Reduce)])
+        return group
+
+    def _give(self, host: RowGroup, group: Group) -> None:
+        host.take(group)
+        self._made_by.update(dict.fromkeys(group.body, host))
+        wide = (x for x in map(root, group.operands) if is_identical([x.size], [math.prod(host.shape)]))
+        self._read_by.update({x: host for x in wide if not x.is_static})
+
+    def _bring_forward(self, host: Group, group: Group) -> bool:
+        """Move all that `group` needs in front of `host`, unless some of that needs `host`."""
+        recent = self.order[-_FARTHEST:]
+        if host not in recent:
+            return False
+        later = recent[recent.index(host) + 1 :]
+        needed = {self._made_by.get(producer(x)) for x in group.operands} - {host}
+        for other in reversed(later):
+            if other in needed:
+                needed.update(self._made_by.get(producer(x)) for x in other.operands)
+        if host in needed:
+            return False
+        self.order[-len(later) - 1 :] = [
+            *(x for x in later if x in needed),
+            host,
+            *(x for x in later if x not in needed),
+        ]
+        return True
 
 
 def _draw_in(groups: Sequence[Group], steady: Collection[Tensor], kept: Collection[Tensor]) -> None:
@@ -204,110 +240,3 @@ def _draw_in(groups: Sequence[Group], steady: Collection[Tensor], kept: Collecti
                 maker.body.remove(x)
                 host.take(step)
                 made_by[x] = host
-
-
-def bind_rows(
-    places: Sequence[Strided | None], dtypes: Sequence[Any], steps: Sequence[Step], stores: Sequence[tuple[int, Any]]
-) -> tuple[Chain, dict[str, Any]]:
-    """A chain of `kernels.rowwise` and its arguments. `places` are the operands and then the stores; None is GIVEN."""
-    inputs, streams, arguments = len(places) - len(stores), [], dict[str, Any]()
-    for i, (place, dtype) in enumerate(zip(places, dtypes, strict=True)):
-        if place is None:
-            streams.append(Operand(dtype, Access.GIVEN))
-            continue
-        *outer, inner = place.strides
-        access = Access.REPEATED if not inner else Access.VECTOR if inner == 1 else Access.STRIDED
-        streams.append(Operand(dtype, Access.POSITION if place.buffer is None else access))
-        name = f"in{i}" if i < inputs else f"out{i - inputs}"
-        arguments |= {name: place.offset if place.buffer is None else place.address, f"{name}.inner": inner}
-        arguments |= {f"{name}.{axis}": stride for axis, stride in enumerate(outer)}
-    targets = (Store(value, target, kind) for (value, kind), target in zip(stores, streams[inputs:], strict=True))
-    return Chain(tuple(streams[:inputs]), tuple(steps), tuple(targets)), arguments
-
-
-def _band(columns: int, lanes: int) -> dict[str, int]:
-    """Its rows, and their pitch: an odd number of vectors spreads them over the cache's sets."""
-    return {"band": max(1, min(MOST_BAND, _BAND_ELEMENTS // columns)), "pitch": (-(-columns // lanes) | 1) * lanes}
-
-
-def band_arguments(program: Program, chain: Chain, columns: int) -> tuple[dict[str, int], int]:
-    """How the rows go through their passes, and the bytes that they need at the start of the scratch memory."""
-    band = derive(_band, columns, program.target.lanes())
-    return band, band["band"] * band["pitch"] * passes_of(chain).spare_bytes
-
-
-def emit_rows(
-    program: Program, group: RowGroup, place: Callable[[Tensor], Strided], outputs: Mapping[Tensor, Strided]
-) -> None:
-    """Emit the group's kernel. It stores the nodes that have `outputs`."""
-    numbers = {x: i for i, x in enumerate(group.operands)}
-    steps: list[Step] = []
-    for node in group.body:
-        inputs = tuple(numbers[x if x in numbers else root(x)] for x in node.inputs)
-        if node in group.totals:
-            numbers[node] = inputs[0]
-        else:
-            numbers[node] = len(group.operands) + len(steps)
-            assert isinstance(node.primitive, Map | Reduce)
-            function = node.primitive.function if isinstance(node.primitive, Map) else node.primitive.kind
-            steps.append(Step(function, node.dtype, inputs))
-    plain = {x: target for x, target in outputs.items() if x not in group.totals}
-    wanted = [*map(place, group.operands), *plain.values()]
-    shape = group.extent if all(_as_rows(x, group.extent) for x in wanted) else group.shape
-    sources = [x if _as_rows(x, shape) else dense(program, x) for x in wanted[: len(group.operands)]]
-    targets = [x if _as_rows(x, shape) else program.temporary(x.shape, x.dtype) for x in plain.values()]
-    totals = [Output(numbers[x], outputs[x], x.primitive.kind) for x in outputs if x in group.totals]  # type: ignore[attr-defined]
-    stores = [Output(numbers[x], target) for x, target in zip(plain, targets, strict=True)]
-    _emit(program, shape, sources, steps, stores, totals)
-    for target, home in zip(targets, plain.values(), strict=True):
-        emit_copy(program, target, home)
-
-
-def _as_rows(place: Strided, shape: Shape) -> Strided | None:
-    if place.size == math.prod(shape):
-        return place.reshape(shape)
-    narrow = place.reshape((*shape[:-1], 1))
-    return narrow and narrow.broadcast(shape)
-
-
-def _emit(
-    program: Program,
-    shape: Shape,
-    sources: Sequence[Strided],
-    steps: Sequence[Step],
-    stores: Sequence[Output],
-    totals: Sequence[Output],
-) -> None:
-    *outer, rows, columns = shape
-    block_rows = _ROWS_PER_TOTAL if totals else -(-_BLOCK_ELEMENTS // columns)
-    blocks = (*outer, -(-rows // block_rows))
-    units = math.prod(blocks)
-    places = [x for x in (_as_rows(x, shape) for x in (*sources, *(store.place for store in stores))) if x]
-    loop = Loop(shape, places, tuple(steps), [])
-    places = [x._replace(strides=(*x.strides[:-2], 0, *x.strides[-2:])) for x in places]
-    partials = [program.temporary((*blocks, columns), total.place.dtype) for total in totals]
-    places += [x._replace(strides=(*x.strides[:-1], 0, 1)) for x in partials]
-    kinds = [(store.value, store.reduction) for store in (*stores, *totals)]
-    chain, arguments = bind_rows(places, [x.dtype for x in places], steps, kinds)
-    band, spare_bytes = band_arguments(program, chain, columns)
-    arguments |= {f"size.{axis}": size for axis, size in enumerate(blocks)}
-    per_row = (
-        -(-columns // program.target.lanes()) * loop.cycles_per_vector() + _CYCLES_PER_PASS * passes_of(chain).count
-    )
-    program.emit(
-        RowNest(chain, len(outer)),
-        {**arguments, **band, "rows": rows, "block_rows": block_rows, "columns": columns},
-        units=units,
-        cycles=math.prod(shape[:-1]) * per_row + loop.traffic() / BYTES_PER_CYCLE,
-        scratch_bytes=spare_bytes,
-        flops=math.prod(shape) * len(passes_of(chain).computed_in),
-        traffic=loop.traffic(),
-    )
-    if totals:
-        flat = [Strided.dense(x.buffer, (units, columns), x.dtype) for x in partials]
-        are_many = is_free(units) or units > 1
-        ends = [
-            Output(i, Strided(x.buffer, (1, columns), (0, 1), x.dtype, x.offset), kind if are_many else None)
-            for i, (_, x, kind) in enumerate(totals)
-        ]
-        emit_loop(program, Loop((units, columns), flat, (), ends, (0,), joins=True))

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from netbuilder.kernels.builder import Builder, Kernel, unravel
 from netbuilder.kernels.chain import Access, Chain, Stream, read, write
 from netbuilder.kernels.functions import Accumulator, apply, combine, neutral, register_type
-from netbuilder.kernels.values import U8, Pointer, Value
+from netbuilder.kernels.values import BOOL, U8, Pointer, Value
 
 REDUCTIONS = ("sum", "prod", "max", "min")  # As the function of a step, these reduce along the row.
 MOST_BAND = 8
@@ -47,7 +47,15 @@ class Passes:
         # A stored value is read back from where it went.
         self.homes = {store.value: i for i, store in enumerate(chain.stores) if self._can_read_back(i)}
         again = (value for value, number in self.computed_in.items() if self.last_read_in[value] > number)
-        self.kept = [value for value in again if value not in self.homes]
+        self.kept = [value for value in again if value not in self.homes and not self.is_free_to_repeat(value)]
+        work = list(self.computed_in.values())
+        self.busiest = max(range(self.count), key=work.count, default=0)
+
+    def is_free_to_repeat(self, value: int) -> bool:
+        """Whether a step only compares positions, as a causal mask or a label's does."""
+        operands, step = self.chain.operands, self.steps[value]
+        wide = [i for i in step.inputs if self.is_wide[i]]
+        return step.dtype == BOOL and all(i < len(operands) and operands[i].access is Access.POSITION for i in wide)
 
     def _need(self, value: int, number: int) -> None:
         self.last_read_in[value] = number
@@ -129,6 +137,8 @@ class _RowWriter:
         narrow = {value: self._narrow_value(value) for value in usable}
         for way, column, mask in self._vectors(ways):
             values = dict(narrow)
+            if number == passes.busiest:
+                self._prefetch(column)
             for value, step in steps.items():
                 totals[value][way].add(self._wide_value(step.inputs[0], number, values, column, mask), mask)
             self._store(number, values, column, mask)
@@ -136,6 +146,13 @@ class _RowWriter:
             for other in others:
                 first.add(other.by_lane(), None)
         return {value: first.result() for value, (first, *_) in totals.items()}
+
+    def _prefetch(self, column: Value) -> None:
+        """Only the first pass reads from memory and the last writes there. This keeps it busy in between."""
+        index = [*self.outer, self.index[-1] + self.k.integer("band")]
+        for stream in (*self.sources, *(target for store, target in self.stores if not store.reduction)):
+            if stream.access is Access.VECTOR:
+                (stream.row(index) + column).prefetch(level=2)
 
     def _vectors(self, ways: int) -> Iterator[tuple[int, Value, Value | None]]:
         k, (first, end) = self.k, self.columns
@@ -166,7 +183,7 @@ class _RowWriter:
             return values[value]
         if value not in passes.steps:
             values[value] = self._load(self.sources[value], column, mask)
-        elif passes.computed_in[value] == number:
+        elif passes.computed_in[value] == number or passes.is_free_to_repeat(value):
             function, dtype, inputs = passes.steps[value]
             values[value] = apply(function, [self._wide_value(i, number, values, column, mask) for i in inputs], dtype)
         elif value in self.kept:

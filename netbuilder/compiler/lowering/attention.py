@@ -11,7 +11,7 @@ from netbuilder.compiler.emitter import Emitter, lowers
 from netbuilder.compiler.lowering.blocking import even_block, round_up
 from netbuilder.compiler.nests import Loop, Output, dense, emit_loop
 from netbuilder.compiler.program import claims
-from netbuilder.compiler.rowwise import band_arguments, bind_rows
+from netbuilder.compiler.row_nests import band_arguments, bind_rows
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.sizes import derive, is_free
 from netbuilder.graph.tensor import Tensor
