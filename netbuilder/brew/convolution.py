@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from netbuilder.brew.layer import XAVIER, ZEROS, Blob, output_name, parameter, record, side_output
+from netbuilder.brew.layer import XAVIER, ZEROS, Blob, channels, output_name, parameter, record, required, side_output
 from netbuilder.brew.registry import helper
 from netbuilder.core import BlobReference
 from netbuilder.errors import ModelError
@@ -21,9 +21,9 @@ def conv(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
-    dim_out: int,
-    kernel: int | Sequence[int],
+    dim_in: int | None = None,
+    dim_out: int | None = None,
+    kernel: int | Sequence[int] | None = None,
     weight_init: Fill | None = None,
     bias_init: Fill | None = None,
     WeightInitializer: type[Initializer] | None = None,
@@ -40,7 +40,8 @@ def conv(
     `kernel` is one size or (height, width). `stride`, `pad`, `dilation` and their per-axis forms go to the operator.
     `transform_inputs(model, blob_out, inputs)` may change the list of the operator's inputs.
     """
-    name = output_name(model, blob_out)
+    name, dim_in = output_name(model, blob_out), channels(model, blob_in, dim_in, order)
+    dim_out, kernel = required("dim_out", dim_out), required("kernel", kernel)
     sizes, kernel_arguments = _planar(kernel)
     shape = _filter_shape(name, dim_out, dim_in, sizes, group, order)
     inputs = [blob_in, parameter(model, name + "_w", shape, Tags.WEIGHT, XAVIER, weight_init, WeightInitializer)]
@@ -56,9 +57,9 @@ def conv_nd(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
-    dim_out: int,
-    kernel: int | Sequence[int],
+    dim_in: int | None = None,
+    dim_out: int | None = None,
+    kernel: int | Sequence[int] | None = None,
     weight_init: Fill | None = None,
     bias_init: Fill | None = None,
     WeightInitializer: type[Initializer] | None = None,
@@ -71,7 +72,8 @@ def conv_nd(
     **kwargs: Any,
 ) -> BlobReference:
     """As `conv`, with one spatial axis for each size in `kernel`. It takes `strides`, `pads` and `dilations`."""
-    name = output_name(model, blob_out)
+    name, dim_in = output_name(model, blob_out), channels(model, blob_in, dim_in, order)
+    dim_out, kernel = required("dim_out", dim_out), required("kernel", kernel)
     sizes = list(kernel) if isinstance(kernel, Sequence) else [kernel]
     shape = _filter_shape(name, dim_out, dim_in, sizes, group, order)
     inputs = [blob_in, parameter(model, name + "_w", shape, Tags.WEIGHT, XAVIER, weight_init, WeightInitializer)]
@@ -87,9 +89,9 @@ def conv_transpose(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
-    dim_out: int,
-    kernel: int | Sequence[int],
+    dim_in: int | None = None,
+    dim_out: int | None = None,
+    kernel: int | Sequence[int] | None = None,
     weight_init: Fill | None = None,
     bias_init: Fill | None = None,
     *,
@@ -99,7 +101,8 @@ def conv_transpose(
     **kwargs: Any,
 ) -> BlobReference:
     """A transposed 2-D convolution. Its weight has the shape (dim_in, dim_out, height, width) in NCHW."""
-    name = output_name(model, blob_out)
+    name, dim_in = output_name(model, blob_out), channels(model, blob_in, dim_in, order)
+    dim_out, kernel = required("dim_out", dim_out), required("kernel", kernel)
     sizes, kernel_arguments = _planar(kernel)
     shape = _filter_shape(name, dim_in, dim_out, sizes, group, order)
     inputs = [blob_in, parameter(model, name + "_w", shape, Tags.WEIGHT, XAVIER, weight_init)]
@@ -113,9 +116,9 @@ def group_conv(
     model: ModelHelper,
     blob_in: Blob,
     blob_out: Blob | None,
-    dim_in: int,
-    dim_out: int,
-    kernel: int | Sequence[int],
+    dim_in: int | None = None,
+    dim_out: int | None = None,
+    kernel: int | Sequence[int] | None = None,
     weight_init: Fill | None = None,
     bias_init: Fill | None = None,
     group: int = 1,
@@ -182,11 +185,11 @@ def _planar(kernel: int | Sequence[int]) -> tuple[list[int], dict[str, int]]:
     return list(kernel), {"kernel_h": kernel[0], "kernel_w": kernel[1]}
 
 
-def _filter_shape(name: Blob, filters: int, channels: int, sizes: list[int], group: int, order: str) -> list[int]:
-    _check_groups(name, filters, channels, group)
+def _filter_shape(name: Blob, filters: int, depth: int, sizes: list[int], group: int, order: str) -> list[int]:
+    _check_groups(name, filters, depth, group)
     if order not in ("NCHW", "NHWC"):
         raise ModelError(f"The order of {str(name)!r} must be 'NCHW' or 'NHWC', not {order!r}.")
-    return [filters, channels // group, *sizes] if order == "NCHW" else [filters, *sizes, channels // group]
+    return [filters, depth // group, *sizes] if order == "NCHW" else [filters, *sizes, depth // group]
 
 
 def _check_groups(name: Blob, first: int, second: int, group: int) -> None:

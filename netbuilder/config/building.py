@@ -138,7 +138,7 @@ class _Shapes:
         return None if (tensor := self.tensors[name]) is None else tuple(tensor.shape)
 
     def add(self, layer: Layer) -> Call:
-        call = make_call(layer, self.shape_of(layer.inputs[0]) if layer.inputs else None, self.modules, self.encoding)
+        call = make_call(layer, list(map(self.shape_of, layer.inputs)), self.modules, self.encoding)
         alone = ModelHelper("layer")
         with layer.arguments.blamed():
             results = call(alone, layer.inputs)
@@ -167,6 +167,8 @@ class _Shapes:
         for name, fed in find_inputs(steps, parameters, np.dtype(np.float32)).items():
             if name in self.fed and name in known:
                 known[name] = fed.cast(known[name])
+                if fed.lengths and fed.bags and not fed.bags.reshaped:  # Trainer lays a table of ids end to end.
+                    known[name] = known[name].reshape(-1, *known[name].shape[2:])
         return ex.trace(steps, known | parameters)
 
 

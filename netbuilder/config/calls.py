@@ -10,11 +10,12 @@ from typing import Any
 from netbuilder import ModelHelper, brew, ops
 from netbuilder.brew.registry import helper_names
 from netbuilder.config.contexts import initializer_for, make_fill, operator_arguments
-from netbuilder.config.layers import LAYER_KEYS, PARAMETER, Layer
+from netbuilder.config.layers import LAYER_KEYS, PARAMETER, Layer, input_keys
 from netbuilder.config.objects import Argument, Count, arguments_of, keywords
 from netbuilder.config.registry import type_hint
 from netbuilder.config.tree import Node
 from netbuilder.data import TableEncoding, embed_columns
+from netbuilder.graph import Shape
 from netbuilder.modeling.initializers import Initializer
 
 Call = Callable[[ModelHelper, Sequence[Any]], list[Any]]
@@ -22,7 +23,10 @@ Call = Callable[[ModelHelper, Sequence[Any]], list[Any]]
 
 EMBED_COLUMNS = embed_columns.__name__
 
+_LOSSES = ("cross_entropy", "binary_cross_entropy", "mse", "huber")
+_ON_THE_LAST_AXIS = ("linear", "rms_norm", "attention", "lstm", "gru")
 _HELPERS = {
+    **dict.fromkeys((*_LOSSES, *_ON_THE_LAST_AXIS), None),
     **dict.fromkeys(("conv", "conv_nd", "group_conv"), "Conv"),
     **dict.fromkeys(("embedding", "layer_norm"), None),
     **dict.fromkeys(("fc", "fc_decomp"), "FC"),
@@ -52,13 +56,14 @@ _HELPERS = {
 """The helpers that are layers, each with the operator that gets its further arguments."""
 
 _FILLED_TAGS = {"weight_init": ["WEIGHT"], "bias_init": ["BIAS"], "slope_init": []}
-_SIZES = ("dim_in", "dim_out", "dim", "num_embeddings", "num_channels", "rank_approx")
+_SIZES = ("dim_in", "dim_out", "dim", "num_embeddings", "num_channels", "rank_approx", "units", "heads", "layers")
+_WHOLE = (int, int | None)
 
 
 def make_call(
-    layer: Layer, shape: Sequence[int] | None, modules: Collection[str], encoding: TableEncoding | None
+    layer: Layer, shapes: Sequence[Shape | None], modules: Collection[str], encoding: TableEncoding | None
 ) -> Call:
-    """`shape` is that of the first input, if it is known."""
+    """`shapes` are those of the inputs, where they are known."""
     name = layer.type.value
     helpers = [*_HELPERS, *(each for each in helper_names() if not _is_ours(brew.find_helper(each)))]
     if name == PARAMETER:
@@ -66,7 +71,7 @@ def make_call(
     if name == EMBED_COLUMNS:
         return _columns(layer, encoding)
     if name in helpers:
-        return _helper(layer, shape)
+        return _helper(layer, shapes)
     if name in (operators := ops.operator_names()):
         return _operator(layer)
     lower = [*modules, *helpers, PARAMETER, EMBED_COLUMNS]
@@ -99,10 +104,10 @@ def _operator(layer: Layer) -> Call:
     return call
 
 
-def _helper(layer: Layer, shape: Sequence[int] | None) -> Call:
+def _helper(layer: Layer, shapes: Sequence[Shape | None]) -> Call:
     name, function = layer.type.value, brew.find_helper(layer.type.value)
     given = _given(layer, _helper_arguments(layer, function))
-    own = inspect.signature(function).parameters
+    own, shape = inspect.signature(function).parameters, shapes[0] if shapes else None
     for key, tags in _FILLED_TAGS.items():
         if key in own:
             narrow = ["EMBEDDING"] if name == "embedding" else []
@@ -116,14 +121,22 @@ def _helper(layer: Layer, shape: Sequence[int] | None) -> Call:
         given[width] = _input_width(name, shape, given)
     if name == "dropout":
         given.setdefault("is_test", False)
-    if name == "embedding" and len(layer.inputs) > 1:
-        raise layer.arguments.error("embedding reads one input, the ids.")
+    count = len(layer.inputs) - len(layer.input_keys)
+    is_loss = name in _LOSSES and _is_ours(function)
+    if is_loss and count != 2:
+        raise layer.arguments.error(f"{name} reads two inputs. Write from: [the prediction, the target].")
+    if name in ("embedding", *_ON_THE_LAST_AXIS) and _is_ours(function) and count != 1:
+        others = "".join(f" The key {key} names another." for key in input_keys(name))
+        raise layer.arguments.error(f"{name} reads one input.{others}")
+    if "memory" in layer.input_keys and (memory := shapes[count + layer.input_keys.index("memory")]):
+        given.setdefault("memory_dim", memory[-1])
     if len(layer.outputs) > 1 and _is_ours(function):
         raise layer.arguments.error(f"{name} has one output, but outputs names {len(layer.outputs)}.")
 
     def call(model: ModelHelper, inputs: Sequence[Any]) -> list[Any]:
-        takes_list = len(inputs) != 1 or name in ("concat", "sum")
-        return _as_list(function(model, list(inputs) if takes_list else inputs[0], layer.outputs[0], **given))
+        first, named = list(inputs[:count]), dict(zip(layer.input_keys, inputs[count:], strict=True))
+        takes_list = not is_loss and (count != 1 or name in ("concat", "sum"))
+        return _as_list(function(model, *([first] if takes_list else first), layer.outputs[0], **named, **given))
 
     return call
 
@@ -131,15 +144,17 @@ def _helper(layer: Layer, shape: Sequence[int] | None) -> Call:
 def _helper_arguments(layer: Layer, function: Callable[..., Any]) -> dict[str, Argument]:
     name = layer.type.value
     own = dict(list(arguments_of(function).items())[3:])  # after the model, the input and the output
-    if name in _HELPERS:
+    if name in _HELPERS and _is_ours(function):
         own = {
-            key: x
-            for key, x in own.items()
-            if not key.endswith("Initializer") and key not in ("transform_inputs", "lengths")
+            key: x for key, x in own.items() if not (key.endswith("Initializer") or key in ("transform_inputs", "name"))
         }
+        # In Python these have defaults only because they stand after the optional dim_in.
+        own |= {key: own[key]._replace(required=True) for key in ("dim_out", "kernel") if key in own}
         further = operator_arguments(operator) if (operator := _HELPERS[name]) else {}
         own |= {key: x._replace(required=False) for key, x in further.items() if key not in own}
-        own |= {key: own[key]._replace(annotation=Count) for key in _SIZES if key in own and own[key].annotation is int}
+        own |= {
+            key: own[key]._replace(annotation=Count) for key in _SIZES if key in own and own[key].annotation in _WHOLE
+        }
     elif any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values()):
         own = {key: Argument(key) for key in layer.arguments.mapping()} | own
     own |= {key: Argument(key, Node) for key in _FILLED_TAGS if key in own}
@@ -148,6 +163,8 @@ def _helper_arguments(layer: Layer, function: Callable[..., Any]) -> dict[str, A
 
 
 def _input_width(name: str, shape: Sequence[int], given: dict[str, Any]) -> int | list[int]:
+    if name in _ON_THE_LAST_AXIS:
+        return shape[-1]
     if name in ("fc", "fc_decomp", "elementwise_linear"):
         return math.prod(shape[given.get("axis", 1) :])
     if name == "layer_norm":

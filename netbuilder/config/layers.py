@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import networkx as nx
 
+from netbuilder import brew
 from netbuilder.config.contexts import CONTEXT_KEYS, Block
 from netbuilder.config.objects import Count, arguments_in, convert, has_type, type_of
 from netbuilder.config.references import Resolver, Scope
@@ -17,6 +19,10 @@ from netbuilder.errors import did_you_mean
 PARAMETER = "parameter"
 LAYER_KEYS = ("type", "from", "outputs", "repeat", *CONTEXT_KEYS)
 
+_INPUT_KEYS: dict[Any, tuple[str, ...]] = {
+    brew.attention: ("memory", "mask"),
+    **dict.fromkeys((brew.lstm, brew.gru, brew.embedding), ("lengths",)),
+}
 _MODULE_KEYS = ("arguments", "inputs", "outputs", "layers", *CONTEXT_KEYS)
 _MAX_LAYERS = 5000
 _NAME = re.compile(r"[^\W\d]\w{0,99}")
@@ -32,6 +38,8 @@ class Layer:
     arguments: Node
     blocks: tuple[Block, ...] = ()
     """The contexts around it, outermost first."""
+    input_keys: tuple[str, ...] = ()
+    """The helper's keywords for the last of `inputs`, such as "mask"."""
 
 
 @dataclass
@@ -42,6 +50,7 @@ class _Entry:
     node: Node
     sources: list[Node]
     outputs: list[str]
+    input_keys: tuple[str, ...]
 
 
 @dataclass
@@ -58,7 +67,7 @@ class Expansion:
         self, layers: Node, inputs: Mapping[str, str], prefix: str, blocks: tuple[Block, ...]
     ) -> tuple[dict[str, str], str]:
         """Add resolved `layers`. Returns the blob behind each of their names, and the name of the last to run."""
-        entries = _entries(layers, list(inputs))
+        entries = _entries(layers, list(inputs), self.modules)
         blobs = dict(inputs)
         ordered = _ordered(entries, inputs)
         for entry in ordered:
@@ -81,11 +90,11 @@ class Expansion:
                 f"With its modules and repeats written out, the model has over {_MAX_LAYERS:,} layers."
             )
         self.resolver.charge(entry.node, entry.node.size)
-        kind, arguments = type_of(entry.node), arguments_in(entry.node, *LAYER_KEYS)
+        kind, arguments = type_of(entry.node), arguments_in(entry.node, *LAYER_KEYS, *entry.input_keys)
         if kind.value in self.modules:
             return self._instance(entry, kind, arguments, inputs, f"{prefix}{entry.name}{suffix}/", blocks)
         outputs = [prefix + name + suffix for name in entry.outputs]
-        self.layers.append(Layer(kind, inputs, outputs, arguments, blocks))
+        self.layers.append(Layer(kind, inputs, outputs, arguments, blocks, entry.input_keys))
         return outputs
 
     def _instance(
@@ -129,6 +138,11 @@ class Expansion:
         return scope
 
 
+def input_keys(kind: str) -> tuple[str, ...]:
+    """The keys of this type of layer that name a blob, as `from` does."""
+    return _INPUT_KEYS.get(brew.find_helper(kind), ()) if brew.has_helper(kind) else ()
+
+
 def _get(layer: Node, key: str) -> Node:
     return arguments_in(layer).get(key)
 
@@ -158,7 +172,7 @@ def find_blob(name: Node, blobs: Mapping[str, str]) -> str:
     return blobs[name.value]
 
 
-def _entries(layers: Node, inputs: Sequence[str]) -> list[_Entry]:
+def _entries(layers: Node, inputs: Sequence[str], modules: Collection[str]) -> list[_Entry]:
     if isinstance(layers.value, list):
         raise layers.error("layers maps each layer's name to the layer. Write 'fc1: {type: fc, ...}', without a dash.")
     stated = {name: node for name, node in layers.mapping().items() if node.value is not None}
@@ -173,7 +187,11 @@ def _entries(layers: Node, inputs: Sequence[str]) -> list[_Entry]:
         is_parameter = type_of(node).value == PARAMETER
         source = _get(node, "from")
         sources = listed(source) if source.value is not None or is_parameter else [source.holding(previous)]
-        entries.append(_Entry(_checked_name(name, node), node, sources, _names(_get(node, "outputs")) or [name]))
+        kind = type_of(node).value
+        keys = () if kind in modules else input_keys(kind)
+        named = {key: each.holding(convert(each, str)) for key in keys if (each := _get(node, key)).value is not None}
+        outputs = _names(_get(node, "outputs")) or [name]
+        entries.append(_Entry(_checked_name(name, node), node, [*sources, *named.values()], outputs, tuple(named)))
         previous = previous if is_parameter else entries[-1].outputs[0]
     return entries
 

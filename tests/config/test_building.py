@@ -265,3 +265,37 @@ def test_rare_values_of_a_regression_are_held_out_too():
 def test_the_example_learns(monkeypatch):
     monkeypatch.delenv("NETBUILDER_ENGINE")
     assert trained(config.load(ROOT / "examples/spirals.yaml")).history["val_accuracy"][-1] > 0.9
+
+
+def test_sequence_layers_bags_and_losses_are_those_of_python():
+    random = np.random.default_rng(0)
+    lengths = random.integers(1, 5, 12)
+    data = {"data": random.integers(0, 9, (12, 4)), "real": np.arange(4) < lengths[:, None], "lengths": lengths}
+    data |= {"tags": random.integers(0, 9, (12, 4)), "label": random.integers(0, 3, 12)}
+    np.savez("rows.npz", **data)
+    Path("sequences.yaml").write_text("""
+data: {type: arrays, path: rows.npz}
+model:
+  layers:
+    words: {type: embedding, num_embeddings: 9, dim: 4}
+    states: {type: gru, units: 3, bidirectional: true, lengths: lengths}
+    mixed: {type: attention, from: words, heads: 2, memory: states, mask: real}
+    norm: {type: rms_norm}
+    pooled: {type: reduce_sum, axes: [1], keepdims: false}
+    bag: {type: embedding, from: tags, num_embeddings: 9, dim: 4, lengths: lengths, mode: mean}
+    both: {type: sum, from: [pooled, bag]}
+    logits: {type: linear, units: 3, bias: false}
+    error: {type: cross_entropy, from: [logits, label], ignore: 0}
+  loss: error
+  output: logits
+train: {optimizer: {type: AdamOptimizer, lr: 0.01, betas: [0.8, 0.9]}, epochs: 2, seed: 0}
+""")
+    model = ModelHelper("by_hand")
+    words = brew.embedding(model, model.input("data", [None, "time"], int), "words", 9, 4)
+    states = brew.gru(model, words, "states", 3, bidirectional=True, lengths=model.input("lengths", [None], int))
+    mixed = brew.attention(model, words, "mixed", 2, memory=states, mask=model.input("real", [None, "time"], bool))
+    both = brew.rms_norm(model, mixed, "norm").sum(1) + brew.embedding(model, "tags", "bag", 9, 4, "lengths", "mean")
+    loss = brew.cross_entropy(model, brew.linear(model, both, "logits", 3, False, dim_in=4), "label", ignore=0)
+    theirs, ours = trained(config.load("sequences.yaml")), Trainer(model, loss, optimizer=SgdOptimizer())
+    ours.set_params(theirs.get_params())
+    assert ours.evaluate(data)["loss"] == pytest.approx(theirs.evaluate(data)["loss"])

@@ -107,10 +107,10 @@ def test_the_softmax_family_takes_masks_and_large_values():
 
 def test_shapes_follow_caffe2s_helpers_and_fill_in_dim_in():
     model = ModelHelper("images")
-    x = brew.conv(model, model.input("x", [None, 3, "height", "width"]), "conv", 3, dim_out=8, kernel=17)
+    x = brew.conv(model, model.input("x", [None, 3, "height", "width"]), "conv", dim_out=8, kernel=17)
     x = brew.spatial_bn(model, x, "norm")
     assert x.shape == ("batch", 8, "height - 16", "width - 16")
-    x = brew.fc(model, brew.layer_norm(model, x.mean((2, 3)), "layer")[0], "y", None, dim_out=2, no_bias=True)
+    x = brew.fc(model, brew.layer_norm(model, x.mean((2, 3)), "layer")[0], "y", dim_out=2, no_bias=True)
     assert (x.shape, x.dtype, model.params[-1].shape) == (("batch", 2), np.float32, (2, 8))
 
 
@@ -141,6 +141,7 @@ def test_a_short_table_of_positions_suits_a_free_length():
         ("model.net.Relu('undeclared', 'y').shape", "model.input"),
         ("brew.linear(model, 'undeclared', 'y', 2)", "dim_in"),
         ("brew.linear(model, n * 1.0, 'y', 2)", "fixed number"),
+        ("brew.fc(model, x, 'y', 3)", "dim_out="),
         ("brew.relu(model, x, 'y') - brew.tanh(model, x, 'y')", "overwritten"),
         ("x + n", r"<string>:1.*\(batch, time, 5\) and \(batch, time\)"),
         ("x[:, 0] + x[:, 0, 0]", r"<string>:1.*\(batch, 5\) and \(batch,\)"),
