@@ -65,13 +65,14 @@ def choose_layouts(nodes: Sequence[Tensor], results: Mapping[str, Tensor], memor
     wishes: list[tuple[Tensor, Shape]] = []
     names = {node: node.primitive.name for node in nodes if isinstance(node.primitive, Placeholder) and node.ndim > 1}
     for node in nodes:
-        if isinstance(node.primitive, Map):
-            for x in node.inputs:
-                if not isinstance(x.primitive, Broadcast):
+        kind = type(node.primitive)
+        if kind is Map:
+            for x in node.inputs if node.ndim > 1 else ():
+                if type(x.primitive) is not Broadcast:
                     join(node, x)
-        elif isinstance(node.primitive, Identity | Check):
+        elif issubclass(kind, (Identity, Check)):
             join(node, node.inputs[0])
-        else:
+        elif kind in _STREAMED_INPUT or kind is Scan:
             wishes += _wishes(node)
     for node, name in names.items():
         join(node, results.get(name, node))

@@ -14,6 +14,7 @@ from netbuilder.errors import ArgumentError, NetBuilderError, ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.instructions import Instruction, is_hidden, visible
 from netbuilder.execution.linking import instructions_of
+from netbuilder.execution.templates import Templates
 from netbuilder.graph import Tensor
 from netbuilder.graph.autodiff import operator_body
 from netbuilder.ops.derived import Derivation
@@ -46,9 +47,12 @@ class Context:
         self.training, self.first_row = mode.training and not instruction.is_frozen, mode.first_row
         self.padded = mode.padded and bool(instruction.schema.ragged)
         self.on_host = instruction.host
+        self.is_particular = False
+        """Whether the body has asked for what differs between instructions that look alike."""
 
     @property
     def key(self) -> Tensor:
+        self.is_particular = True
         if self.instruction.stream is None:
             raise ArgumentError("it needs the random numbers of its forward operator. Run both in one net")
         if self.instruction.seed is not None:
@@ -61,6 +65,7 @@ class Context:
             return value
         if self.mode.value_of is None:
             raise ShapeError("a shape depends on the values of an input, which are not known here")
+        self.is_particular = True
         return self.mode.value_of(tensor)
 
     def instructions_of(self, net: Any) -> list[Instruction]:
@@ -76,6 +81,7 @@ class Context:
         certain: bool = True,
         same_draws: bool = False,
     ) -> dict[str, Tensor]:
+        self.is_particular = True
         mode = dataclasses.replace(
             self.mode,
             key=g.random_key(self.mode.key if self.instruction.stream is None else self.key, iteration),
@@ -117,7 +123,10 @@ class Context:
 
 
 def expand(
-    instructions: Iterable[Instruction], blobs: Mapping[str, Tensor], mode: Mode | None = None
+    instructions: Iterable[Instruction],
+    blobs: Mapping[str, Tensor],
+    mode: Mode | None = None,
+    templates: Templates | None = None,
 ) -> dict[str, Tensor]:
     """`blobs`, together with all that the instructions write. None of them may be a host instruction."""
     mode, blobs = mode or Mode(), dict(blobs)
@@ -132,7 +141,7 @@ def expand(
         inputs = [blobs[name] for name in instruction.inputs]
         try:
             with g.origin(instruction):
-                written = _expand_one(Context(instruction, mode), inputs)
+                written = _expand_one(Context(instruction, mode), inputs, templates)
         except reporting.BODY_FAULTS as error:
             details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(instruction.inputs, inputs)
             cause = error.__cause__ if isinstance(error, NetBuilderError) else error
@@ -141,10 +150,14 @@ def expand(
     return blobs
 
 
-def _expand_one(op: Context, inputs: list[Tensor]) -> dict[str, Tensor]:
+def _results(op: Context, inputs: list[Tensor]) -> list[Tensor]:
+    derivation = op.instruction.derivation
+    return op.forward(inputs) if derivation is None else _derive(op, derivation, inputs)
+
+
+def _expand_one(op: Context, inputs: list[Tensor], templates: Templates | None) -> dict[str, Tensor]:
     instruction = op.instruction
-    results = op.forward(inputs) if instruction.derivation is None else _derive(op, instruction.derivation, inputs)
-    written = op.written(results)
+    written = op.written(templates.results(op, inputs, _results) if templates else _results(op, inputs))
     for name, value in written.items():
         if not isinstance(value, Tensor):
             raise ShapeError(f"its body gave {type(value).__name__} for {visible(name)!r}, not a Tensor")

@@ -21,6 +21,7 @@ from netbuilder.execution.instructions import Instruction, free_inputs, is_hidde
 from netbuilder.execution.plans import Key, ShapedGraph
 from netbuilder.execution.size_limits import size_error, static_checks
 from netbuilder.execution.strings import run_on_objects
+from netbuilder.execution.templates import Templates
 from netbuilder.graph import Tensor
 from netbuilder.graph.measuring import AtSizes
 from netbuilder.graph.pieces import PIECE_ELEMENTS, Pieces
@@ -297,8 +298,9 @@ class Segment:
 
         shapes = shapes or {name: self.memory[name].shape for name in self.inputs}
         inputs = {name: g.placeholder(name, shape, self.memory[name].dtype) for name, shape in shapes.items()}
+        mode = dataclasses.replace(self.runner.mode(), value_of=value_of)
         try:
-            blobs = expand(self.instructions, inputs, dataclasses.replace(self.runner.mode(), value_of=value_of))
+            blobs = expand(self.instructions, inputs, mode, Templates())
         except ShapeError as error:
             if not sizes:
                 self._raise_if_beyond_limit(error)

@@ -12,7 +12,7 @@ from netbuilder.errors import NetBuilderError, SizeError
 from netbuilder.execution.expansion import Mode, expand
 from netbuilder.execution.instructions import Instruction, prune, visible
 from netbuilder.graph.guards import Check
-from netbuilder.graph.tensor import toposort
+from netbuilder.graph.tensor import next_serial, toposort
 
 _SMALL_SIZES = (2, 8, 32)
 _GREATEST_MINIMUM = 1024
@@ -44,7 +44,7 @@ class _Prober:
     def _passed(self, instructions: Sequence[Instruction], shapes: Mapping[str, g.Shape]) -> int:
         blobs = {name: g.placeholder(name, shape, self.arrays[name].dtype) for name, shape in shapes.items()}
         for place, instruction in enumerate(instructions):
-            since = g.constant(0).serial
+            since = next_serial()
             try:
                 written = expand([instruction], {name: blobs[name] for name in instruction.inputs}, self.mode)
                 made = toposort(written.values(), since)

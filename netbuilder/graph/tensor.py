@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
 _serials = itertools.count()
-_is_static, _serial = operator.attrgetter("is_static"), operator.attrgetter("serial")
+_serial = operator.attrgetter("serial")
 
 
 @contextlib.contextmanager
@@ -35,6 +35,11 @@ def origin(source: Any) -> Iterator[None]:
         yield
     finally:
         current_origin.reset(token)
+
+
+def next_serial() -> int:
+    """All tensors that are made from now on have greater serials, and all older ones smaller."""
+    return next(_serials)
 
 
 class NoGradientError(NetBuilderError, RuntimeError):
@@ -64,14 +69,19 @@ class Tensor:
 
     def __init__(self, primitive: Primitive, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype) -> None:
         self.primitive = primitive
-        self.inputs = tuple(inputs)
+        self.inputs = sources = tuple(inputs)
         self.shape = shape
         self.ndim = len(shape)
         self.size: int = math.prod(shape)
         self.dtype = dtype
         self.origin: Any = current_origin.get()
         self.serial = next(_serials)
-        self.is_static: bool = not primitive.is_variable and all(map(_is_static, self.inputs))
+        is_static = not primitive.is_variable
+        for x in sources:  # Quicker than all(), and a deep net makes millions.
+            if not x.is_static:
+                is_static = False
+                break
+        self.is_static: bool = is_static
 
     def with_inputs(self, inputs: Iterable[Tensor]) -> Tensor:
         """The same computation on other inputs of the same shapes."""

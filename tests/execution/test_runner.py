@@ -4,7 +4,7 @@ import pytest
 from netbuilder import core, execution
 from netbuilder import graph as g
 from netbuilder.errors import DataError, NetBuilderWarning
-from netbuilder.execution import plans, segment
+from netbuilder.execution import expansion, plans, segment
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
@@ -109,3 +109,19 @@ def test_pruning_follows_versions():
     assert [step.type for step in execution.prune(steps, ["h"], effects=False)] == ["Relu", "Tanh"]
     assert execution.free_inputs(execution.prune(steps, ["h"])) == ["x"]
     assert execution.prune(steps, ["h"])[-1].type == "Print"
+
+
+def test_like_operators_are_expanded_once_and_keep_their_own_inputs_and_draws(monkeypatch):
+    expanded, original = [], expansion._results
+    monkeypatch.setattr(expansion, "_results", lambda op, inputs: expanded.append(op.type) or original(op, inputs))
+    net = core.Net("n")
+    for name in "abc":
+        net.Softmax(name, f"soft_{name}")
+        net.Dropout(name, f"kept_{name}", is_test=0)
+    blobs = {name: np.random.default_rng(place).normal(size=(2, 40)).astype("f") for place, name in enumerate("abc")}
+    runner, store = runner_of(net, **blobs)
+    runner.run()
+    assert (expanded.count("Softmax"), expanded.count("Dropout")) == (1, 3)
+    for name, x in blobs.items():
+        np.testing.assert_allclose(store[f"soft_{name}"], np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+    assert len({(store[f"kept_{name}"] == 0).tobytes() for name in blobs}) == 3
