@@ -18,7 +18,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.process import usable_cores
 from benchmarks.settings import Settings
 from benchmarks.suites import SUITES
-from benchmarks.workloads import WORKLOADS, sizes_of
+from benchmarks.workloads import CHANGING, WORKLOADS, sizes_of
 
 _SIZES = sorted({size for workload in WORKLOADS for size in sizes_of(workload)})
 _COUNT, _SECONDS = click.IntRange(min=1), click.FloatRange(min=0, min_open=True)
@@ -83,6 +83,8 @@ def main(suites: list[str], json_file: Path | None, chart_file: Path | None, **o
     sizes = {size: value for size in _SIZES if (value := options.pop(size))}
     caffe2 = options.pop("caffe2_python")
     settings = Settings(sizes=sizes, caffe2_python=caffe2 and str(caffe2.absolute()), **options)
+    if not suites and settings.workloads and set(settings.workloads) <= CHANGING.keys():
+        suites = ["sizes"]
     suites = suites or (["steps"] if settings.workloads or settings.engines or sizes else list(SUITES))
     if chart_file and "steps" not in suites:
         raise click.UsageError("--chart draws the steps suite, which is not among --suites.")

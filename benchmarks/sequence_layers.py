@@ -25,6 +25,7 @@ class Embedding(Layer):
     width: int
     length: int
     has_positions: bool = False
+    is_cut: bool = False  # whether rows may be shorter than `length`
 
     def parameters(self, rng: np.random.Generator) -> Arrays:
         table = {f"{self.name}_w": uniform(rng, (self.tokens, self.width), 0.5)}

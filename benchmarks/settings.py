@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.engines import ENGINES
-from benchmarks.workloads import WORKLOADS, sizes_of
+from benchmarks.workloads import CHANGING, WORKLOADS, sizes_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Settings:
     cache: Path | None = None
 
     def choose_workloads(self, default: Sequence[str] = ()) -> Sequence[str]:
-        return self.workloads or default or list(WORKLOADS)
+        return self.workloads or default or [name for name in WORKLOADS if name not in CHANGING]
 
     def choose_engines(self, default: Sequence[str] = ()) -> Sequence[str]:
         """The engines that were named, or else those of `default` (or of all that train) that are installed."""

@@ -54,10 +54,11 @@ class Session:
         """The first few that "predict" or "predict_batch" gives."""
         return getattr(self.engine, action)().ravel()[:_COMPARED_LOGITS].tolist()
 
-    def time_whole_run(self) -> float:
-        """The seconds to build another engine like this one, plan, and train one epoch."""
+    def time_whole_run(self, action: str = "epoch") -> float:
+        """The seconds to build another engine like this one, plan, and train one epoch or do another action."""
         start = time.perf_counter()
-        type(self.engine)(self.workload, self.engine.threads).train(1)
+        engine = type(self.engine)(self.workload, self.engine.threads)
+        engine.train(1) if action == "epoch" else getattr(engine, action)()
         return time.perf_counter() - start
 
     def peak_memory(self) -> int:

@@ -58,6 +58,7 @@ class Workload:
     batch: int
     steps: int  # in an epoch
     trained: Sequence[str] = ("*",)  # globs; the other parameters are frozen
+    cuts: Sequence[tuple[int, int | None]] = ()  # if sizes change: the rows and the length to keep of each batch
 
     def trains(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.trained)
@@ -73,7 +74,10 @@ class Workload:
     def batches(self, data: Mapping) -> list[dict]:
         """An epoch's batches, as slices of any library's arrays."""
         starts = range(0, self.batch * self.steps, self.batch)
-        return [{name: array[start : start + self.batch] for name, array in data.items()} for start in starts]
+        batches = [{name: array[start : start + self.batch] for name, array in data.items()} for start in starts]
+        for batch, (rows, length) in zip(batches, self.cuts, strict=False):
+            batch.update({name: x[:rows, :length] if x.ndim > 1 else x[:rows] for name, x in batch.items()})
+        return batches
 
     @property
     def flops(self) -> int:
@@ -276,18 +280,49 @@ def resnet18(channels: int = 64, side: int = 128) -> Workload:
     return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
 
 
+def _at_sizes(workload: Workload, cuts: Sequence[tuple[int, int | None]]) -> Workload:
+    """In random order."""
+    order = np.random.default_rng(2).permutation(len(cuts))
+    layers = [replace(x, is_cut=True) if isinstance(x, Embedding) else x for x in workload.layers]
+    batch = max(rows for rows, _ in cuts)
+    return replace(workload, layers=layers, batch=batch, steps=len(cuts), cuts=[cuts[place] for place in order])
+
+
+def lengths(units: int = 128, depth: int = 3, length: int = 69) -> Workload:
+    """At the 60 lengths up to `length`."""
+    return _at_sizes(transformer(units, depth, length), [(16, n) for n in range(1, length + 1)[-60:]])
+
+
+def lstm_lengths(units: int = 128, depth: int = 2, length: int = 69) -> Workload:
+    net = lstm(units, depth)
+    layers = [replace(layer, length=length) for layer in net.layers]  # type: ignore[call-arg]
+    return _at_sizes(replace(net, inputs=_tokens(length, 128), layers=layers), lengths(length=length).cuts)
+
+
+def serving(units: int = 128, depth: int = 3, length: int = 104) -> Workload:
+    """One row, at the 100 lengths up to `length`."""
+    return _at_sizes(transformer(units, depth, length), [(1, n) for n in range(1, length + 1)[-100:]])
+
+
+def rows(units: int = 256, depth: int = 2) -> Workload:
+    return _at_sizes(mlp(units, depth), [(n, None) for n in range(1, 101)])
+
+
+CHANGING = {"lengths": lengths, "lstm-lengths": lstm_lengths, "serving": serving, "rows": rows}
+"""The workloads whose batches differ in size."""
+
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     build.__name__: build
     for build in (
         *(tiny, mlp, wide, lenet, resnet, recsys, lstm, transformer),
         *(long, gpt, vit, minilm, lora, mobilenet, resnet18),
     )
-}
+} | CHANGING
 
 
 def sizes_of(name: str) -> list[str]:
     """The sizes of a workload that may be varied."""
-    return ["batch", "steps", *inspect.signature(WORKLOADS[name]).parameters]
+    return [*(() if name in CHANGING else ("batch", "steps")), *inspect.signature(WORKLOADS[name]).parameters]
 
 
 def make_workload(name: str, sizes: Mapping[str, int]) -> Workload:

@@ -41,6 +41,13 @@ class Engine(ABC):
         """The logits of the first batch."""
         raise UnsupportedError("predict is not timed in this engine")
 
+    def predict_each(self) -> Any:
+        """Predict one batch after the other, and return the logits of the last."""
+        raise UnsupportedError("predict is not timed in this engine")
+
+    def first_step(self) -> float:
+        return self.step(0)
+
     def comparable(self) -> Engine | None:
         """A fresh engine with the update formula of the others, if this one's differs."""
         return None

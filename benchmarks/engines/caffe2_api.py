@@ -88,12 +88,23 @@ class Recorder(Interpreter):
 
     def embedding(self, layer: sequence_layers.Embedding, x: Any) -> Any:
         model, table = self.model, self._parameter(f"{layer.name}_w", layer.tokens, layer.width)
+        if layer.is_cut:
+            return self._embedding_of_any_length(layer, x, table)
         # A dense gradient makes Adam's formula PyTorch's. Real Caffe2 has one only for a vector of ids.
         flat = model.net.Gather([table, model.net.FlattenToVec(x)], dense_gradient=True)
         rows, _ = model.net.Reshape(flat, 2, shape=[-1, layer.length, layer.width])
         if not layer.has_positions:
             return rows
         return model.net.Add([rows, self._parameter("positions", layer.length, layer.width)])
+
+    def _embedding_of_any_length(self, layer: sequence_layers.Embedding, x: Any, table: Any) -> Any:
+        if self.package != "netbuilder":
+            raise UnsupportedError("the lengths are declared in netbuilder's way")
+        tokens = self.model.input(x, ["batch", "time"], "int32")
+        rows = self.model.net.Gather([table, tokens], dense_gradient=True)
+        if not layer.has_positions:
+            return rows
+        return rows + self._parameter("positions", layer.length, layer.width)[: tokens.shape[1]]
 
     def lstm(self, layer: sequence_layers.Lstm, x: Any) -> Any:
         net, add_lstm = self.model.net, import_module(f"{self.package}.rnn_cell").LSTM
@@ -186,6 +197,8 @@ class _RecordedEngine(Engine):
         data = workload.data()
         self.data = _with_flat_ids(data)
         self.batches = [_with_flat_ids(batch) for batch in workload.batches(data)]
+        if workload.cuts:
+            self.batches = [{name: x.copy() for name, x in batch.items()} for batch in self.batches]
         self.row = _with_flat_ids({name: array[:1] for name, array in data.items() if name != "label"})
 
     def comparable(self) -> Engine | None:
@@ -207,13 +220,21 @@ class NetbuilderTrainer(_RecordedEngine):
         return self.trainer.step(self.batches[index])
 
     def train(self, epochs: int) -> None:
-        self.trainer.fit(self.data, batch_size=self.workload.batch, epochs=epochs, shuffle=False, progress=False)
+        if self.workload.cuts:
+            self.trainer.fit(self.batches, epochs=epochs, progress=False)
+        else:
+            self.trainer.fit(self.data, batch_size=self.workload.batch, epochs=epochs, shuffle=False, progress=False)
 
     def predict(self) -> Any:
         return self.trainer.predict(self.row, self.net.logits)
 
     def predict_batch(self) -> Any:
         return self.trainer.predict(self.batches[0], self.net.logits)
+
+    def predict_each(self) -> Any:
+        for batch in self.batches:
+            logits = self.trainer.predict(batch, self.net.logits)
+        return logits
 
 
 class NetbuilderWorkspace(_RecordedEngine):

@@ -1,4 +1,4 @@
-"""onnxruntime with all its optimizations, on PyTorch's export of the net at fixed sizes. It only predicts."""
+"""onnxruntime, fully optimized, on PyTorch's export of the net, at fixed sizes if they are. It only predicts."""
 
 from __future__ import annotations
 
@@ -34,11 +34,15 @@ class OnnxRuntime(Eager):
             raise UnsupportedError("the export takes one input")
         super().__init__(workload, threads)
         self.sessions: dict[int, tuple[onnxruntime.InferenceSession, dict[str, np.ndarray]]] = {}
+        self.any_size: onnxruntime.InferenceSession | None = None
 
     def train(self, epochs: int) -> None:
         raise UnsupportedError("does not train")
 
     def _logits(self, batch: dict[str, Tensor]) -> np.ndarray:
+        if self.workload.cuts:
+            self.any_size = self.any_size or self._session(self.batches[0]["data"])
+            return self.any_size.run(None, {"data": batch["data"].numpy()})[0]
         rows = len(batch["data"])
         if rows not in self.sessions:
             self.sessions[rows] = self._session(batch["data"]), {"data": batch["data"].contiguous().numpy()}
@@ -50,7 +54,8 @@ class OnnxRuntime(Eager):
         file, options = io.BytesIO(), onnxruntime.SessionOptions()
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            torch.onnx.export(_Logits(self.net), (data,), file, input_names=["data"], dynamo=False)  # type: ignore[arg-type]
+            free = {"data": [int(self.workload.cuts[0][1] is not None)]} if self.workload.cuts else None
+            torch.onnx.export(_Logits(self.net), (data,), file, input_names=["data"], dynamic_axes=free, dynamo=False)  # type: ignore[arg-type]
         options.intra_op_num_threads = self.threads
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would spin in the others' turns.

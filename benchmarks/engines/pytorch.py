@@ -108,7 +108,9 @@ class Net(Interpreter):
 
     def embedding(self, layer: sequence_layers.Embedding, x: Tensor) -> Tensor:
         rows = functional.embedding(x, self.params[f"{layer.name}_w"])
-        return rows.add_(self.params["positions"]) if layer.has_positions else rows
+        if not layer.has_positions:
+            return rows
+        return rows.add_(self.params["positions"][: x.shape[1]] if layer.is_cut else self.params["positions"])
 
     def lstm(self, layer: sequence_layers.Lstm, x: Tensor) -> Tensor:
         return self.recurrent[layer.name](x)[0]
@@ -205,6 +207,8 @@ class Eager(Engine):
         arrays = workload.data()
         data = {name: _tensor(array.astype(np.int64) if name == "label" else array) for name, array in arrays.items()}
         self.batches = workload.batches(data)
+        if workload.cuts:
+            self.batches = [{name: x.contiguous() for name, x in batch.items()} for batch in self.batches]
         self.row = {name: tensor[:1] for name, tensor in data.items()}
 
     def step(self, index: int) -> float:
@@ -219,6 +223,11 @@ class Eager(Engine):
 
     def predict_batch(self) -> np.ndarray:
         return self._logits(self.batches[0])
+
+    def predict_each(self) -> np.ndarray:
+        for batch in self.batches:
+            logits = self._logits(batch)
+        return logits
 
     def _logits(self, batch: dict[str, Tensor]) -> np.ndarray:
         with torch.inference_mode():

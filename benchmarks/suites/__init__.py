@@ -10,10 +10,11 @@ from benchmarks.suites.estimators import estimators
 from benchmarks.suites.latency import latency
 from benchmarks.suites.predict import predict
 from benchmarks.suites.scaling import growth, threads
+from benchmarks.suites.sizes import sizes
 from benchmarks.suites.startup import startup
 from benchmarks.suites.steps import steps
 
 SUITES: dict[str, Callable[[Settings], Report]] = {
     suite.__name__: suite
-    for suite in (steps, predict, latency, threads, growth, startup, estimators, compression, workers, servers)
+    for suite in (steps, predict, sizes, latency, threads, growth, startup, estimators, compression, workers, servers)
 }

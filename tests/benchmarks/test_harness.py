@@ -16,7 +16,7 @@ from benchmarks.settings import Settings
 from benchmarks.suites.scaling import threads
 from benchmarks.suites.steps import losses_agree
 from benchmarks.worker import Session
-from benchmarks.workloads import WORKLOADS, make_workload, sizes_of
+from benchmarks.workloads import CHANGING, WORKLOADS, make_workload, sizes_of
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
@@ -36,7 +36,7 @@ def losses_of(engine, workload):
     return session.comparable_losses() or own
 
 
-@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name not in SMALL_MODERN])
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name not in {*SMALL_MODERN, *CHANGING}])
 def test_both_ways_to_run_reach_the_same_loss(workload):
     losses = losses_of("netbuilder", workload)
     assert losses[3] < losses[0]
@@ -51,6 +51,17 @@ def test_the_modern_nets_are_those_that_pytorch_runs(workload):
     with mock.patch("torch.set_flush_denormal"), mock.patch("torch.set_num_threads"):  # They would outlast the test.
         ours, theirs = (ENGINES[name].load()(small, 1) for name in ("netbuilder", "torch"))
     assert ours.step(0) == pytest.approx(theirs.step(0), rel=1e-3)
+
+
+@pytest.mark.parametrize("workload", CHANGING)
+def test_the_nets_of_changing_sizes_are_those_that_pytorch_runs(workload):
+    pytest.importorskip("torch")
+    sizes = {"units": 8, "depth": 1, "length": 4}
+    small = make_workload(workload, {name: size for name, size in sizes.items() if name in sizes_of(workload)})
+    with mock.patch("torch.set_flush_denormal"), mock.patch("torch.set_num_threads"):
+        ours, theirs = (ENGINES[name].load()(small, 1) for name in ("netbuilder", "torch"))
+    assert len({batch["data"].shape for batch in ours.batches}) == small.steps > 3
+    assert [ours.step(i) for i in range(3)] == pytest.approx([theirs.step(i) for i in range(3)], rel=1e-3)
 
 
 def test_the_loss_check_notices_a_slightly_wrong_rate_and_a_nan():
