@@ -56,7 +56,7 @@ def test_the_modern_nets_are_those_that_pytorch_runs(workload):
 @pytest.mark.parametrize("workload", CHANGING)
 def test_the_nets_of_changing_sizes_are_those_that_pytorch_runs(workload):
     pytest.importorskip("torch")
-    sizes = {"units": 8, "depth": 1, "length": 4}
+    sizes = {"units": 8, "depth": 1, "length": 6}
     small = make_workload(workload, {name: size for name, size in sizes.items() if name in sizes_of(workload)})
     with mock.patch("torch.set_flush_denormal"), mock.patch("torch.set_num_threads"):
         ours, theirs = (ENGINES[name].load()(small, 1) for name in ("netbuilder", "torch"))
