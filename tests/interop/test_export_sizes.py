@@ -44,7 +44,9 @@ def _exported(net, folder, output, shapes):
 
 def _assert_same(net, session, output, batches):
     for batch in batches:
-        np.testing.assert_allclose(session.run(None, batch)[0], net.predict(batch, output), atol=1e-5, strict=True)
+        theirs, ours = session.run(None, batch)[0], net.predict(batch, output)
+        assert (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
+        np.testing.assert_allclose(theirs, ours, atol=1e-5)
 
 
 def _rows(*shape):

@@ -32,7 +32,7 @@ def is_claimed(case):
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = [case for case in collect_testcases() if is_claimed(case)]
+        found = [case for case in collect_testcases(None) if is_claimed(case)]
     return {name: [case for case in found if case.model.graph.node[0].op_type == name] for name in onnx_operators()}
 
 

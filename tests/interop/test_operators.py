@@ -32,7 +32,8 @@ def assert_agrees(path, nodes, x, weights, opset=19):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     wanted = onnxruntime.InferenceSession(path, options).run(None, {"x": x})
     for got, want in zip(load_onnx(path).predict({"x": x}, list(nodes[-1].output)), wanted, strict=True):
-        np.testing.assert_allclose(got, want, atol=2e-4, strict=True, err_msg=f"{nodes} {x.shape} {weights}")
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_allclose(got, want, atol=2e-4, err_msg=f"{nodes} {x.shape} {weights}")
 
 
 def normal(*shape):
@@ -53,6 +54,8 @@ def test_resize(tmp_path, placement):
             {"scales": np.float32([1, 1, scale, scale])} if scale else {"sizes": np.r_[1, 1, rng.integers(1, 70, 2)]}
         )
         inputs = ["x", "", "scales"] if scale else ["x", "", "", "sizes"]
+        if placement not in PLACEMENTS:  # Opset 11 wants an empty tensor where later ones leave an input out.
+            inputs, given = [name or "none" for name in inputs], given | {"none": np.float32([])}
         node = helper.make_node("Resize", inputs, ["y"], coordinate_transformation_mode=placement, **mode)
         assert_agrees(tmp_path, [node], x, given, 19 if placement in PLACEMENTS else 11)
 

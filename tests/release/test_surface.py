@@ -1,5 +1,6 @@
 """A program that was written against a release still finds its names, arguments and flags."""
 
+import enum
 import inspect
 import json
 import pkgutil
@@ -62,6 +63,8 @@ def test_every_released_name_takes_the_released_arguments():
             value = _resolved(path)
         except (AttributeError, ImportError) as error:
             faults[path] = repr(error)
+            continue
+        if isinstance(value, enum.EnumMeta):  # Its signature is Python's own, and differs between versions.
             continue
         if released is not None and (found := breaks(released, surface.parameters_of(value))):
             faults[path] = found
