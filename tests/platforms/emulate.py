@@ -3,12 +3,12 @@
     python -m tests.platforms.emulate {wine,qemu} FOLDER ARGUMENT...
 
 The arguments go to that Python, which finds this checkout. It is installed in FOLDER with the base dependencies, and
-for Wine also with the extras that work there. This needs micromamba and uv, and Debian's wine64 or qemu-user.
+for Wine also with the extras that work there. It needs micromamba and uv, and from Debian either qemu-user, or wine,
+wine64 and binutils-mingw-w64-x86-64.
 """
 
 import configparser
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,19 +24,23 @@ def requirements(*extras):
     return [line for text in lists for line in text.splitlines() if line]
 
 
-def install(folder, conda_platform, conda_packages, wheel_platform, packages):
+def install(folder, conda_platform, conda_packages, wheel_platform, site, packages):
     if not (folder / "python").exists():
         create = ["micromamba", "create", "-qy", "-c", "conda-forge", "--platform", conda_platform]
         subprocess.run([*create, "-p", folder / "python", f"python={PYTHON}", *conda_packages], check=True)
-    target = ["--target", folder / "site", "--python-platform", wheel_platform, "--python-version", PYTHON]
+    target = ["--target", folder / "python" / site, "--python-platform", wheel_platform, "--python-version", PYTHON]
     tools = ["pytest", "hypothesis"]
     subprocess.run(["uv", "pip", "install", "-q", "--only-binary=:all:", *target, *packages, *tools], check=True)
 
 
 def wine(folder):
-    # Newer builds of safetensors need bcryptprimitives.dll, which Wine 8 lacks.
-    packages = [re.sub("^safetensors.*", "safetensors==0.4.3", line) for line in requirements("plot", "sklearn")]
-    install(folder, "win-64", [], "x86_64-pc-windows-msvc", [*packages, "lmdb", "pandas", "protobuf", "tensorboardX"])
+    packages = [*requirements("interop", "plot", "sklearn", "tensorboard"), "pandas"]
+    install(folder, "win-64", [], "x86_64-pc-windows-msvc", "Lib/site-packages", packages)
+    # Wine 8 lacks the library from which Rust, and so safetensors, takes random numbers. This one hands the call on.
+    exports = folder / "bcryptprimitives.def"
+    exports.write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+    library = folder / "python/bcryptprimitives.dll"
+    subprocess.run(["x86_64-w64-mingw32-ld", "--shared", "--entry=0", exports, "-o", library], check=True)
 
     def windows(*paths):
         return ";".join("Z:" + str(path).replace("/", "\\") for path in paths)
@@ -46,7 +50,7 @@ def wine(folder):
         WINEDEBUG="-all",
         WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",  # NumPy needs Microsoft's own ucrtbase.
         WINEPATH=windows(folder / "python", folder / "python/Library/bin"),
-        PYTHONPATH=windows(folder / "site", ROOT),
+        PYTHONPATH=windows(ROOT),
         NETBUILDER_CACHE_DIR=windows(folder / "kernels"),
     )
     if not (folder / "prefix").exists():
@@ -56,8 +60,15 @@ def wine(folder):
 
 def qemu(folder):
     libraries = ["libstdcxx", "sysroot_linux-aarch64=2.28"]
-    install(folder, "linux-aarch64", libraries, "aarch64-manylinux_2_28", requirements())
-    os.environ.update(PYTHONPATH=f"{folder / 'site'}:{ROOT}", NETBUILDER_CACHE_DIR=str(folder / "kernels"))
+    install(
+        folder,
+        "linux-aarch64",
+        libraries,
+        "aarch64-manylinux_2_28",
+        f"lib/python{PYTHON}/site-packages",
+        requirements(),
+    )
+    os.environ.update(PYTHONPATH=str(ROOT), NETBUILDER_CACHE_DIR=str(folder / "kernels"))
     system = folder / "python/aarch64-conda-linux-gnu/sysroot"
     return ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", system, folder / f"python/bin/python{PYTHON}"]
 
