@@ -15,8 +15,8 @@ from netbuilder.compression.links import Link, links_in
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.model_helper import ModelHelper
 from netbuilder.training.feeding.inputs import Input, find_inputs
-from netbuilder.training.feeding.tables import Dataset, columns_of, is_table, row_columns
-from netbuilder.training.net import TrainedNet, is_stream
+from netbuilder.training.feeding.tables import Dataset, columns_of, is_stream, is_table, row_columns
+from netbuilder.training.net import TrainedNet
 from netbuilder.training.step.definition import NetDefinition, names_of
 
 Model = TrainedNet | ModelHelper
@@ -73,7 +73,7 @@ class Subject:
     def _inputs(self) -> dict[str, Input]:
         if isinstance(self.model, TrainedNet):
             return self.model._inputs
-        return find_inputs(self.recipe.test_steps, self._held, np.dtype(np.float32))
+        return find_inputs(self.recipe.forward_instructions, self._held, np.dtype(np.float32))
 
     def batch(self, data: Data, rows: int | None = None, needed: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """The first `rows` of the inputs, in the types that the net takes. By default, of all that `data` has."""
@@ -95,7 +95,10 @@ class Subject:
         data = self._stand_in() if data is None else data
         if outputs is None:
             data = self.batch(data, _PROBE_ROWS)
-            outputs = _ends(self.recipe.test_steps, {*self._held, *data}) or self.recipe.test_steps[0].outputs
+            outputs = (
+                _ends(self.recipe.forward_instructions, {*self._held, *data})
+                or self.recipe.forward_instructions[0].outputs
+            )
         names = [self.recipe.require_blob(name, "an output") for name in names_of(outputs)]
         if not names:
             raise ArgumentError('Name at least one output, such as "softmax".')

@@ -195,6 +195,14 @@ class UpdateOverriders(Callback):
         update(trainer, only=self.only, data=self.data)
         self.state["done"] = count
 
+    def is_warming_up(self, trainer: Trainer) -> bool:
+        """Until the update that brings the last of the `values`, the net is less compressed than it is meant to be."""
+        if self.stop is not None and (trainer.steps if self.in_steps else trainer.epochs) > self.stop:
+            return False
+        turns = max(map(len, self.values.values()), default=1) - 1
+        turns = turns if self.stop is None else min(turns, (self.stop - self.start) // self.period)
+        return self.state.get("done", -1) < self.start + turns * self.period
+
     def on_fit_begin(self, trainer: Trainer) -> None:
         subject = Subject(trainer)
         links = select(subject.links, self.only)

@@ -5,62 +5,61 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from netbuilder import execution as ex
 from netbuilder.distributed import shares
 from netbuilder.distributed.client import Client, ServedState
 from netbuilder.distributed.fills import lazy_values
 from netbuilder.distributed.layout import Layout
-from netbuilder.distributed.lockstep import LockstepSource
+from netbuilder.distributed.peers import SharedPeers
 from netbuilder.distributed.prefetch import prefetching
 from netbuilder.distributed.server import Gradients, Updated
 from netbuilder.distributed.stepping import SharedStepper
-from netbuilder.distributed.trainer import SharedTrainer
+from netbuilder.distributed.strategies import ParameterServer
 from netbuilder.distributed.transpiler import RECEIVE, SEND, Transpiled, split
 from netbuilder.errors import DistributedError, NetBuilderError, NetBuilderWarning
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.training import EarlyStopping, History
+from netbuilder.training import EarlyStopping
 from netbuilder.training.archive import PathLike
 from netbuilder.training.files import shards
 from netbuilder.training.files.checkpoint import Contents
 from netbuilder.training.files.container import read_archive
 from netbuilder.training.loop.epochs import EpochRunner, StreamEpochs
-from netbuilder.training.loop.fit import Fit
+from netbuilder.training.loop.hooks import Hooks
+from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import State
-from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind, last
+from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.measures import last
 from netbuilder.training.step.recording import initial_state
 
 
 class ServedStepper(SharedStepper):
     """A server applies each batch whole and in order. With staleness, a worker does not wait for the latest ones."""
 
-    client: Client
-    staleness: int
-    server_builder: StepBuilder
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._unanswered: deque[tuple[float, int]] = deque()
+    def __init__(
+        self, builder: StepBuilder, kind: StepKind, rollback: Rollback, client: Client, staleness: int
+    ) -> None:
+        super().__init__(builder, kind, rollback, client.job, client.layout.workers, staleness if kind.cursor else 0)
+        self.client, self._unanswered = client, 0
         self._replies: dict[int, Updated] = {}
 
-    def _exchange(self, fault: NetBuilderError | None, has_rows: bool, weight: float, rows: int) -> None:
+    def _exchange(self, fault: NetBuilderError | None, has_rows: bool) -> None:
         client = self.client
         if client.server is not None:
-            updated = client.server.update(self.server_builder, self.kind, self.state)
+            updated = client.server.update(self.builder, self.kind)
             if np.isnan(updated.tallies[0]):
                 self._fail(None)
-            self._record(updated.tallies, updated.logs, weight, rows)
+            self._record(updated.tallies, updated.logs)
             return
         for server, gradients in enumerate(self._by_server(fault, has_rows)):
             client.gradients.send(client.layout.rank_of(server), gradients)
         client.gradients.flush()
-        self._unanswered.append((weight, rows))
+        self._unanswered += 1
         self._take_updates(self.staleness, fault)
 
     def _by_server(self, fault: NetBuilderError | None, has_rows: bool) -> list[Gradients]:
@@ -90,10 +89,11 @@ class ServedStepper(SharedStepper):
                 if np.isnan(replies[0].tallies[0]):
                     self._fail(fault)
                 logs = replies[0].logs | {RATE: max(reply.logs[RATE] for reply in replies.values())}
-                self._record(replies[0].tallies, logs, *self._unanswered.popleft())
+                self._record(replies[0].tallies, logs)
+                self._unanswered -= 1
                 for server in layout.servers:
                     self._store(server, replies.pop(server).arrays)
-            elif len(self._unanswered) <= may_lack:
+            elif self._unanswered <= may_lack:
                 return
 
     def _fail(self, fault: NetBuilderError | None) -> None:
@@ -122,91 +122,69 @@ class ServedStepper(SharedStepper):
             self.state.memory.put(last(RATE), max(rate for _, rate in everyones))
 
 
-class ServedTrainer(SharedTrainer):
-    """`programs` shows what the workers and the servers run."""
+class ServedPeers(SharedPeers):
+    strategy: ParameterServer
 
-    _strategy: Any
+    @property
+    def programs(self) -> Transpiled:
+        return self._client.layout.programs
 
-    programs: Transpiled
-
-    def _start_rank(
+    def _state_of_rank(
         self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
-    ) -> None:
-        job, strategy = self._job, self._strategy
+    ) -> State:
+        job, strategy = self.job, self.strategy
         if job.mpi.Query_thread() < job.mpi.THREAD_MULTIPLE:
             raise DistributedError("ParameterServer needs MPI_THREAD_MULTIPLE. Leave mpi4py's thread level as it is.")
-        self._workers = job.size - strategy.servers
         values = initial_state(definition, lazy_values(program.param_init_net.Proto().op, seed), settings)
-        self.programs = split(definition, program, values, self._workers, strategy.servers, strategy.staleness)
-        self._client = Client(job, Layout(definition, self.programs, values, self._workers), definition, values)
+        programs = split(definition, program, values, self.workers, strategy.servers, strategy.staleness)
+        self._client = Client(job, Layout(definition, programs, values, self.workers), definition, values)
         job.keep_for(self, self._client.close, at_exit=True)
         if self._client.server is not None:
             self._client.server.state.threads = threads
-        self._open_trainer(definition, settings, values, seed, threads)
-
-    def _new_state(self, values: dict[str, Any], seed: int, threads: int | None) -> State:
+        operators = [op for op in programs.trainer.blocks[0].op if op.type not in (SEND, RECEIVE)]  # Steppers do that.
+        self.running = dataclasses.replace(definition, operators=operators)
         return ServedState(self._client, values, seed, threads)
 
-    def _new_builder(self) -> StepBuilder:
-        """Of the trainer's program. The stepper does its sending and receiving."""
-        operators = [op for op in self.programs.trainer.blocks[0].op if op.type not in (SEND, RECEIVE)]
-        definition = dataclasses.replace(self._definition, operators=operators)
-        return StepBuilder(definition, self._settings, self._inputs, self._state.names, self._frozen)
+    def rewrite(self, operators: list[OperatorDef], outputs: Sequence[str]) -> list[OperatorDef]:
+        if whole := [name for name in outputs if name in self.programs.tables]:
+            raise self.refusal(f"the table {whole[0]!r} as an output", "Use get_params.")
+        return prefetching(operators, {name: self._client.types[name][0][0] for name in self.programs.tables})
 
-    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Instruction]:
-        tables = {name: self._client.types[name][0][0] for name in self.programs.tables}
-        return ex.instructions_of(prefetching(operators, tables))
-
-    def _test_routine(self, names: list[str], means: bool) -> Any:
-        if whole := [name for name in names if name in self.programs.tables]:
-            raise self._refusal(f"the table {whole[0]!r} as an output", "Use get_params.")
-        return super()._test_routine(names, means)
-
-    def _stepper(self, kind: StepKind) -> ServedStepper:
+    def stepper(self, builder: StepBuilder, kind: StepKind, rollback: Rollback) -> ServedStepper:
         if kind.hooked:
-            raise self._refusal("gradient callbacks", "No rank has all of a step's gradients; use AllReduce.")
-        builder, server = self._steps_builder(), self._client.server
-        stepper = ServedStepper(self._state, builder, kind, self._job, self._workers)
-        stepper.client, stepper.staleness = self._client, self._strategy.staleness if kind.cursor else 0
-        stepper.is_synchronous = not stepper.staleness
-        if server is not None:
-            if "server" not in builder.derived:
-                builder.derived["server"] = server.builder_for(builder, self._settings, self._frozen)
-            stepper.server_builder = builder.derived["server"]
-        return stepper
+            raise self.refusal("gradient callbacks", "No rank has all of a step's gradients; use AllReduce.")
+        return ServedStepper(builder, kind, rollback, self._client, self.strategy.staleness)
 
-    def _run_fit(self, fit: Fit, epochs: int, show_progress: bool) -> History:
+    def changing(self, call: str, facts: object = None) -> Any:
+        if call == "run_net":
+            raise self.refusal("run_net, on which the updates of overriders rest", "Use AllReduce.")
+        return super().changing(call, facts)
+
+    def fitting(self, epochs: EpochRunner, hooks: Hooks, facts: Mapping[str, object]) -> Any:
         is_sharded = any(len(self.programs.pieces[name]) > 1 for name in self.programs.tables)
-        if is_sharded and any(isinstance(each, EarlyStopping) and each.restore_best for each in fit.hooks.all):
-            raise self._refusal(
+        if is_sharded and any(isinstance(each, EarlyStopping) and each.restore_best for each in hooks.all):
+            raise self.refusal(
                 "EarlyStopping(restore_best=True) with sharded tables",
                 "Each rank would keep a whole copy. Pass restore_best=False, and keep a Checkpoint of each epoch.",
             )
-        return super()._run_fit(fit, epochs, show_progress)
-
-    def _lockstep(self, source: EpochRunner) -> LockstepSource:
-        lockstep = super()._lockstep(source)
-        if isinstance(source, StreamEpochs) and not lockstep.stepper.is_synchronous:
-            lockstep.stepper.compares_batches = source.steps_per_epoch is None
-            if source.steps_per_epoch is None:
+        stepper = epochs.stepper
+        if isinstance(epochs, StreamEpochs) and isinstance(stepper, ServedStepper) and stepper.staleness:
+            stepper.compares_batches = epochs.steps_per_epoch is None
+            if epochs.steps_per_epoch is None:
                 message = "staleness= is not used: with batches of unknown number, the ranks meet before each one."
-                warnings.warn(message, NetBuilderWarning, stacklevel=5)
-        return lockstep
+                warnings.warn(message, NetBuilderWarning, stacklevel=3)
+        return super().fitting(epochs, hooks, facts)
 
-    def run_net(self, net: Any, outputs: Any = ()) -> dict[str, np.ndarray]:
-        raise self._refusal("run_net, on which the updates of overriders rest", "Use AllReduce.")
-
-    def _write(self, path: PathLike, contents: Contents) -> None:
+    def write(self, path: PathLike, contents: Contents) -> None:
         contents.arrays = {name: x for name, x in contents.arrays.items() if name not in self._client.types}
-        archive = contents.to_archive()
         if self._client.types:
-            shards.write_sharded(path, archive, self._client.write_shards(shards.shard_folder(path)))
+            shards.write_sharded(path, contents.to_archive(), self._client.write_shards(shards.shard_folder(path)))
         else:
-            super()._write(path, contents)
+            super().write(path, contents)
 
     def _read_on_rank(self, path: PathLike) -> tuple[Contents, str]:
         """Only one rank checks each file, and each reads only its own rows."""
-        job = self._job
+        job = self.job
         archive = read_archive(path, lazy=True, verify=job.rank == 0)
         contents = Contents.from_archive(archive, os.fspath(path), lambda x: job.size - 1 - x % job.size == job.rank)
         return contents, archive.digest

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +25,9 @@ from netbuilder.training.files import shards
 from netbuilder.training.files.lazy import LazyArray
 from netbuilder.training.state import AVERAGE_MASS, RATE_SCALE, SEED, STEPS, State, hidden
 from netbuilder.training.step import gradients
-from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind, last
+from netbuilder.training.step.builder import RATE, StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.measures import last
 
 _PEERS = "trainer:peers"
 _IDLE_SECONDS = 2e-3
@@ -57,8 +58,10 @@ def sum_over_servers(*terms: np.ndarray, op: Any) -> np.ndarray:
 class _BlockBuilder(StepBuilder):
     """Takes the norms over all servers' rows. Its definition has only this server's parameters; `whole` has all."""
 
-    whole: StepBuilder
-    add_up: Any
+    def __init__(self, server: Server, whole: StepBuilder) -> None:
+        settings = dataclasses.replace(whole.settings, label_smoothing=0.0)
+        super().__init__(server.definition, settings, {}, server.state, whole.frozen)
+        self.whole, self.add_up = whole, server.add_up
 
     def norm_groups(self, kind: StepKind) -> dict[str, list[str]]:
         return self.whole.norm_groups(kind)
@@ -73,12 +76,18 @@ class _BlockBuilder(StepBuilder):
             ]
             return [np.asarray(norm) for norm in np.sqrt(self.add_up(np.array(sums, np.float64)))]
 
-        steps = [ex.inline(gradients.square_sum, filter(None, self.trained[x]), [blob]) for x, blob in squares.items()]
-        return [*steps, ex.inline(norms, squares.values(), groups, host=True), ex.inline(_note, groups, [], host=True)]
+        instructions = [
+            ex.inline(gradients.square_sum, filter(None, self.trained[x]), [blob]) for x, blob in squares.items()
+        ]
+        return [
+            *instructions,
+            ex.inline(norms, squares.values(), groups, host=True),
+            ex.inline(_note, groups, [], host=True),
+        ]
 
-    def update_steps(self, kind: StepKind) -> list[ex.Instruction]:
-        sums = [step.outputs[0] for step in self.phases.update if step.type == SUM_OVER_SERVERS]
-        return super().update_steps(kind) + [ex.inline(_note, [name], [], host=True) for name in sums]
+    def updates(self, kind: StepKind, before: Sequence[ex.Instruction] = ()) -> list[ex.Instruction]:
+        sums = [x.outputs[0] for x in self.phases.update if x.type == SUM_OVER_SERVERS]
+        return super().updates(kind, before) + [ex.inline(_note, [name], [], host=True) for name in sums]
 
 
 def _note(*values: np.ndarray) -> None:
@@ -105,7 +114,7 @@ class Server:
         self.state.names = {
             name: None for name in values if name in self.pieces or (name in used and name not in layout.homes)
         }
-        self.state.store[_PEERS] = self._add_up
+        self.state.store[_PEERS] = self.add_up
         self.lock = threading.RLock()
         self.assign(values)
         self._inbox = [deque[Gradients]() for _ in range(layout.workers)]
@@ -137,18 +146,13 @@ class Server:
         """Each server's `value`."""
         return self.job.collect(self._peers, value)
 
-    def _add_up(self, values: np.ndarray) -> np.ndarray:
+    def add_up(self, values: np.ndarray) -> np.ndarray:
         return np.sum(self.collect(values), axis=0)
 
-    def builder_for(self, whole: StepBuilder, settings: Settings, frozen: Collection[str]) -> StepBuilder:
-        builder = _BlockBuilder(
-            self.definition, dataclasses.replace(settings, label_smoothing=0.0), {}, self.state.names, frozen
-        )
-        builder.whole, builder.add_up = whole, self._add_up
-        return builder
-
-    def update(self, builder: StepBuilder, kind: StepKind, clock: State) -> Updated:
+    def update(self, whole: StepBuilder, kind: StepKind) -> Updated:
         """Wait for one batch's gradients from all workers, apply them, and tell the workers."""
+        if Server not in whole.derived:
+            whole.derived[Server] = _BlockBuilder(self, whole)
         with self.lock:
             polls = self.job.polls()
             while not all(self._inbox):
@@ -162,7 +166,7 @@ class Server:
             parts = [queue.popleft() for queue in self._inbox]
             tallies, logs = np.sum([part.tallies for part in parts], axis=0), {}
             if not np.isnan(tallies[0]):
-                logs = self._apply(builder, kind, clock, parts)
+                logs = self._apply(whole.derived[Server], kind, whole.state, parts)
             result = Updated(tallies, logs, self.copied_arrays())
             for worker in range(self.layout.workers):
                 self._updated.send(worker, result)

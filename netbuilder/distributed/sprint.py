@@ -8,34 +8,26 @@ from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.distributed import shares
 from netbuilder.distributed.window import Window
-from netbuilder.training.feeding.tables import Columns, Dataset
-from netbuilder.training.loop.stepping import next_rows, picking
-from netbuilder.training.state import STEPS, State, hidden
-from netbuilder.training.step.bound import ROWS
+from netbuilder.training.loop.picking import Picker
+from netbuilder.training.state import STEPS, hidden
 from netbuilder.training.step.builder import StepBuilder
 
-_ORDER, _PLACE, _PICKED, _SUMS = (hidden(name) for name in ("own order", "own place", "own rows", "own sums"))
-_EXTENT = hidden("own extent")
+_ORDER, _PLACE, _EXTENT, _SUMS = (hidden(name) for name in ("own order", "own place", "own extent", "own sums"))
 _MOST_STEPS = 1024
 
 
 class Sprint:
     """The backward plan picks this worker's rows and adds up its tallies, which the ranks merge only at the end."""
 
-    def __init__(self, state: State, builder: StepBuilder, window: Window, data: Dataset, tables: Columns) -> None:
-        self.state, self.builder, self.window, self.data, self.tables = state, builder, window, data, tables
-        for name, table in tables.items():
-            state.memory.borrow(hidden("data", name), table)
-
-    def close(self) -> None:
-        for name in self.tables:
-            del self.state.memory[hidden("data", name)]
+    def __init__(self, builder: StepBuilder, window: Window, picker: Picker) -> None:
+        self.state, self.builder, self.window, self.picker = builder.state, builder, window, picker
+        picker.open()
 
     @staticmethod
     def suits(share: shares.Share) -> bool:
         """Batch norm does not read its running statistics, and they are linear: so they can be averaged late."""
-        writers = [step for step in share.routine.steps if not set(step.outputs).isdisjoint(share.statistics)]
-        return not share.means and all(step.type == "SpatialBN" for step in writers)
+        writers = [x for x in share.routine.instructions if not set(x.outputs).isdisjoint(share.statistics)]
+        return not share.counts and all(instruction.type == "SpatialBN" for instruction in writers)
 
     def run(self, share: shares.Share, rows: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
         """Step on the first of the `rows`, which has this worker's for each batch.
@@ -65,14 +57,15 @@ class Sprint:
 
     def _runner(self, share: shares.Share, size: int) -> ex.Runner:
         def runner() -> ex.Runner:
-            picks = [picking(routine, name, _PICKED, name in self.data.bags) for name in self.tables]
-            steps = [ex.inline(next_rows, [_ORDER, _PLACE, _EXTENT], [_PICKED, ROWS]), *picks, *routine.steps]
-            steps.append(ex.inline(lambda place, extent: place + extent.shape[0], [_PLACE, _EXTENT], [_PLACE]))
-            steps.append(ex.inline(g.add, [_SUMS, shares.TALLIES], [_SUMS]))
-            return ex.Runner(
-                steps, state.store, [*routine.keep, _PLACE, _SUMS], threads=state.threads, clock=routine.clock
-            )
+            instructions = [
+                *self.picker.instructions(_ORDER, _PLACE, _EXTENT),
+                *routine.instructions,
+                ex.inline(lambda place, extent: place + extent.shape[0], [_PLACE, _EXTENT], [_PLACE]),
+                ex.inline(g.add, [_SUMS, shares.TALLIES], [_SUMS]),
+            ]
+            keep = [*routine.keep, _PLACE, _SUMS]
+            return ex.Runner(instructions, state.store, keep, threads=state.threads, clock=routine.clock)
 
         state, routine = self.state, share.routine
         state.memory.put(_EXTENT, np.empty((size, 0)))
-        return state.runner((routine, Sprint, tuple(self.data.bags)), runner)
+        return state.runner((routine, Sprint, self.picker.form), runner)

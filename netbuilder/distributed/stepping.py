@@ -15,11 +15,12 @@ from netbuilder.errors import DataError, DivergenceError, NetBuilderError, Shape
 from netbuilder.execution.bags import pad_into
 from netbuilder.training.feeding.tables import Columns, Dataset
 from netbuilder.training.loop.epochs import EpochRunner
+from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
-from netbuilder.training.state import CURSOR, STEPS, TOTAL, WEIGHT, State
+from netbuilder.training.state import CURSOR, RATE_SCALE, STEPS, TOTAL, WEIGHT, State
 from netbuilder.training.step.bound import BoundRoutine, Routine, bind, bound_routine
-from netbuilder.training.step.builder import LOSS, StepBuilder, StepKind, last
-from netbuilder.training.step.objective import ROW_WEIGHTS
+from netbuilder.training.step.builder import RATE, StepBuilder, StepKind
+from netbuilder.training.step.measures import LOSS, last, merged
 
 SparseRows = tuple[np.ndarray, np.ndarray]
 """Ids, and a row of the gradient for each."""
@@ -30,39 +31,40 @@ _SAMPLED_ROWS, _SAMPLED_ELEMENTS = 16, 1024
 class SharedStepper(Stepper):
     """Cuts a batch into one run of rows for each worker, and keeps the books. Subclasses exchange the gradients."""
 
-    is_synchronous = True
-
-    def __init__(self, state: State, builder: StepBuilder, kind: StepKind, job: Job, workers: int) -> None:
-        super().__init__(state, builder, kind)
-        self.job, self.workers = job, workers
+    def __init__(
+        self, builder: StepBuilder, kind: StepKind, rollback: Rollback, job: Job, workers: int, staleness: int = 0
+    ) -> None:
+        super().__init__(builder, kind, rollback)
+        self.job, self.workers, self.staleness = job, workers, staleness
         self.compiles_epochs, self.has_updated = False, True
         self.compares_batches = True
         self.share: shares.Share
-        self._scalars: list[str] | None = None
+        self._data: Dataset | None = None
         self._factors: dict[str, Any] = {}
 
-    def step_batch(self, batch: Columns) -> int:
-        if self.compares_batches:
+    def step_batch(self, batch: Columns) -> None:
+        if not self.kind.cursor:
+            self.job.agree("step", fingerprint(batch) | {"rate_scale": float(self.state.memory[RATE_SCALE])})
+        elif self.compares_batches:
             self.job.agree("a batch", fingerprint(batch))
-        data = Dataset(batch, self.first_routine.inputs)
+        data = Dataset(batch, self.inputs)
         self.step_rows(data, np.arange(data.rows))
-        return data.rows
+        if not self.kind.cursor:
+            self.catch_up()
 
     def step_rows(self, data: Dataset, rows: np.ndarray) -> None:
-        self._choose_share(data)
-        self.state.revision += 1
-        weights = data.columns.get(ROW_WEIGHTS)
-        weight = float(len(rows) if weights is None else weights[rows].sum())
+        self._choose_share(data, rows)
+        self.state.touch()
         start, stop = self._own_span(len(rows))
         fault = self._compute(data, rows, start, stop) if self.job.rank < self.workers else None
-        self._exchange(fault, start < stop, weight, len(rows))
+        self._exchange(fault, start < stop)
         memory = self.state.memory
         memory[STEPS][...] += 1
         if self.kind.cursor:
             memory[CURSOR][...] += len(rows) if self.kind.cursor == "rows" else 1
 
-    def step_many(self, source: EpochRunner, most: int) -> int:
-        """Take up to `most` of the source's steps at once, if there is a quicker way. Says how many."""
+    def step_many(self, epochs: EpochRunner, most: int) -> int:
+        """Take up to `most` of the epoch's steps at once, if there is a quicker way. Says how many."""
         return 0
 
     def close(self) -> None:
@@ -73,34 +75,38 @@ class SharedStepper(Stepper):
         return -(-rows * self.job.rank // self.workers), -(-rows * (self.job.rank + 1) // self.workers)
 
     def _put_factors(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> None:
-        if (factors := self.share.factors(data, rows, start, stop)) != self._factors:
+        factors = self.share.factors(self.state, data, rows, start, stop)
+        if factors != self._factors or self.share.counts:
             self._factors = factors
             for name, factor in factors.items():
                 self.state.memory.put(name, factor)
 
-    def _choose_share(self, data: Dataset) -> None:
-        scalars = [name for name, array in data.columns.items() if not array.ndim]
-        if scalars != self._scalars:
-            kind = StepKind(metrics=self.kind.metrics, weighted=self.kind.weighted)
-            key, known = ("share", kind, *scalars), self.builder.derived
-            if key not in known:
-                known[key] = shares.share_of(self.builder, kind, scalars, self.state.memory)
-            self.share, self._scalars = known[key], scalars
+    def _choose_share(self, data: Dataset, rows: np.ndarray) -> None:
+        """The facts are those of a worker's part, since a net may insist on its number of rows."""
+        if data is not self._data:
+            facts = self.builder.row_facts(self.kind, data.take(rows[: -(-len(rows) // self.workers)], rows))
+            kind, known = (
+                StepKind(metrics=self.kind.metrics, weighted=self.kind.weighted, facts=facts),
+                self.builder.derived,
+            )
+            if (shares.Share, kind) not in known:
+                known[shares.Share, kind] = shares.share_of(self.builder, kind)
+            self.share, self._data = known[shares.Share, kind], data
 
     def _compute(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> NetBuilderError | None:
         """This worker's gradients. A fault is returned, so that all ranks can learn of it and raise it."""
-        self._put_factors(data, rows, start, stop)
         # A worker that has no rows computes on another's and counts for nothing, which keeps it in step.
         own = rows[start:stop] if start < stop else rows[:1]
         try:
-            bind(self.state, self.share.routine, data.take(own)).run(own)
+            self._put_factors(data, rows, start, stop)
+            bind(self.state, self.share.routine, data.take(own, rows)).run(own)
         except (DataError, DivergenceError, ShapeError) as error:
-            if not self.is_synchronous:
+            if self.staleness:
                 self.job.abort(error)
             return error
         return None
 
-    def _exchange(self, fault: NetBuilderError | None, has_rows: bool, weight: float, rows: int) -> None:
+    def _exchange(self, fault: NetBuilderError | None, has_rows: bool) -> None:
         raise NotImplementedError
 
     def run_slice(self, take_steps: Callable[[], int]) -> int:
@@ -124,16 +130,21 @@ class SharedStepper(Stepper):
         runs = zip(np.split(indices, ends), np.split(values, ends), strict=True)
         return [(ids[is_real], rows[is_real]) for ids, rows in runs for is_real in [(ids >= 0) & has_rows]]
 
-    def _record(self, tallies: np.ndarray, norms: Mapping[str, Any], weight: float, rows: int) -> None:
-        """Enter the merged results of one step."""
-        memory, names = self.state.memory, [LOSS, *self.kind.metrics]
-        entries = [(name, value, rows if place else weight) for place, (name, value) in enumerate(zip(names, tallies))]  # noqa: B905
-        for name, value, count in (*entries, *((name, norm, 1) for name, norm in norms.items())):
-            memory.put(last(name), value)
-            if self.kind.cursor and (name in names or self.kind.norms == "tags") and TOTAL + name in memory:
-                memory[TOTAL + name][...] += value * count
-                memory[WEIGHT + name][...] += count
-        position = len(names)
+    def _record(self, tallies: np.ndarray, norms: Mapping[str, Any], sums: np.ndarray | None = None) -> None:
+        """Enter the merged results of one step. `sums` are those of several, of which it was the last."""
+        memory, labels = self.state.memory, self.share.labels
+        position = 2 * len(labels)
+        own = dict(zip(labels, tallies[:position].reshape(-1, 2).tolist(), strict=True))
+        for name in (LOSS, *self.kind.metrics):
+            memory.put(last(name), merged(name, own) if own[name][1] else 0.0)
+        for name, norm in norms.items():
+            memory.put(last(name), norm)
+        if self.kind.cursor:
+            added = own if sums is None else dict(zip(labels, sums[:position].reshape(-1, 2).tolist(), strict=True))
+            added |= {name: [norm, 1] for name, norm in norms.items() if self.kind.norms == "tags" and name != RATE}
+            for label, pair in added.items():
+                for name, amount in zip((TOTAL + label, WEIGHT + label), pair, strict=True):
+                    memory.put(name, np.float64(memory.get(name, 0) + amount))
         for array in map(memory.__getitem__, self.share.statistics):
             array[...] = tallies[position : position + array.size].reshape(array.shape)
             position += array.size

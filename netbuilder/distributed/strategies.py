@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from netbuilder.distributed import job
 from netbuilder.errors import ArgumentError, NetBuilderWarning, whole_number
-from netbuilder.training import Trainer
-from netbuilder.training.strategy import Strategy
+from netbuilder.training.strategy import Peers, Strategy
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,10 @@ class AllReduce(Strategy):
     def __post_init__(self) -> None:
         whole_number("bucket_bytes", self.bucket_bytes, least=64)
 
-    def _trainer_type(self) -> type[Trainer] | None:
-        from netbuilder.distributed.all_reduce import AllReduceTrainer
+    def _join(self) -> Peers:
+        from netbuilder.distributed.all_reduce import AllReducePeers
 
-        return AllReduceTrainer if job.size() > 1 else None
+        return Peers() if (joined := job.current()) is None else AllReducePeers(joined, self, joined.size)
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ class ParameterServer(Strategy):
         whole_number("servers", self.servers)
         whole_number("staleness", self.staleness, least=0)
 
-    def _trainer_type(self) -> type[Trainer] | None:
-        from netbuilder.distributed.served import ServedTrainer
+    def _join(self) -> Peers:
+        from netbuilder.distributed.served import ServedPeers
 
         advice = f"Start at least {self.servers + 1}: mpiexec -n {self.servers + 2} python train.py"
-        if job.size() == 1:
+        if (joined := job.current()) is None:
             message = f"This job has one process, so it trains alone, and servers={self.servers} is not used."
             warnings.warn(f"{message} {advice}", NetBuilderWarning, stacklevel=4)
-            return None
+            return Peers()
         if job.size() <= self.servers:
             raise ArgumentError(f"servers={self.servers} leaves no worker among {job.size()} processes. {advice}")
-        return ServedTrainer
+        return ServedPeers(joined, self, joined.size - self.servers)

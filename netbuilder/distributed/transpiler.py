@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder import graph as g
 from netbuilder.distributed.fills import lazy_values
 from netbuilder.distributed.placement import Piece, place
 from netbuilder.distributed.prefetch import SERVERS, only_looked_up, prefetching
 from netbuilder.distributed.program import Program, block_of, describe
-from netbuilder.errors import ArgumentError, whole_number
+from netbuilder.errors import ArgumentError, NetBuilderError, whole_number
+from netbuilder.graph.rows import ROWS, RowFlow
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import make_argument
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
@@ -20,10 +26,6 @@ from netbuilder.training.step.definition import BACKWARD, FORWARD, UPDATE, Gradi
 from netbuilder.training.step.recording import recorded
 
 SEND, RECEIVE, SUM_OVER_SERVERS = "Send", "Receive", "SumOverServers"
-
-# What may stand beside an optimizer's own operators, as decay or as a projection, without tying rows together.
-_ROW_WISE = {"WeightedSum", "Scale", "Add", "Sub", "Mul", "Clip", "Copy", "Gather", "ScatterWeightedSum"}
-_ROW_WISE |= {"EnsureClipped", "SparseNormalize", "SparseLpRegularizer", "WeightScale", "SumSqrElements"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +77,7 @@ def split(
     shapes = {
         name: values[name].shape for name in definition.parameters if name in definition.gradients or name in tables
     }
-    divisible = [name for name in shapes if updates.acts_on_rows(name, program.optimizers.get(name), shapes[name])]
+    divisible = [name for name in shapes if updates.acts_on_rows(name, program.optimizers.get(name))]
     pieces = place(shapes, divisible, tables, servers)
 
     sends, receives, programs = [], [], []
@@ -120,7 +122,7 @@ def _operator(type: str, inputs: Sequence[str], outputs: Sequence[str], **argume
 class Updates:
     """The update operators, each with the parameter whose data flows into it. Counters and rates have none."""
 
-    def __init__(self, definition: NetDefinition, held: Collection[str]) -> None:
+    def __init__(self, definition: NetDefinition, held: Mapping[str, Any]) -> None:
         self.definition, self.held = definition, held
         self.entries: list[tuple[OperatorDef, str | None]] = []
         self.terms: dict[int, list[str]] = {}
@@ -147,7 +149,7 @@ class Updates:
                 owners.update((blob, name) for name in found[:1])
             self.entries.append((op, found[0] if found else None))
 
-    def acts_on_rows(self, name: str, optimizer: Any, shape: tuple[int, ...]) -> bool:
+    def acts_on_rows(self, name: str, optimizer: Any) -> bool:
         """Whether some rows of the parameter can be updated without the others."""
         if name not in self.definition.gradients:
             return True
@@ -155,7 +157,37 @@ class Updates:
         update = next((place for place, op in enumerate(own) if name in op.output), len(own))
         others = [op for place, op in enumerate(own) if place > update or op.role != Role.UPDATE]
         splits = getattr(optimizer, "splits_by_rows", None)
-        return splits is not None and splits(shape) and all(op.type in _ROW_WISE for op in others)
+        return splits is not None and splits(self.held[name].shape) and all(self._may_split(op, name) for op in others)
+
+    def _may_split(self, op: OperatorDef, name: str) -> bool:
+        """Decay or a projection beside the optimizer's operators. One that takes ids acts on the rows of those."""
+        is_term = any(blob in op.output for total, _ in self.entries if id(total) in self.terms for blob in total.input)
+        return is_term or bool(ex.instructions_of([op])[0].index_places) or self._keep_apart([op], name, 0)
+
+    def is_element_wise(self, name: str) -> bool:
+        """Whether a dense update treats each element alone, so that the parameter can be cut along any axis."""
+        operators = self.of([name], is_first=False)
+        return all(self._keep_apart(operators, name, axis) for axis in range(len(self.held[name].shape)))
+
+    def _keep_apart(self, operators: Sequence[OperatorDef], name: str, axis: int) -> bool:
+        """Blobs that no init net makes are like the parameter if they are its own, and else numbers such as a rate."""
+        like, instructions = self.held[name], ex.instructions_of(operators)
+        own = {blob for op, owner in self.entries if owner == name for blob in op.output}
+        own |= {name, self.definition.gradients[name].values, *self.definition.slots[name]}
+        sizes = g.FreeSizes({ROWS: max(like.shape[axis], 2)})
+        shape, blobs = (*like.shape[:axis], sizes[ROWS], *like.shape[axis + 1 :]), {}
+        for blob in ex.free_inputs(instructions):
+            x = self.held.get(blob, like if blob in own else np.ones(1, like.dtype))
+            if blob in own and x.shape != like.shape and math.prod(x.shape) > 1:
+                return False
+            blobs[blob] = g.placeholder(blob, shape if blob in own and x.shape == like.shape else x.shape, x.dtype)
+        try:
+            traced = ex.trace(instructions, blobs)
+        except NetBuilderError:
+            return False
+        results = [traced.get(blob) for instruction in instructions for blob in instruction.outputs]
+        flow = RowFlow([x for x in results if x is not None], sizes)
+        return all(x is not None and (flow[x] is None or flow.keeps_apart(x, axis)) for x in results)
 
     def of(self, names: Sequence[str], is_first: bool) -> list[OperatorDef]:
         """The updates of `names`, and the counters and rates that they need. The first server keeps all counters."""

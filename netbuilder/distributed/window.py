@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,20 +18,14 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.compiler import Plan
-from netbuilder.compiler.memory import ALIGNMENT, Memory, allocate
+from netbuilder.compiler.memory import ALIGNMENT, allocate
 from netbuilder.distributed.buffers import adopt_gradients, agreed_orders, flat_bytes, views_of
 from netbuilder.distributed.job import Job
-from netbuilder.graph.elementwise import Map
-from netbuilder.graph.sources import Placeholder
-from netbuilder.graph.tensor import toposort
-from netbuilder.graph.views import Broadcast, Reshape
-from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.state import AVERAGE, State, hidden
 from netbuilder.training.step.bound import bound_routine
-from netbuilder.training.step.builder import RATE, StepBuilder, StepKind, last
+from netbuilder.training.step.builder import RATE, StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
-
-_ELEMENT_WISE = (Placeholder, Map, Broadcast, Reshape)
+from netbuilder.training.step.measures import last
 
 
 class Window:
@@ -139,7 +133,11 @@ class Window:
         routine, part, memory = builder.derived[Window], self._part, state.memory
         if last(RATE) not in memory:
             memory.put(last(RATE), np.float32(0))
-        for name in {*ex.free_inputs(routine.steps), *routine.keep, *vars(routine.clock).values()} & memory.keys():
+        for name in {
+            *ex.free_inputs(routine.instructions),
+            *routine.keep,
+            *vars(routine.clock).values(),
+        } & memory.keys():
             self._show(name, memory[name], name, memory.order(name))
         for rank, gradients in enumerate(self._gradients):
             for name, array in gradients.items():
@@ -150,18 +148,6 @@ class Window:
     def _show(self, name: str, array: np.ndarray, like: str, order: tuple[int, ...] | None) -> None:
         view = self._own(like, array) if like in self._common else array
         self._part.memory.adopt(name, view, order or tuple(np.argsort(array.strides, kind="stable")[::-1].tolist()))
-
-
-def is_element_wise(operators: Sequence[OperatorDef], parameter: str, gradient: str, memory: Memory) -> bool:
-    """Whether the update `operators` treat each element of the parameter alone."""
-    steps, shape = ex.instructions_of(operators), memory[parameter].shape
-    likes = {name: memory.get(parameter if name == gradient else name) for name in ex.free_inputs(steps)}
-    inputs = {name: g.placeholder(name, like.shape, like.dtype) for name, like in likes.items() if like is not None}
-    for node in toposort(ex.expand(steps, inputs).values()):
-        sizable = [x for x in (node, *node.inputs) if x.size > 1]
-        if any(x.shape != shape for x in sizable) or (sizable and not isinstance(node.primitive, _ELEMENT_WISE)):
-            return False
-    return True
 
 
 def _gradient(parameter: str, rank: int) -> str:

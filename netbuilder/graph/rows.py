@@ -124,7 +124,7 @@ class RowFlow:
             nonlocal other
             flow = self._flows[node]
             if flow is None or flow.unit is not None:
-                return [term.count for term in (flow and flow.terms) or () if term.count is not None]
+                return [term.divisor for term in (flow and flow.terms) or () if term.divisor is not None]
             inputs = node.inputs[:1] if isinstance(node.primitive, Check) else operands(node)
             if isinstance(node.primitive, CustomGradient) and any(map(self._has_rows, node.inputs[1:])):
                 other = node
@@ -284,10 +284,10 @@ class RowFlow:
         if self._has_rows(bare) or (total := self._flows[bare]) is None:
             return flow._replace(terms=inverted(flow.terms))
         terms = inverted(total.terms)
-        terms = terms and frozenset(term._replace(count=self._first_alike(term.count)) for term in terms)
+        terms = terms and frozenset(term._replace(divisor=self._first_alike(term.divisor)) for term in terms)
         for term in terms or ():
-            if is_exact and term.count is not None and _bare(term.count.inputs[0]).dtype.kind != "f":
-                self.guarded_counts.add(term.count)
+            if is_exact and term.divisor is not None and _bare(term.divisor.inputs[0]).dtype.kind != "f":
+                self.guarded_counts.add(term.divisor)
         return flow._replace(tie=total.tie, terms=terms)
 
     def _unguarded(self, node: Tensor) -> Flow | None:
@@ -300,8 +300,8 @@ class RowFlow:
         for zero, tested in (test.inputs, test.inputs[::-1]) if len(test.inputs) == 2 else ():
             counts = self._flows[tested] and self._flows[tested].terms  # type: ignore[union-attr]
             if scalar_value(zero) == 0 and flow is not None and flow.terms and (counts := inverted(counts)):
-                count = self._first_alike(next(iter(counts)).count)
-                if count is not None and all(term.count is count for term in flow.terms):
+                count = self._first_alike(next(iter(counts)).divisor)
+                if count is not None and all(term.divisor is count for term in flow.terms):
                     self.guarded_counts.add(count)
                     return flow
         return None
@@ -390,7 +390,8 @@ class RowFlow:
                 if self._has_rows(x) and not ((place := self.place(x)) and place.axis):
                     is_known = False
                     self.scanned = node if place and self.scanned is None else self.scanned
-            count, found = primitive.states if isinstance(primitive, Scan) else len(body.outputs), None
+            count, found = primitive.states if isinstance(primitive, Scan) else len(body.outputs), []
+            self._through(body, given)  # A loop may have no states.
             while found != given[:count]:
                 found = given[:count]
                 given[:count] = [

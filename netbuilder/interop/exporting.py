@@ -54,13 +54,13 @@ def export_onnx(
     if not (names := list(dict.fromkeys(names_of(trainer.outputs or () if outputs is None else outputs)))):
         raise ArgumentError('Name the blobs to export, as in export_onnx(trainer, "net.onnx", ["softmax"]).')
     operators, arrays = trainer.forward_net(names)
-    steps = ex.prune(NetDefinition(operators).test_steps, names, effects=False)
+    steps = ex.prune(NetDefinition(operators).forward_instructions, names, effects=False)
     if on_host := [str(step) for step in steps if step.host]:
         raise OnnxError(f"These operators run in Python, so they cannot be exported: {'; '.join(on_host)}.")
     inputs = input_shapes(trainer, steps, arrays, {str(name): sizes for name, sizes in (shapes or {}).items()})
     if links_in(steps):
         operators, arrays = for_other_runtimes(trainer, names, _zeros(inputs, trainer.input_types))
-        steps = ex.prune(NetDefinition(operators).test_steps, names, effects=False)
+        steps = ex.prune(NetDefinition(operators).forward_instructions, names, effects=False)
     model = _model(steps, arrays, inputs, names, {name: shape for name, (shape, _) in trainer.input_types.items()})
     if trainer.metadata:
         text = json.dumps(trainer.metadata, default=_plain)

@@ -37,6 +37,18 @@ def label_mask(labels: Tensor, scores: Tensor, blob: str) -> Tensor:
     return g.equal(sized(labels, f"With one label for each row, {blob!r}", rows, 1), g.arange(classes))
 
 
+def smoothed_targets(targets: Tensor, is_possible: Tensor, amount: float) -> Tensor:
+    """Distributions along the last axis. One whose classes are all masked out stays as it is."""
+    possible = is_possible.astype(targets.dtype)
+    count = possible.sum(-1, keepdims=True)
+    return g.where(count > 0, targets * (1 - amount) + possible * (amount / count), targets)
+
+
+def smoothed_coins(targets: Tensor, logits: Tensor, amount: float) -> Tensor:
+    """Targets from 0 to 1, moved towards a half unless an infinite logit masks them."""
+    return g.where(g.isfinite(logits), targets * (1 - amount) + amount / 2, targets)
+
+
 def _softmax_loss(
     logits: Tensor, targets: Tensor, weights: Tensor | None, scale: float, by_rows: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -143,13 +155,13 @@ def cross_entropy(probabilities: Tensor, targets: Tensor) -> Tensor:
     return -(targets.reshape(rows.shape) * _log_probability(rows)).sum(1)
 
 
-def _hinge(logits: Tensor, targets: Tensor) -> Tensor:
-    """max(x, 0) - x * t. A logit of minus infinity masks an element whose target is 0."""
-    return g.maximum(logits, 0) - g.where(g.equal(targets, 0), 0, logits * targets)
+def binary_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each element's cross-entropy. A logit of minus infinity masks an element whose target is 0."""
+    return g.maximum(logits, 0) - g.where(g.equal(targets, 0), 0, logits * targets) + g.log1p(g.exp(-abs(logits)))
 
 
 def _sigmoid_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    losses = _hinge(logits, targets) + g.log1p(g.exp(-abs(logits)))
+    losses = binary_losses(logits, targets)
     return g.custom_gradient(losses, [logits], lambda dy: [dy * (g.sigmoid(logits) - targets)])
 
 

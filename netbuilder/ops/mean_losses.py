@@ -10,6 +10,7 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.graph import Tensor
 from netbuilder.ops.checks import as_matrix, range_message, require_floats, require_rank
+from netbuilder.ops.losses import binary_losses, smoothed_coins, smoothed_targets
 from netbuilder.ops.registry import OpContext, operator
 
 
@@ -54,8 +55,8 @@ def binary_cross_entropy(logits: Tensor, targets: Tensor, *, label_smoothing: fl
     message = f"{op.inputs[1]!r} has the value {{value}} at position {{index}}, but a target lies between 0 and 1."
     targets = g.check(targets, (targets >= 0) & (targets <= 1), message)
     if label_smoothing:
-        targets = targets * (1 - label_smoothing) + label_smoothing / 2
-    losses = g.maximum(logits, 0) - logits * targets + g.log1p(g.exp(-abs(logits)))
+        targets = smoothed_coins(targets, logits, label_smoothing)
+    losses = binary_losses(logits, targets)
     return g.custom_gradient(
         losses, [logits, targets], lambda dy: [dy * (g.sigmoid(logits) - targets), -dy * logits]
     ).mean()
@@ -101,15 +102,16 @@ def _against_labels(rows: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     losses = -g.where(is_label, logs, 0).sum(-1, keepdims=True)
     errors = g.softmax(rows)
     if smoothing:
-        losses = g.where(labels >= 0, (1 - smoothing) * losses - smoothing * logs.mean(-1, keepdims=True), 0)
-        errors = errors - smoothing / rows.shape[1]
+        spread = smoothed_targets(g.zeros_like(rows), rows > -math.inf, smoothing)
+        evenly = g.where(spread > 0, spread * logs, 0).sum(-1, keepdims=True)
+        losses, errors = g.where(labels >= 0, (1 - smoothing) * losses - evenly, 0), errors - spread
     errors = g.where(is_label, errors - (1 - smoothing), errors)
     return g.custom_gradient(losses, [rows], lambda dy: [errors * g.where(labels >= 0, dy, 0)])
 
 
 def _against_probabilities(rows: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     if smoothing:
-        targets = targets * (1 - smoothing) + smoothing / rows.shape[1]
+        targets = smoothed_targets(targets, rows > -math.inf, smoothing)
     logs = g.log_softmax(rows)
     is_masked = g.equal(logs, -math.inf) & g.equal(targets, 0)
     return -(targets * g.where(is_masked, 0, logs)).sum(-1)

@@ -30,6 +30,8 @@ class TrainingProgram:
         slots: The blobs that hold the optimizer's state for each of those.
         clips_rate: Whether a `build_*(max_gradient_norm=)` is in force.
         evaluation_ops: Operators that overwrite parameters with the weights to evaluate, where those differ.
+        spare_gradients: The blob that `spare_updates` read the gradient from, for each parameter that has an optimizer
+            but is not reached by the loss. Those operators are not in `net`: another loss may need them.
     """
 
     net: core.Net
@@ -41,6 +43,8 @@ class TrainingProgram:
     slots: dict[str, list[str]]
     clips_rate: bool
     evaluation_ops: list[OperatorDef]
+    spare_gradients: dict[str, str]
+    spare_updates: list[OperatorDef]
 
 
 @collector_paused()
@@ -54,15 +58,22 @@ def record_training(
         twin = _clone(model)
         _refuse_written_parameters(twin)
         _complete_gradients(twin, str(loss))
-        trained = _complete_updates(twin, fallback)
+        forks: dict[int, Optimizer] = {}
+        trained = _complete_updates(twin, fallback, forks)
         if not twin.param_to_grad and not any(map(_is_frozen, twin.parameter_infos().values())):
             warn(f"No gradient of {str(loss)!r} reaches a parameter of the model, so training will change nothing.")
         _free_counters_of_mutexes(twin)
+        operators = twin.net.Proto().op
+        count = len(operators)
+        spare = _record_spare_updates(twin, fallback, forks)
+        _free_counters_of_mutexes(twin)
         evaluation = core.Net("evaluation")
-        for info in trained:
+        for info in (*trained, *spare):
             if isinstance(optimizer := twin._updated_by.get(info.name), Optimizer):
                 optimizer.record_evaluation(evaluation, info.blob)
     infos = twin.parameter_infos()
+    slots, spare_updates = _slots(twin, [info.name for info in (*trained, *spare)], set(infos)), list(operators[count:])
+    del operators[count:]
     return TrainingProgram(
         net=twin.net,
         param_init_net=twin.param_init_net,
@@ -70,9 +81,11 @@ def record_training(
         computed={str(param): infos[str(param)] for param in twin._computed_params},
         param_to_grad={info.name: info.grad for info in trained if info.grad is not None},
         optimizers={info.name: twin._updated_by.get(info.name) for info in trained},
-        slots=_slots(twin, [info.name for info in trained], set(infos)),
+        slots=slots,
         clips_rate=twin._clips_rate,
         evaluation_ops=list(evaluation.Proto().op),
+        spare_gradients={info.name: str(info.grad) for info in spare},
+        spare_updates=spare_updates,
     )
 
 
@@ -127,7 +140,9 @@ def _complete_gradients(model: ModelHelper, loss: str) -> None:
         )
 
 
-def _complete_updates(model: ModelHelper, fallback: Optimizer | None) -> list[ParameterInfo]:
+def _complete_updates(
+    model: ModelHelper, fallback: Optimizer | None, forks: dict[int, Optimizer]
+) -> list[ParameterInfo]:
     """Record the updates that are missing, and return the parameters that are trained."""
     recorded = {name for op in model.net.Proto().op if op.role == core.Role.UPDATE for name in op.output}
     recorded.update(model._updated_by)
@@ -135,16 +150,34 @@ def _complete_updates(model: ModelHelper, fallback: Optimizer | None) -> list[Pa
     missing = [info for info in infos if info.name not in recorded]
     if fallback is not None and infos and not missing:
         warn("The model's updates are recorded already, so Trainer's optimizer changes nothing. Drop one of the two.")
-    forks: dict[int, Optimizer] = {}
     for info in missing:
         chosen = info.optimizer or fallback
         if chosen is None:
             raise MissingOptimizerError(_describe_missing(info))
-        if id(chosen) not in forks:
-            forks[id(chosen)] = chosen._fork() if isinstance(chosen, Optimizer) else chosen
-        record_update(model, info, forks[id(chosen)])
-        model._updated_by[info.name] = chosen
+        _record_with(model, info, chosen, forks)
     return [info for info in infos if not getattr(model._updated_by.get(info.name), "frozen", False)]
+
+
+def _record_with(model: ModelHelper, info: ParameterInfo, chosen: Optimizer, forks: dict[int, Optimizer]) -> None:
+    if id(chosen) not in forks:
+        forks[id(chosen)] = chosen._fork() if isinstance(chosen, Optimizer) else chosen
+    record_update(model, info, forks[id(chosen)])
+    model._updated_by[info.name] = chosen
+
+
+def _record_spare_updates(
+    model: ModelHelper, fallback: Optimizer | None, forks: dict[int, Optimizer]
+) -> list[ParameterInfo]:
+    """For the parameters that the net reads and the loss does not reach, such as a critic's beside an actor's loss."""
+    read, spare = {name for op in model.net.Proto().op for name in op.input}, []
+    for param in model.params:
+        chosen = model._record_of(param).optimizer or fallback
+        if param not in model.param_to_grad and param in read and chosen and not getattr(chosen, "frozen", False):
+            model.grad_map[param] = param + "_grad"
+            for info in model.GetOptimizationParamInfo([param]):
+                _record_with(model, info, chosen, forks)
+                spare.append(info)
+    return spare
 
 
 def _describe_missing(info: ParameterInfo) -> str:

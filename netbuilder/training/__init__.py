@@ -16,6 +16,7 @@ from netbuilder.training.confusion import ConfusionMatrix, confusion_matrix
 from netbuilder.training.gradients import Gradients
 from netbuilder.training.history import History
 from netbuilder.training.loading import load
+from netbuilder.training.metrics import Metric
 from netbuilder.training.net import TrainedNet
 from netbuilder.training.trainer import Trainer
 
@@ -28,6 +29,7 @@ __all__ = [
     "GradientTolerance",
     "Gradients",
     "History",
+    "Metric",
     "OnEpoch",
     "OnGradients",
     "OnStep",

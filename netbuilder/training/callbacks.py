@@ -16,7 +16,7 @@ from netbuilder.training.gradients import Gradients
 if TYPE_CHECKING:
     from netbuilder.training.trainer import Trainer
 
-Logs = Mapping[str, float]
+Logs = dict[str, float]
 
 
 class Callback:
@@ -49,7 +49,14 @@ class Callback:
         """Runs after the update. `logs` holds this step's loss and metrics."""
 
     def on_epoch_end(self, trainer: Trainer, logs: Logs) -> None:
-        """Runs after validation. `logs` holds what the history got for this epoch."""
+        """Runs after validation. `logs` holds what the history got for this epoch.
+
+        A number that is added to `logs` reaches the history, the monitors and the log files.
+        """
+
+    def is_warming_up(self, trainer: Trainer) -> bool:
+        """True while the net is not yet what this callback will make of it. `EarlyStopping` passes such epochs over."""
+        return False
 
     def on_fit_end(self, trainer: Trainer) -> None:
         """Runs when `fit` is about to return, but not when it raises."""
@@ -90,19 +97,19 @@ class OnEpoch(_FunctionCallback):
         self.function(trainer, logs)
 
 
+def _usual_mode(name: str) -> str | None:
+    rises = "acc" in name.lower()
+    return None if rises == ("loss" in name.lower()) else "max" if rises else "min"
+
+
 class Monitor(Callback):
     """Follows one value of the logs, and counts the epochs since it last improved."""
 
     def __init__(self, monitor: str | None, mode: str | None, min_delta: float) -> None:
         if mode not in (None, "min", "max"):
             raise ArgumentError(f"mode must be 'min' or 'max', not {mode!r}.")
-        if mode is None and monitor is not None:
-            rises = "acc" in str(monitor).lower()
-            if rises == ("loss" in str(monitor).lower()):
-                raise ArgumentError(f"Say whether {monitor!r} should fall or rise: pass mode='min' or mode='max'.")
-            mode = "max" if rises else "min"
         self.monitor = None if monitor is None else str(monitor)
-        self.mode = mode or "min"
+        self.mode, self._stated_mode = mode or _usual_mode(self.monitor or "loss"), mode
         self.min_delta = real_number("min_delta", min_delta, zero=True)
 
     def watched(self, names: list[str]) -> str:
@@ -112,6 +119,15 @@ class Monitor(Callback):
             hint = " Pass validation= to fit." if name.removeprefix("val_") in names else did_you_mean(name, names)
             raise ArgumentError(f"{type(self).__name__} monitors {name!r}, but fit measures only {names}.{hint}")
         return name
+
+    def _expect(self, modes: Mapping[str, str | None], may_be_added: bool) -> bool:
+        """Whether fit itself measures the value. `modes` has all that it does, with the mode of each `Metric`."""
+        is_measured = self.monitor is None or self.monitor in modes or not may_be_added
+        name = self.watched(list(modes)) if is_measured else str(self.monitor)
+        self.mode = self._stated_mode or modes.get(name) or _usual_mode(name)
+        if self.mode is None:
+            raise ArgumentError(f"Say whether {name!r} should fall or rise: pass mode='min' or mode='max'.")
+        return is_measured
 
     def _improved(self, logs: Logs) -> bool:
         name = self.watched(list(logs))
@@ -130,8 +146,12 @@ class EarlyStopping(Monitor):
     """Stop after `patience` epochs without improvement, and end the fit with the best epoch's weights.
 
     `monitor` defaults to "val_loss", or to "loss" when there is no validation. The optimizers' slots go back with
-    the weights, so that training can go on from there. `best_epoch` says which epoch won.
+    the weights, so that training can go on from there. `best_epoch` says which epoch won. Epochs from before
+    a pruning schedule has reached its last values do not count.
     """
+
+    _counts = True
+    _scored: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -147,11 +167,19 @@ class EarlyStopping(Monitor):
         self.restore_best = restore_best
         self.best_epoch: int | None = None
 
+    def _note_scored(self, trainer: Trainer, counts: bool, may_change: bool) -> None:
+        """Runs before any callback has seen the epoch, and so before any has changed the net that was scored."""
+        self._counts = counts
+        self._scored = trainer.get_state() if counts and may_change and self.restore_best else None
+
     def on_epoch_end(self, trainer: Trainer, logs: Logs) -> None:
-        if self._improved(logs):
+        scored, self._scored = self._scored, None
+        if not self._counts:
+            self.state.clear()
+        elif self._improved(logs):
             self.state["epoch"] = trainer.epochs
             if self.restore_best:
-                self.state.update({f"best/{name}": array for name, array in trainer.get_state().items()})
+                self.state.update({f"best/{name}": array for name, array in (scored or trainer.get_state()).items()})
         elif self.state["waited"] >= self.patience:
             trainer.stop()
 

@@ -37,6 +37,12 @@ class History(dict[str, list[float]]):
         for name, column in self.items():
             column.append(logs.get(name, math.nan))
 
+    def _amend(self, logs: Mapping[str, float]) -> None:
+        """Add values to the last epoch."""
+        count = len(self.epochs)
+        for name, value in logs.items():
+            self.setdefault(name, [math.nan] * count)[-1] = value
+
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw one panel for each value, training beside validation, and return the matplotlib figure.
 

@@ -29,7 +29,9 @@ def _read_checkpoint(archive: Archive, path: str, threads: int | None) -> Traine
         evaluation=without_file_access(definition.evaluation, path),
     )
     try:
-        return Trainer._from_contents(contents, threads)
+        trainer = Trainer.__new__(Trainer)
+        trainer._restore(contents, threads)
+        return trainer
     except (ArgumentError, UnknownOperatorError) as error:
         raise CheckpointError(
             f"The net in {path!r} cannot run here: {error} If the operator is your own, import it before loading."
@@ -70,6 +72,8 @@ def load(path: PathLike, *, threads: int | None = None) -> Any:
     archive, shown = read_archive(path), os.fspath(path)
     if archive.kind in DEFERRED:
         importlib.import_module(DEFERRED[archive.kind])
+    if archive.kind == checkpoint.PARAMETERS_KIND:
+        raise CheckpointError(f"{shown!r} holds parameters but no net. Build the net, and call trainer.load(path).")
     if archive.kind not in READERS:
         raise CheckpointError(
             f"{shown!r} is of the kind {archive.kind!r}, from a newer netbuilder. Upgrade to read it."

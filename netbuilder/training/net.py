@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from netbuilder import execution as ex
-from netbuilder.errors import ArgumentError, DataError, ShapeError, whole_number
-from netbuilder.graph import identity
-from netbuilder.limits import reserve
+from netbuilder.errors import ArgumentError, ShapeError, whole_number
+from netbuilder.limits import available_cores
 from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.training.feeding.checks import RowNumbers
 from netbuilder.training.feeding.inputs import find_inputs
-from netbuilder.training.feeding.tables import Columns, Dataset, columns_of, is_table, row_columns
-from netbuilder.training.splitting import Run, gives_means, keeps_rows_apart
-from netbuilder.training.state import AVERAGE, State, hidden
-from netbuilder.training.step.bound import BoundRoutine, Routine, bind
-from netbuilder.training.step.builder import LOSS, mean_of
-from netbuilder.training.step.definition import NetDefinition, names_of
-
-_CHUNK_ELEMENTS, _LEAST_CHUNK, _GREATEST_CHUNK = 1 << 18, 64, 512
-_MOST_TASKS = 256
+from netbuilder.training.feeding.reader import Reader
+from netbuilder.training.feeding.tables import checked_pad, is_stream, is_table, tables_of
+from netbuilder.training.metrics import Metric
+from netbuilder.training.predicting.predictor import Predictor, Rewrite, Totals
+from netbuilder.training.state import AVERAGE, State, View
+from netbuilder.training.step.averaging import evaluation_weights
+from netbuilder.training.step.bound import BoundRoutine, Routine
+from netbuilder.training.step.definition import NetDefinition, is_many, names_of
+from netbuilder.training.step.measures import LOSS, merged
 
 
 class TrainedNet:
@@ -52,31 +50,26 @@ class TrainedNet:
     ) -> None:
         values = {str(name): np.asarray(array) for name, array in arrays.items()}
         definition = NetDefinition(copy.deepcopy(list(operators)), loss and str(loss), dict.fromkeys(values, ()))
-        self._open(definition, values, 0, threads)
+        self._open(definition, State(values, 0, None if threads is None else whole_number("threads", threads)))
         self.outputs = (
             [str(name) for name in outputs] if isinstance(outputs, list | tuple) else outputs and str(outputs)
         )
         self.metadata.update(metadata or {})
 
-    def _open(self, definition: NetDefinition, values: dict[str, Any], seed: int, threads: int | None) -> None:
-        self._definition = definition
-        self._state = self._new_state(values, seed, None if threads is None else whole_number("threads", threads))
-        memory = self._state.memory
-        types = [memory[name].dtype for name in definition.parameters if name in memory]
+    def _open(self, definition: NetDefinition, state: State, rewrite: Rewrite = lambda operators, _: operators) -> None:
+        self._definition, self._state = definition, state
+        types = [state.memory[name].dtype for name in definition.parameters if name in state.memory]
         float_type = next((dtype for dtype in types if dtype.kind == "f"), np.dtype(np.float32))
-        self._inputs = find_inputs(definition.test_steps, self._state.names, float_type)
-        self._test_routines: dict[tuple[Any, ...], Routine] = {}
-        self._splits: dict[Routine, bool | None] = {}
-        self._last_predictions: dict[Any, BoundRoutine] = {}
-        self._metrics: tuple[str, ...] = ()
+        self._inputs = find_inputs(definition.forward_instructions, state.names, float_type)
+        self._predictor = Predictor(definition, state, self._inputs, float_type, rewrite)
+        self._spare_predictors: list[Predictor] = []
+        self._draws, self._process = np.random.default_rng(), os.getpid()
+        self._metrics: tuple[str | Metric, ...] = ()
         self.outputs = None
         self.metadata: dict[str, Any] = {}
         """Anything that JSON can hold, such as a vocabulary. It is saved with the net."""
         self.input_types: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
         """The shape and the type in which each input was last given."""
-
-    def _new_state(self, values: dict[str, Any], seed: int, threads: int | None) -> State:
-        return State(values, seed, threads)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Plans hold addresses, which mean nothing in a copy: it gets the arrays, and plans anew.
@@ -88,7 +81,7 @@ class TrainedNet:
 
     def __setstate__(self, pickled: Any) -> None:
         definition, values, threads, public = pickled
-        self._open(NetDefinition.from_plain(definition), values, 0, threads)
+        self._open(NetDefinition.from_plain(definition), State(values, 0, threads))
         self.outputs, self.metadata, self.input_types = public
 
     @property
@@ -101,204 +94,178 @@ class TrainedNet:
         """The tags of each parameter."""
         return {name: tuple(tags) for name, tags in self._definition.parameters.items()}
 
-    def predict(self, data: Any, outputs: Any = None, *, batch_size: int | None = None) -> Any:
-        """The blobs `outputs` in test mode: one array for one name, a list for a list.
+    def predict(
+        self,
+        data: Any,
+        outputs: Any = None,
+        seed: int | None = None,
+        training: bool = False,
+        *,
+        batch_size: int | None = None,
+        pad: Mapping[Any, float] | None = None,
+    ) -> Any:
+        """The blobs `outputs` in test mode: one array for one name, a list for a list. Threads may call it at once.
 
-        `data` needs only the inputs that they depend on. Many rows are run in pieces, of `batch_size` if given, unless
-        the net turns out to mix its rows. The results of an iterable of batches are joined.
+        Args:
+            data: The inputs that `outputs` depend on, or blobs from the middle of the net in their place. The results
+                of an iterable of batches are joined.
+            seed: Random operators draw afresh for each row and each call, and the same for the same seed.
+            training: Keep dropout on. Batch norm still uses its running statistics, and nothing is changed.
+            batch_size: Run so many rows at a time. Without it, many rows go in pieces only if the result is the same.
+            pad: As for `fit`. A result that has the padded axis is a list with each row cut to its own length.
         """
-        state = self._state
-        key = tuple(outputs) if type(outputs) is list else outputs
-        with state.lock:
-            try:
-                call = self._last_predictions.get(key)
-            except TypeError:
-                call = key = None
-            if call is None or batch_size is not None or outputs is None or not call.refeed(data):
-                return self._predict(data, outputs, batch_size, key)
-            if call.revision != state.revision:
-                self._refresh(call)
-            call.run()
-            if type(key) is tuple:
-                return [state.memory[name].copy() for name in call.results]
-            return state.memory[call.results[0]].copy()
-
-    def _predict(self, data: Any, outputs: Any, batch_size: int | None, key: Any) -> Any:
-        if outputs is None:
-            if self.outputs is None:
-                raise ArgumentError('Name the blob to predict, as in predict(data, "softmax").')
-            return self.predict(data, self.outputs, batch_size=batch_size)
-        is_many = isinstance(outputs, Iterable) and not isinstance(outputs, str)
-        names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
-        routine = self._test_routine(names, means=False)
-        pieces = []
-        for table in self._tables(data):
-            columns = self._columns(table, routine)
-            if (results := self._in_chunks(routine, columns, batch_size)) is None:
-                call = self._run(routine, columns)
-                results = [self._state.copy_of(name) for name in call.results]
-                if table is data and not call.padded and is_many == (type(key) is tuple):
-                    call.keys, self._last_predictions[key] = len(table), call
-            pieces.append(results)
-        joined = (
-            pieces[0]
-            if is_table(data)
-            else [_joined(*pair) for pair in zip(names, zip(*pieces, strict=True), strict=True)]
-        )
-        return joined if is_many else joined[0]
-
-    def _in_chunks(self, routine: Routine, columns: Columns, batch_size: int | None) -> list[np.ndarray] | None:
-        """The results, computed a few rows at a time; None if the rows are few, or cannot be taken apart."""
-        size = self._chunk_size(routine, columns, batch_size)
-        if size is None or not _all_depend_on_inputs(routine):
-            return None
-        data = Dataset(columns, routine.inputs)
-
-        def chunk(start: int) -> list[np.ndarray]:
-            call = self._run(routine, data.take(slice(start, start + size)), start)
-            return [self._state.memory[name] for name in call.results]
-
+        predictor = self._predictor
+        if not predictor.state.lock.acquire(False):
+            predictor = self._free_predictor(data)
         try:
-            first = [np.array(array) for array in chunk(0)]
-            if any(array.shape[:1] != (size,) for array in first):
-                return None
-            splits = True if batch_size else self._splits.get(routine)
-            if splits is None:
-                splits = self._splits[routine] = keeps_rows_apart(self._trial(routine, data), data.rows, size)
-        except ShapeError:
-            return None
-        if splits is False:
-            return None
-        reserve(sum(array.nbytes // size * data.rows for array in first), f"The predictions for {data.rows:,} rows")
-        results = [np.empty((data.rows, *array.shape[1:]), array.dtype) for array in first]
-        for start in range(0, data.rows, size):
-            for result, array in zip(results, chunk(start) if start else first, strict=True):
-                if array.shape != result[start : start + size].shape:
-                    return None
-                result[start : start + size] = array
-        return results
+            key = None
+            if seed is None and batch_size is None and pad is None and not training:
+                key = self.outputs if outputs is None else outputs
+                key = tuple(key) if type(key) is list else key
+            try:
+                bound = predictor.shortcuts.get(key)
+            except TypeError:
+                bound = key = None
+            if bound is None or not bound.refeed(data):
+                return self._predict(predictor, data, outputs, seed, bool(training), batch_size, pad, key)
+            if bound.runner.is_random:
+                predictor.set_clock(*self._clock(None))
+            memory = predictor.run(bound).memory
+            if type(key) is tuple:
+                return [memory[name].copy() for name in bound.results]
+            return memory[bound.results[0]].copy()
+        finally:
+            predictor.state.lock.release()
 
-    def _trial(self, routine: Routine, data: Dataset) -> Run:
-        return lambda rows: [self._state.copy_of(name) for name in self._run(routine, data.take(rows), rows).results]
+    def _free_predictor(self, data: Any) -> Predictor:
+        """One that no other thread is using, with its lock held. Those beside the first read the weights in place."""
+        state, first, spares = self._state, self._predictor, self._spare_predictors
+        may_share = type(state) is State and is_table(data)  # A stream runs the user's code, which may call anything.
+        for predictor, view in zip(spares, state.views, strict=False) if may_share else ():
+            if view.lock.acquire(False):
+                if view.is_fresh:
+                    return predictor
+                view.lock.release()
+        state.lock.acquire()
+        if not may_share:
+            return first
+        if all(view.is_fresh for view in state.views):
+            if len(spares) >= available_cores():
+                return first
+            state.views.append(view := View(state.threads))
+            spares.append(Predictor(first.definition, view, first.inputs, first.float_type, first.rewrite))
+        try:
+            predictor, view = next(pair for pair in zip(spares, state.views, strict=True) if not pair[1].is_fresh)
+            view.lock.acquire()
+            view.follow(state)
+            return predictor
+        finally:
+            state.lock.release()
 
-    def _chunk_size(self, routine: Routine, columns: Columns, batch_size: int | None) -> int | None:
-        by_row = row_columns(columns, routine.inputs)
+    def _clock(self, seed: int | None) -> tuple[int, int]:
+        """The seed and the step for one call. An operator with a seed of its own goes by the step alone."""
+        if self._process != os.getpid():  # Forked workers must not all draw alike.
+            self._draws, self._process = np.random.default_rng(), os.getpid()
+        seed = int(self._draws.integers(2**62)) if seed is None else whole_number("seed", seed, least=0)
+        return seed, seed >> 1
+
+    def _predict(
+        self,
+        predictor: Predictor,
+        data: Any,
+        outputs: Any,
+        seed: int | None,
+        training: bool,
+        batch_size: int | None,
+        pad: Any,
+        key: Any = None,
+        read: Reader | None = None,
+    ) -> Any:
+        if (outputs := self.outputs if outputs is None else outputs) is None:
+            raise ArgumentError('Name the blob to predict, as in predict(data, "softmax").')
+        names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
         size = None if batch_size is None else whole_number("batch_size", batch_size)
-        counts = {len(array) for array in by_row.values()}
-        if len(counts) != 1 or not (rows := counts.pop()):
-            return None
-        if size is not None:
-            return size if rows > size else None
-        fitting = _CHUNK_ELEMENTS * rows // max(1, sum(array.size for array in columns.values()))
-        size = 1 << (min(max(fitting, _LEAST_CHUNK), _GREATEST_CHUNK).bit_length() - 1)
-        return size if rows > 2 * size else None
+        seed, step = self._clock(seed)
+        pieces, middle = [], self._definition.blobs
+        for number, table in enumerate(tables_of(data)):
+            keys = map(str, table) if isinstance(table, Mapping) and read is None else ()
+            given = [x for x in keys if x in middle and not (x in self._inputs or x in self._state.names or x in names)]
+            query = predictor.query(names, sorted(given), training)
+            columns = (read or self._reader(pad, query.inputs))(table, query.inputs)
+            results, bound = predictor.predict(query, columns, size, seed, step + number)
+            if (
+                key is not None
+                and table is data
+                and bound
+                and not bound.padded
+                and is_many(outputs) == (type(key) is tuple)
+            ):
+                bound.keys, predictor.shortcuts[key] = len(table), bound
+            pieces.append(results)
+        if is_stream(data):
+            pieces = [[_joined(*pair) for pair in zip(names, zip(*pieces, strict=True), strict=True)]]
+        return pieces[0] if is_many(outputs) else pieces[0][0]
 
-    def evaluate(self, data: Any, metrics: Any = None, *, batch_size: int | None = None) -> dict[str, float]:
-        """The means over all rows, in test mode, of "loss" and of the blobs `metrics` (by default the last fit's).
+    def _reader(self, pad: Any = None, extra: Collection[str] = (), is_training: bool = False) -> Reader:
+        known = dict.fromkeys([*self._inputs, *extra])
+        return Reader(known, checked_pad(pad, known), self.input_types, self.metadata, self._inputs, is_training)
 
-        `data` is as for `fit`. The loss is the net's own: without label smoothing, and with equal weights.
+    def evaluate(
+        self, data: Any, metrics: Any = None, *, batch_size: int | None = None, pad: Mapping[Any, float] | None = None
+    ) -> dict[str, float]:
+        """The "loss" and the `metrics` (by default the last fit's) over all rows, in test mode.
+
+        `data`, `metrics` and `pad` are as for `fit`. The loss is the net's own: without label smoothing, and with equal
+        weights. A masked mean is over all that its mask counts, whatever the batch size.
         """
+        size = None if batch_size is None else whole_number("batch_size", batch_size)
         with self._state.lock:
-            metrics = self._metrics if metrics is None else self._checked_metrics(metrics)
-            return self._means(metrics, self._totals(data, metrics, batch_size))
+            blobs, functions = self._checked_metrics(self._metrics if metrics is None else metrics)
+            if not (self._reported(blobs) or functions):
+                raise ArgumentError("This net has no loss to evaluate. Name blobs with metrics=, or call predict.")
+            return self._evaluated(data, blobs, functions, self._reader(pad), size)
 
-    def _totals(self, data: Any, metrics: Any, batch_size: int | None, turn: int = 0, turns: int = 1) -> np.ndarray:
-        """The sums over rows of the loss and the metrics, and then the count of rows, from one batch in `turns`."""
-        routine = self._evaluation_routine(metrics)
-        totals = np.zeros(len(routine.results) + 1)
-        tables = (self._columns(table, routine) for table in self._tables(data))
-        for number, (start, batch) in enumerate(
-            x for table in tables for x in self._batches(routine, table, batch_size)
-        ):
-            if number % turns == turn:
-                call = self._run(routine, batch, start)
-                totals += [*(float(self._state.memory[name]) * call.rows for name in call.results), call.rows]
-        return totals
+    def _evaluated(
+        self,
+        data: Any,
+        blobs: Sequence[str],
+        functions: Sequence[Metric],
+        read: Reader,
+        batch_size: int | None,
+        turn: int = 0,
+        turns: int = 1,
+        add_up: Callable[[Totals], Totals] = lambda totals: totals,
+    ) -> dict[str, float]:
+        data, reported = list(data) if functions and isinstance(data, Iterator) else data, self._reported(blobs)
+        totals = add_up(self._predictor.totals(reported, data, read, batch_size, turn, turns)) if reported else {}
+        return {name: merged(name, totals) for name in reported} | self._measured(functions, data, read, batch_size)
 
-    def _means(self, metrics: Collection[str], totals: np.ndarray) -> dict[str, float]:
-        names = [*([LOSS] if self._definition.loss else []), *metrics]
-        return dict(zip(names, (totals[:-1] / totals[-1]).tolist(), strict=True))
+    def _measured(self, metrics: Sequence[Metric], data: Any, read: Reader, batch_size: int | None) -> dict[str, float]:
+        names = list(dict.fromkeys(name for metric in metrics for name in metric.blobs))
+        results = self._predict(self._predictor, data, names, 0, False, batch_size, None, read=read) if names else []
+        arrays = {name: np.concatenate(x) if isinstance(x, list) else x for name, x in zip(names, results, strict=True)}
+        return {metric.name: metric(*map(arrays.__getitem__, metric.blobs)) for metric in metrics}
 
-    def _batches(self, routine: Routine, columns: Columns, batch_size: int | None) -> Iterator[tuple[int, Columns]]:
-        size = self._chunk_size(routine, columns, batch_size)
-        if size is not None and batch_size is None and routine not in self._splits:
-            data = Dataset(columns, routine.inputs)
-            self._splits[routine] = gives_means(self._trial(routine, data), data.rows, size)
-        if size is None or (batch_size is None and not self._splits[routine]):
-            yield 0, columns
-        else:
-            data = Dataset(columns, routine.inputs)
-            yield from ((start, data.take(slice(start, start + size))) for start in range(0, data.rows, size))
+    def _reported(self, metrics: Sequence[str]) -> dict[str, str]:
+        """The blob behind each mean in the logs."""
+        return ({LOSS: self._definition.loss} if self._definition.loss else {}) | {name: name for name in metrics}
 
-    def _checked_metrics(self, metrics: Any) -> tuple[str, ...]:
-        names = [self._definition.require_blob(name, "a metric") for name in names_of(metrics)]
+    def _checked_metrics(self, metrics: Any) -> tuple[tuple[str, ...], tuple[Metric, ...]]:
+        """The blobs among them, and the functions."""
+        given = list(metrics) if is_many(metrics) else [] if metrics is None else [metrics]
+        functions = tuple(dict.fromkeys(x for x in given if isinstance(x, Metric)))
+        for blob in (blob for metric in functions for blob in metric.blobs):
+            self._definition.require_blob(blob, "a metric's argument")
+        names = [self._definition.require_blob(x, "a metric") for x in given if not isinstance(x, Metric)]
         if LOSS in names and self._definition.loss != LOSS:
             raise ArgumentError(
                 f"A metric cannot be named 'loss' while the loss is {self._definition.loss!r}. Rename it."
             )
-        return tuple(name for name in dict.fromkeys(names) if name != LOSS)
-
-    def _evaluation_routine(self, metrics: Collection[str]) -> Routine:
-        if not (names := [*filter(None, [self._definition.loss]), *metrics]):
-            raise ArgumentError("This net has no loss to evaluate. Name blobs with metrics=, or call predict.")
-        return self._test_routine(names, means=True)
-
-    def _tables(self, data: Any) -> Iterator[Any]:
-        """The one table that `data` is, or the batches that it yields."""
-        batches = data() if callable(data) else data
-        if is_table(batches) or not is_stream(batches):
-            yield batches
-            return
-        count = 0
-        for count, batch in enumerate(batches, 1):  # noqa: B007
-            yield batch
-        if not count:
-            raise DataError("The data is empty: it gave no batch. A generator can be run through only once.")
-
-    def _columns(self, table: Any, routine: Routine, extra: Collection[str] = ()) -> Columns:
-        needed = {name: blob for name, blob in routine.inputs.items() if not ex.is_hidden(name)}
-        columns = columns_of(table, needed, [*self._inputs, *extra] if extra else self._inputs)
-        self.input_types.update({name: (array.shape, array.dtype) for name, array in columns.items()})
-        return columns
-
-    def _run(self, routine: Routine, batch: Columns, rows: RowNumbers = 0) -> BoundRoutine:
-        call = bind(self._state, routine, batch)
-        if call.revision != self._state.revision:
-            self._refresh(call)
-        call.run(rows)
-        return call
-
-    def _refresh(self, call: BoundRoutine) -> None:
-        call.runner.refresh()
-        call.revision = self._state.revision
-
-    def _test_routine(self, names: list[str], means: bool) -> Routine:
-        key = (means, *names)
-        if key not in self._test_routines:
-            if len(self._test_routines) >= _MOST_TASKS:
-                for routine, padded in itertools.product(self._test_routines.values(), (False, True)):
-                    self._state.forget_runner((routine, padded))
-                self._test_routines, self._splits, self._last_predictions = {}, {}, {}
-            results = [hidden("mean", name) for name in names] if means else names
-            measures = [ex.inline(mean_of, [name], [out]) for name, out in zip(names, results, strict=True) if means]
-            operators, needed = self._definition.operators_for(names)
-            steps = [*ex.prune(self._evaluation_steps(), needed), *self._forward_steps(operators), *measures]
-            read = needed.union(ex.free_inputs(steps))
-            inputs = {name: blob for name, blob in self._inputs.items() if name in read}
-            self._test_routines[key] = Routine(
-                steps, inputs, (), False, results, steady=read & self._state.names.keys()
-            )
-        return self._test_routines[key]
-
-    def _forward_steps(self, operators: list[OperatorDef]) -> list[ex.Instruction]:
-        return ex.instructions_of(operators)
-
-    def _evaluation_steps(self) -> list[ex.Instruction]:
-        """They replace parameters by the weights to predict with, and are never stored."""
-        averaged = [name for name in self._definition.gradients if AVERAGE + name in self._state.names]
-        return ex.instructions_of(self._definition.evaluation) + [
-            ex.inline(identity, [AVERAGE + name], [name]) for name in averaged
-        ]
+        blobs = tuple(name for name in dict.fromkeys(names) if name != LOSS)
+        labels = [LOSS, *blobs, *(metric.name for metric in functions)]
+        if twice := [name for name in labels if labels.count(name) > 1]:
+            raise ArgumentError(f"Two values in the logs would be named {twice[0]!r}. Rename the Metric.")
+        return blobs, functions
 
     def get_params(self, names: Any = None, *, evaluation: bool = False) -> dict[str, np.ndarray]:
         """Copies of the parameters and running statistics, or of those that `names` picks by name, tag or glob.
@@ -309,9 +276,11 @@ class TrainedNet:
         chosen = list(self._definition.parameters) if names is None else self._definition.select(names)
         with self._state.lock:
             params = {name: self._state.copy_of(name) for name in chosen}
-            steps = ex.prune(self._evaluation_steps(), chosen) if evaluation else []
-            if changed := [name for name in chosen if any(name in step.outputs for step in steps)]:
-                params.update(self._run_steps(steps, changed, keep=()))
+            instructions = (
+                ex.prune(evaluation_weights(self._definition, self._state.names), chosen) if evaluation else []
+            )
+            if changed := [name for name in chosen if any(name in instruction.outputs for instruction in instructions)]:
+                params.update(self._run_once(instructions, changed, keep=()))
         return params
 
     def set_params(self, params: Mapping[Any, Any]) -> None:
@@ -340,22 +309,22 @@ class TrainedNet:
         with self._state.lock:
             self._state.assign(self._state.converted(arrays, finite=False))
 
-    def _run_steps(
-        self, steps: list[ex.Instruction], results: list[str], keep: Collection[str]
+    def _run_once(
+        self, instructions: list[ex.Instruction], results: list[str], keep: Collection[str]
     ) -> dict[str, np.ndarray]:
-        call = BoundRoutine(self._state, Routine(steps, {}, keep, True, results))
+        bound = BoundRoutine(self._state, Routine(instructions, {}, keep, True, results))
         try:
-            call.run()
-            return {name: self._state.copy_of(blob) for name, blob in zip(results, call.results, strict=True)}
+            bound.run()
+            return {name: self._state.copy_of(blob) for name, blob in zip(results, bound.results, strict=True)}
         finally:
-            call.close()
+            bound.close()
 
     def run_net(self, net: Any, outputs: Any = ()) -> dict[str, np.ndarray]:
         """Run another net once on this one's state, and return the blobs `outputs`. What it writes there, stays."""
-        steps = ex.instructions_of((net.Proto() if hasattr(net, "Proto") else net).op)
+        instructions = ex.instructions_of((net.Proto() if hasattr(net, "Proto") else net).op)
         with self._state.lock:
-            self._state.revision += 1
-            return self._run_steps(steps, names_of(outputs), self._state.names)
+            self._state.touch()
+            return self._run_once(instructions, names_of(outputs), self._state.names)
 
     def forward_net(self, outputs: Any = None) -> tuple[list[OperatorDef], dict[str, np.ndarray]]:
         """Copies of the forward operators that `outputs` need (or of all), and of the arrays that `predict` gives them.
@@ -373,22 +342,9 @@ class TrainedNet:
         return copy.deepcopy(operators), arrays
 
 
-def is_stream(data: object) -> bool:
-    """Whether `data` may yield batches. An array, or a pair of them, is a common slip and no such thing."""
-    if isinstance(data, list | tuple) and data:
-        return is_table(data[0])
-    return isinstance(data, Iterable) and not is_table(data) and not isinstance(data, np.ndarray | str | bytes)
-
-
-def _all_depend_on_inputs(routine: Routine) -> bool:
-    """A result that does not, such as a parameter, has no rows, even if it is as long as a piece."""
-    fed = set(routine.inputs)
-    for step in routine.steps:
-        (fed.difference_update if fed.isdisjoint(step.inputs) else fed.update)(step.outputs)
-    return fed.issuperset(routine.results)
-
-
-def _joined(name: str, pieces: Collection[np.ndarray]) -> np.ndarray:
+def _joined(name: str, pieces: Collection[Any]) -> Any:
+    if any(isinstance(piece, list) for piece in pieces):
+        return [row for piece in pieces for row in piece]
     if len({piece.shape[1:] for piece in pieces}) > 1 or not all(piece.ndim for piece in pieces):
         raise ShapeError(f"The batches' {name!r} cannot be joined by rows. Predict each batch, or use evaluate.")
     return np.concatenate(list(pieces))

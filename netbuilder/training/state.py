@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +22,8 @@ STEPS = OWN + "steps"
 RATE_SCALE = OWN + "rate_scale"
 AVERAGE = OWN + "average/"
 AVERAGE_MASS = OWN + "average_mass"
+SKIPPED = OWN + "skipped"
+"""For each parameter, the steps that trained others and left it out. It exists once there has been such a step."""
 EPOCH = OWN + "epoch/"
 CURSOR = EPOCH + "cursor"
 TOTAL = EPOCH + "total/"
@@ -58,6 +62,8 @@ class State:
         self.threads = threads
         self.names = dict.fromkeys(values)
         self.lock = threading.RLock()
+        self.views: list[View] = []
+        _STATES.add(self)
         self.revision = 0
         """Rises with every change, so that what was derived from the arrays knows when it is stale."""
         for name in self.names:
@@ -82,6 +88,14 @@ class State:
     def forget_runner(self, key: Hashable) -> None:
         if key in self._runners:
             self._runners.pop(key).close()
+
+    def touch(self) -> None:
+        """Call this, with the lock, before the arrays change. It waits for the threads that are reading them."""
+        self.revision += 1
+        for view in self.views:
+            if view.is_fresh:
+                with view.lock:
+                    view.is_fresh = False
 
     def count(self, name: str) -> int:
         return int(self.memory[name]) if name in self.memory else 0
@@ -117,9 +131,44 @@ class State:
         return array
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.revision += 1
+        self.touch()
         for name, array in arrays.items():
             self.memory.put(name, array)
+
+
+class View(State):
+    """The arrays of another state where they lie, with plans of its own, so that a second thread can predict."""
+
+    def __init__(self, threads: int | None) -> None:
+        super().__init__({}, 0, threads)
+        self.is_fresh = False
+
+    def follow(self, state: State) -> None:
+        """The caller holds both locks."""
+        self.names, self.is_fresh, self.revision = state.names, True, self.revision + 1
+        for name in state.names:
+            if name not in state.memory:
+                self.store[name] = state.store[name]
+            elif (order := state.memory.order(name)) is None:
+                self.memory.borrow(name, state.memory[name])
+            elif self.memory.get(name) is not state.memory[name]:
+                self.memory.adopt(name, state.memory[name], order)
+
+
+_STATES = weakref.WeakSet[State]()
+
+
+def _free_locks() -> None:
+    """A thread that held one does not exist in a forked child."""
+    for state in _STATES:
+        if state.lock.acquire(blocking=False):
+            state.lock.release()
+        else:
+            state.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
 
 
 def is_finite(array: np.ndarray) -> bool:

@@ -3,42 +3,51 @@
 from __future__ import annotations
 
 import copy
-import functools
-import secrets
+import os
+import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from netbuilder import execution as ex
 from netbuilder.compiler.profiler import Profile
-from netbuilder.errors import ArgumentError, DataError, NetBuilderError, NetBuilderWarning, real_number, whole_number
-from netbuilder.limits import reserve
-from netbuilder.optimizer.program import TrainingProgram
+from netbuilder.errors import (
+    ArgumentError,
+    CheckpointError,
+    NetBuilderError,
+    NetBuilderWarning,
+    real_number,
+    whole_number,
+)
 from netbuilder.runtime.collector import collector_paused
-from netbuilder.training.callbacks import Callback, Monitor
-from netbuilder.training.feeding.checks import DataChecker
-from netbuilder.training.feeding.tables import Columns, Dataset, count_rows, is_table, row_columns
+from netbuilder.training.archive import PathLike
+from netbuilder.training.feeding.tables import is_stream
+from netbuilder.training.files.checkpoint import Contents, Progress, parameters_archive
+from netbuilder.training.files.container import write_archive
 from netbuilder.training.history import History
-from netbuilder.training.loop import progress as progress_bar
-from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
-from netbuilder.training.loop.fit import Fit, Hooks, provide_sums, restart_epoch
+from netbuilder.training.loop import bar, preparing
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
+from netbuilder.training.loop.fit import Fit, restart_epoch
+from netbuilder.training.loop.hooks import Hooks
+from netbuilder.training.loop.interrupts import uninterrupted
+from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
-from netbuilder.training.net import is_stream
-from netbuilder.training.resumable import Resumable
-from netbuilder.training.state import CURSOR
-from netbuilder.training.step import objective
-from netbuilder.training.step.bound import Routine, bind
-from netbuilder.training.step.builder import LOSS, Settings, StepKind, last
-from netbuilder.training.step.definition import NetDefinition
-from netbuilder.training.step.recording import initial_state, recorded
-from netbuilder.training.strategy import Strategy, trainer_type
+from netbuilder.training.net import TrainedNet
+from netbuilder.training.state import CURSOR, OWN, PENDING_STEPS, RATE_SCALE, SEED, SKIPPED, STEPS, State
+from netbuilder.training.step.bound import BoundRoutine, bind
+from netbuilder.training.step.builder import Settings, StepKind
+from netbuilder.training.step.catalogue import Catalogue
+from netbuilder.training.step.definition import NetDefinition, is_many, names_of
+from netbuilder.training.step.goals import Goal
+from netbuilder.training.step.measures import LOSS, last
+from netbuilder.training.step.recording import recorded
+from netbuilder.training.strategy import Peers, Strategy, peers_of
 
 _LAST_LOSS = last(LOSS)
 
 
-class Trainer(Resumable):
+class Trainer(TrainedNet):
     """Trains `model` to lower the blob `loss`. It changes neither the model nor a workspace.
 
     The model may be forward-only, or already have its gradient operators and a `build_*` optimizer.
@@ -76,54 +85,121 @@ class Trainer(Resumable):
             None if average is None else real_number("average", average, below=1),
         )
         seed = None if seed is None else whole_number("seed", seed, least=0)
-        self._strategy = strategy
-        self._start(*recorded(model, loss, optimizer, settings), settings, seed, threads)
-        self._steps_builder()
+        threads = None if threads is None else whole_number("threads", threads)
+        peers = peers_of(strategy)
+        with peers.together():
+            definition, program = recorded(model, loss, optimizer, settings)
+            self._assemble(definition, settings, peers.open_state(definition, program, settings, seed, threads), peers)
+        self._draws = np.random.default_rng([self.seed, 1])
+        self._catalogue.builder()  # What is wrong with an update shows now.
 
-    def __new__(cls, *arguments: Any, strategy: Strategy | None = None, **keywords: Any) -> Trainer:
-        return super().__new__(cls if strategy is None else trainer_type(cls, strategy))
+    def _assemble(self, definition: NetDefinition, settings: Settings, state: State, peers: Peers) -> None:
+        self._open(definition, state, peers.rewrite)
+        state.assign({CURSOR: np.array(0, np.int64), RATE_SCALE: np.array(1.0)})
+        self._peers, self._progress, self._rollback = peers, Progress(), Rollback(state)
+        self._catalogue = Catalogue(definition, peers.running, settings, self._inputs, state)
+        self._shortcuts: dict[Hashable, BoundRoutine] = {}
+        """By the arguments of `step`, what its last call with them ran on."""
+        self._fit: Fit | None = None
 
-    functools.update_wrapper(__new__, __init__, assigned=())  # So that help() shows the true arguments.
+    @property
+    def seed(self) -> int:
+        return self._state.count(SEED)
 
-    def _start(
-        self,
-        definition: NetDefinition,
-        program: TrainingProgram,
-        settings: Settings,
-        seed: int | None,
-        threads: int | None,
-    ) -> None:
-        seed = secrets.randbits(63) if seed is None else seed
-        values = initial_state(definition, ex.initial_values(program.param_init_net.Proto().op, seed), settings)
-        self._open_trainer(definition, settings, values, seed, threads)
+    @property
+    def steps(self) -> int:
+        """How many batches have been trained on."""
+        return self._state.count(STEPS)
 
-    def _stepper(self, kind: StepKind) -> Stepper:
-        return Stepper(self._state, self._steps_builder(), kind)
+    @property
+    def epochs(self) -> int:
+        """How many epochs have been finished."""
+        return len(self.history.epochs)
 
-    def step(self, batch: Any) -> float:
-        """Update the parameters from one batch, and return its loss from before the update."""
-        state = self._state
-        with state.lock:
-            call = self._last_step
-            if call is not None and call.refeed(batch):
-                state.revision += 1
-                call.run()
-            else:
-                self._require_idle("take a step")
-                stepper = self._stepper(StepKind())
-                call = stepper.step(self._columns(batch, stepper.first_routine))
-                if stepper.accumulate == 1 and not call.padded:
-                    call.keys, self._last_step = len(batch), call
-            return state.memory[_LAST_LOSS].item()
+    @property
+    def history(self) -> History:
+        """Every epoch so far, over all calls of `fit`."""
+        return self._progress.history
 
-    def gradients(self, batch: Any) -> dict[str, np.ndarray]:
-        """The dense gradient of the loss by each trained parameter, before any clipping or decay. Changes nothing."""
+    @history.setter
+    def history(self, history: History) -> None:
+        self._progress.history = history
+
+    @property
+    def rate_scale(self) -> float:
+        """A factor on every learning rate, on top of its schedule. Setting it compiles nothing."""
+        return float(self._state.memory[RATE_SCALE])
+
+    @rate_scale.setter
+    def rate_scale(self, scale: float) -> None:
         with self._state.lock:
-            builder = self._steps_builder()
-            routine = builder.gradient_routine()
-            call = bind(self._state, routine, self._columns(batch, routine))
-            call.run()
-            return dict(zip(builder.trained, map(self._state.copy_of, call.results), strict=True))
+            self._state.assign({RATE_SCALE: np.array(real_number("rate_scale", scale, zero=True))})
+
+    @property
+    def frozen(self) -> list[str]:
+        """The parameters that `freeze` holds still."""
+        return [name for name in self._definition.parameters if name in self._catalogue.frozen]
+
+    @property
+    def programs(self) -> Any:
+        """With parameter servers: what they and the workers run."""
+        return self._peers.programs
+
+    def step(self, batch: Any, loss: Any = None, only: Any = None, outputs: Any = None) -> Any:
+        """Update the parameters from one batch, and return its loss from before the update.
+
+        Args:
+            loss: Another blob to lower, in place of the trainer's loss.
+            only: Names, tags or globs of the parameters to update. The others, their slots and their counts of steps
+                stay as they are.
+            outputs: Blobs of the forward pass. With them, the result is the loss and a list of their values.
+
+            trainer.step(batch, loss="generator_loss", only="generator/*")
+        """
+        state = self._state
+        key = (
+            None if loss is None and only is None and outputs is None else tuple(map(_hashable, (loss, only, outputs)))
+        )
+        with state.lock:
+            bound = self._shortcuts.get(key)
+            if bound is not None and bound.refeed(batch):
+                state.touch()
+                bound.run()
+                results = bound.results
+            else:
+                results = self._step_anew(batch, loss, only, outputs, key)
+            value = state.memory[_LAST_LOSS].item()
+            return value if outputs is None else (value, [state.copy_of(name) for name in results])
+
+    def _step_anew(self, batch: Any, loss: Any, only: Any, outputs: Any, key: Hashable) -> list[str]:
+        definition = self._definition
+        with self._peers.together():
+            self._require_idle("take a step")
+            if key is not None:
+                self._peers.require_alone("loss=, only= or outputs= in step")
+            loss = None if loss is None or loss == definition.loss else definition.require_blob(loss, "the loss")
+            builder = self._catalogue.builder(Goal(loss, None if only is None else frozenset(definition.select(only))))
+            shown = () if outputs is None else [definition.require_blob(x, "an output") for x in names_of(outputs)]
+            stepper = self._peers.stepper(builder, StepKind(outputs=tuple(shown)), self._rollback)
+            if (bound := stepper.step_batch(self._reader(is_training=True)(batch, stepper.inputs))) is not None:
+                bound.keys, self._shortcuts[key] = len(batch), bound
+            return stepper.bound.results if shown else []
+
+    def gradients(self, batch: Any, of: Any = None, wrt: Any = None) -> dict[str, np.ndarray]:
+        """Dense gradients by name, before any clipping or decay. Changes nothing.
+
+        Args:
+            of: The blob whose sum to differentiate; by default the loss.
+            wrt: Parameters, inputs or blobs between them. By default, each trained parameter that `of` depends on.
+        """
+        require = self._definition.require_blob
+        of = None if of is None else require(of, "of=")
+        wrt = None if wrt is None else tuple(dict.fromkeys(require(name, "wrt=") for name in names_of(wrt)))
+        with self._state.lock:
+            routine, names = self._catalogue.builder().gradient_routine(of, wrt)
+            bound = bind(self._state, routine, self._reader()(batch, routine.inputs))
+            bound.run()
+            return dict(zip(names, map(self._state.copy_of, bound.results), strict=True))
 
     def fit(
         self,
@@ -139,6 +215,7 @@ class Trainer(Resumable):
         class_weights: Any = None,
         sample_weights: Any = None,
         gradient_norms: bool = False,
+        pad: Mapping[Any, float] | None = None,
     ) -> History:
         """Train for `epochs` more epochs, and return each one's mean "loss", metrics and "val_..." values.
 
@@ -149,157 +226,217 @@ class Trainer(Resumable):
                 iterable of such batches, or a function that returns one for each epoch: those are taken as they come.
             batch_size: Needed for arrays. The last batch may be shorter.
             validation: Like `data`; evaluated after each epoch.
-            metrics: Blobs whose means to report beside the loss.
+            metrics: Blobs whose means to report beside the loss, and `Metric` objects.
             progress: Whether to show a bar. By default, only on a terminal.
             class_weights: A weight for each class, or a dict with those that are not 1.
             sample_weights: A weight for each row, or the key in `data` that holds them.
             gradient_norms: Report the mean "gradient_norm", and "gradient_norm/TAG" for each tag.
+            pad: Inputs that are lists of arrays of any lengths, each with the value to pad them with. A batch is as
+                long as its longest row, and with `shuffle` rows of like length share one.
         """
         epochs = whole_number("epochs", epochs, least=0)
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        for name, given in (("data", data), ("validation", validation)):
-            if isinstance(given, Iterator) and epochs > 1:
-                raise ArgumentError(
-                    f"{name} is a generator or iterator, which is used up after one epoch. Pass a list of batches, "
-                    "or the generator's function itself, which is then called for each epoch."
-                )
-        with self._state.lock:
+        with self._state.lock, self._peers.together():
             self._require_idle("call fit")
-            hooks, builder, show = Hooks(callbacks), self._steps_builder(), progress_bar.wanted(progress)
-            weights = self._row_weights(class_weights, sample_weights)
+            hooks, builder, show = Hooks(callbacks), self._catalogue.builder(), bar.wanted(progress)
+            blobs, functions = self._checked_metrics(metrics)
+            if epochs > 1 or functions:
+                preparing.require_repeatable(data=data, validation=validation if epochs > 1 else None)
+            weights = preparing.row_weights(builder, class_weights, sample_weights)
             needs_norm = any(callback.needs_gradient_norm for callback in hooks.all)
             kind = StepKind(
-                metrics=self._checked_metrics(() if metrics is None else metrics),
-                cursor="batches" if callable(data) or is_stream(data) else "rows",
+                metrics=blobs,
+                cursor="batches" if is_stream(data) else "rows",
                 logged=show or bool(hooks.steps),
                 norms=None if not builder.trained else "tags" if gradient_norms else "global" if needs_norm else None,
                 hooked=bool(hooks.gradients),
                 weighted=weights is not None,
             )
-            source = self._source(self._stepper(kind), data, batch_size, bool(shuffle), weights)
-            validate = None if validation is None else self._validator(validation, kind.metrics, batch_size)
-            names = builder.summed(kind) + [f"val_{name}" for name in (LOSS, *kind.metrics) if validate]
-            for callback in hooks.all:
-                if isinstance(callback, Monitor):
-                    callback.watched(names)
-            return self._run_fit(Fit(self, source, hooks, validate), epochs, show)
+            stepper = self._peers.stepper(builder, kind, self._rollback)
+            read = self._reader(pad, [weights.key] if weights and weights.key else [], is_training=True)
+            runner = preparing.epochs_of(stepper, data, read, batch_size, bool(shuffle), weights, hooks)
+            modes = dict.fromkeys(builder.summed(kind)) | {metric.name: metric.mode for metric in functions}
+            if validation is not None:
+                inputs = self._predictor.query(list(self._reported(blobs).values())).inputs
+                preparing.check_validation(stepper, validation, read, inputs, batch_size)
+                modes |= {f"val_{name}": modes[name] for name in (LOSS, *blobs, *(x.name for x in functions))}
+            hooks.expect(modes)
 
-    def _run_fit(self, fit: Fit, epochs: int, show_progress: bool) -> History:
-        if self._state.count(CURSOR) and self._epoch_source != fit.source.identity:
+            def score() -> dict[str, float]:
+                logs = self._measured(functions, data, read, None if is_stream(data) else batch_size)
+                if validation is not None:
+                    size, peers = None if is_stream(validation) else batch_size, self._peers
+                    found = self._evaluated(
+                        validation, blobs, functions, read, size, peers.turn, peers.turns, peers.add_up
+                    )
+                    logs |= {f"val_{name}": value for name, value in found.items()}
+                return logs
+
+            facts = {"epochs": epochs, "whether there is validation": validation is not None}
+            with self._peers.fitting(runner, hooks, facts) as runner:
+                self._metrics = (*blobs, *functions)
+                return self._run_fit(runner, hooks, score, epochs, show and not self._peers.turn)
+
+    def _run_fit(self, runner: EpochRunner, hooks: Hooks, score: Any, epochs: int, show: bool) -> History:
+        progress = self._progress
+        if self._state.count(CURSOR) and progress.epoch_source != runner.identity:
             message = "The interrupted epoch had other data or another shuffle setting, so it starts again."
             warnings.warn(message, NetBuilderWarning, stacklevel=3)
             restart_epoch(self._state)
-        self._attach(fit.hooks.keyed(), (self._epoch_source or [])[:2] == fit.source.identity[:2])
-        self._epoch_source, self._metrics = fit.source.identity, fit.stepper.kind.metrics
-        listeners = fit.stepper.builder.listeners
+        progress.attach(hooks.keyed(), runner.identity)
+        self._shortcuts.clear()
+        self._fit = Fit(self, runner, hooks, score, self._peers.should_stop)
         try:
-            self._fit, self._last_step = fit, None
-            listeners += [functools.partial(callback.on_gradients, self) for callback in fit.hooks.gradients]
-            history = fit.run(epochs, show_progress)
-            self._finished_states = dict(self._callback_states)
-            return history
+            history = self._fit.run(epochs, show)
         finally:
             self._fit = None
-            listeners.clear()
-
-    def _attach(self, callbacks: dict[str, Callback], is_same_data: bool) -> None:
-        """A callback goes on with its state. A new one inherits its twin's only after a load or an interruption."""
-        states = {}
-        for key, callback in callbacks.items():
-            finished = self._finished_states.get(key)
-            inherits = finished is None or finished is getattr(callback, "state", None)
-            # A best value from other data may never be beaten, and its weights would undo all of this fit.
-            inherits &= is_same_data or not isinstance(callback, Monitor)
-            callback.state = states[key] = self._callback_states.get(key, {}) if inherits else {}
-        self._callback_states, self._finished_states = states, {}
-
-    def profile(self, data: Any, *, batch_size: int, steps: int = 100) -> Profile:
-        """Time each kernel of `fit`'s step, on a copy of this trainer. Print the result for a table."""
-        twin, steps = copy.deepcopy(self), whole_number("steps", steps)
-        stepper = Stepper(twin._state, twin._steps_builder(), StepKind(cursor="rows"))
-        source = twin._source(stepper, data, whole_number("batch_size", batch_size), True, None)
-        if not isinstance(source, ArrayEpochs) or source.compiled is None:
-            raise ArgumentError("Only a compiled epoch can be profiled: use bags of one size, and no accumulation.")
-        provide_sums(twin._state, [LOSS])
-        restart_epoch(twin._state)
-        return source.compiled.profile(steps)
+        progress.finish()
+        return history
 
     def stop(self) -> None:
         """Make the running `fit` end its epoch after the present step, and return. For callbacks and other threads."""
         if (fit := self._fit) is not None:
-            fit.stopping = True
+            fit.is_asked_to_stop = True
 
-    def _row_weights(self, class_weights: Any, sample_weights: Any) -> objective.RowWeights | None:
-        if class_weights is None and sample_weights is None:
-            return None
-        labels = {step.inputs[1] for step in objective.classifiers(self._definition.phases, str(self._definition.loss))}
-        return objective.RowWeights(
-            class_weights, sample_weights, list(labels) if labels <= self._inputs.keys() else []
+    def _require_idle(self, action: str) -> None:
+        if self._fit is not None and self._fit.thread == threading.get_ident():  # A forked child has no other's fit.
+            raise ArgumentError(f"A callback cannot {action} while fit runs. Call trainer.stop(), and do it after.")
+
+    def profile(self, data: Any, *, batch_size: int, steps: int = 100) -> Profile:
+        """Time each kernel of `fit`'s step, on a copy of this trainer. Print the result for a table."""
+        twin, steps = copy.deepcopy(self), whole_number("steps", steps)
+        stepper = Stepper(twin._catalogue.builder(), StepKind(cursor="rows"), twin._rollback)
+        size = whole_number("batch_size", batch_size)
+        runner = preparing.epochs_of(stepper, data, twin._reader(), size, True, None, Hooks(()))
+        if not isinstance(runner, ArrayEpochs) or runner.compiled is None:
+            raise ArgumentError("Only a compiled epoch can be profiled: use bags of one size, and no accumulation.")
+        restart_epoch(twin._state)
+        return runner.compiled.profile(steps)
+
+    def freeze(self, names: Any) -> None:
+        """Stop training the parameters that `names` picks by name, tag or glob. All slots are kept as they are.
+
+        A batch norm whose running statistics are frozen normalizes by them, as it does in `predict`.
+        """
+        self._set_frozen({*self.frozen, *self._definition.select(names)})
+
+    def thaw(self, names: Any = None) -> None:
+        """Undo `freeze`, for `names` or for all."""
+        chosen, frozen = self.frozen if names is None else self._definition.select(names), set(self.frozen)
+        if chosen and all(name not in frozen and name not in self._definition.gradients for name in chosen):
+            raise ArgumentError(
+                f"{chosen[0]!r} has no optimizer, so it cannot be thawed. In place of Frozen(), give it the "
+                "optimizer that it will need, and call trainer.freeze before the first fit."
+            )
+        self._set_frozen(frozen.difference(chosen))
+
+    def _set_frozen(self, frozen: set[str]) -> None:
+        with self._state.lock, self._peers.changing("freeze or thaw", sorted(frozen)):
+            self._require_idle("freeze or thaw")
+            if frozen != set(self.frozen):
+                if self._state.count(PENDING_STEPS):
+                    Stepper(self._catalogue.builder(), StepKind(), self._rollback).flush()
+                self._catalogue.reset(frozen)
+
+    def set_params(self, params: Mapping[Any, Any]) -> None:
+        with self._state.lock, self._peers.changing("set_params", params):
+            super().set_params(params)
+
+    def set_state(self, arrays: Mapping[Any, Any]) -> None:
+        with self._state.lock, self._peers.changing("set_state", arrays):
+            super().set_state(arrays)
+            if SKIPPED in arrays and self._fit is None:
+                self._catalogue.reset(self.frozen)
+
+    def run_net(self, net: Any, outputs: Any = ()) -> dict[str, np.ndarray]:
+        with self._state.lock, self._peers.changing("run_net"):
+            return super().run_net(net, outputs)
+
+    def save(self, path: PathLike, names: Any = None) -> None:
+        """Write the net and all that an exact resume needs to one file, atomically.
+
+        With `names` (names, tags or globs), write only those parameters, for `load`.
+        """
+        with self._state.lock:
+            if self._fit is not None:
+                self._fit.epochs.settle()
+            if names is not None:
+                write_archive(path, parameters_archive(self._definition, self.get_params(names, evaluation=True)))
+                return
+            if unsaved := [name for name in self._state.names if name not in self._state.memory]:
+                warnings.warn(f"{unsaved} hold no numbers, and are not saved.", NetBuilderWarning, stacklevel=2)
+            self._peers.write(path, self._contents())
+
+    def load(self, path: PathLike, names: Any = None) -> None:
+        """Resume from a checkpoint of the same net and optimizers. If it is refused, the trainer is unchanged.
+
+        With `names` (names, tags or globs; "*" for all), take only those parameters, from a checkpoint of any net.
+        A file that `save(path, names=...)` wrote gives the parameters that it has.
+        """
+        with self._state.lock, self._peers.changing("load", names if isinstance(names, str | None) else "a list"):
+            contents, shown = self._peers.read(path, resumes=names is None), os.fspath(path)
+            if names is None and contents.is_whole:
+                self._require_idle("load a whole checkpoint")
+                contents.require_fit(self._definition, self._state, shown)
+                with uninterrupted():
+                    self._resume(contents)
+                return
+            has_all = not contents.is_whole and names in (None, "*")
+            chosen = list(contents.definition.parameters) if has_all else self._definition.select(names)
+            try:
+                if missing := [name for name in chosen if name not in contents.definition.parameters]:
+                    raise contents.definition.unknown_parameter(missing[0])
+                self.set_params({name: contents.arrays[name] for name in chosen})
+            except NetBuilderError as error:
+                raise CheckpointError(f"{shown!r} does not have the parameters asked for. {error}") from error
+
+    def _contents(self) -> Contents:
+        state, memory = self._state, self._state.memory
+        self._progress.frozen = self.frozen
+        self._progress.metrics = [name for name in self._metrics if isinstance(name, str)]
+        arrays = {name: memory[name] for name in memory if name in state.names or name.startswith(OWN)}
+        return Contents(
+            self._definition,
+            self._catalogue.settings,
+            arrays,
+            self._progress,
+            self.input_types,
+            self.metadata,
+            self.outputs,
         )
 
-    def _source(
-        self, stepper: Stepper, data: Any, batch_size: int | None, shuffle: bool, weights: objective.RowWeights | None
-    ) -> EpochRunner:
-        routine = stepper.first_routine
+    def _resume(self, contents: Contents) -> None:
+        had_counts = SKIPPED in self._state.names
+        contents.restore(self._state)
+        self._progress = contents.progress
+        self._metrics = tuple(name for name in contents.progress.metrics if name in self._definition.blobs)
+        self.input_types, self.outputs = contents.input_types, self.outputs or contents.outputs
+        self.metadata = self.metadata | contents.metadata
+        self._shortcuts.clear()
+        if had_counts or SKIPPED in self._state.names or set(self.frozen) != set(contents.progress.frozen):
+            self._catalogue.reset(contents.progress.frozen)
 
-        def convert(table: Any) -> Columns:
-            columns = self._columns(table, routine, [weights.key] if weights and weights.key else [])
-            if weights is None:
-                return columns
-            return {
-                objective.ROW_WEIGHTS: weights.of(table, columns, count_rows(row_columns(columns, routine.inputs)))
-            } | columns
+    def _restore(self, contents: Contents, threads: int | None, objects: Mapping[str, Any] = {}) -> None:
+        """Become the trainer that `contents` describes, for one process."""
+        threads = None if threads is None else whole_number("threads", threads)
+        self._assemble(
+            contents.definition, contents.settings, State(contents.values() | dict(objects), 0, threads), Peers()
+        )
+        self._resume(contents)
 
-        if stepper.kind.cursor == "batches":
-            if weights is not None and weights.samples is not None:
-                raise ArgumentError("With batches, put each one's weights in it, and pass their key as sample_weights.")
-            return StreamEpochs(stepper, data, convert, batch_size)
-        dataset = Dataset(convert(data), routine.inputs)
-        if weights is not None and not dataset.columns[objective.ROW_WEIGHTS].any():
-            raise DataError("Every row has the weight 0, so there is nothing to train on.")
-        if batch_size is None:
-            raise ArgumentError("fit needs a batch_size to cut arrays into batches.")
-        if not row_columns(dataset.columns, routine.inputs):
-            raise DataError("The loss reads no input with rows, so there is nothing to cut into batches. Use step.")
-        reserve(16 * dataset.rows, f"The order of {dataset.rows:,} rows")
-        source = ArrayEpochs(stepper, self._rollback, dataset, batch_size, shuffle)
-        self._audit(routine, dataset, batch_size, source.compiled.unscanned if source.compiled else ())
-        if weights is not None and weights.classes is not None:
-            self._require_class(routine, dataset, batch_size, weights.label, int(weights.classes[0][-1]))
-        return source
+    def __getstate__(self) -> Any:
+        with self._state.lock:
+            contents = self._contents()
+            contents.arrays = {name: self._state.copy_of(name) for name in contents.arrays}
+            contents.metadata, objects = {}, self._state.store.objects
+            held = {name: objects[name] for name in self._state.names if name in objects}
+            return contents.to_archive(), self._state.threads, held, copy.copy(self.metadata)
 
-    def _require_class(self, routine: Routine, data: Dataset, batch_size: int, label: str, number: int) -> None:
-        """Only the net's own check of a label knows how many classes there are."""
-        if number > data.columns[label].max():
-            batch = data.take(slice(batch_size))
-            batch[label] = np.full(batch[label].shape, number)
-            try:
-                self._auditors[routine].audit(Dataset(batch, routine.inputs), batch_size, unscanned=batch)
-            except DataError:
-                raise ArgumentError(
-                    f"class_weights has a weight for the class {number}, which the net has not. Classes count from 0."
-                ) from None
+    def __setstate__(self, pickled: Any) -> None:
+        archive, threads, objects, metadata = pickled
+        self._restore(Contents.from_archive(archive, "the pickle"), threads, objects)
+        self.metadata = metadata
 
-    def _validator(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> Callable[[], dict[str, float]]:
-        routine = self._evaluation_routine(metrics)
-        try:
-            if not (callable(data) or is_stream(data)):
-                data = self._columns(data, routine)
-                if batch_size is not None:
-                    self._audit(routine, Dataset(data, routine.inputs), batch_size)
-            elif isinstance(data, list | tuple):  # A slip must not wait for the end of a long epoch.
-                self._columns(next(self._tables(data)), routine)
-        except NetBuilderError as error:
-            error.args = (f"In the validation data: {error}",)
-            raise
-        return functools.partial(self._validate, data, metrics, batch_size if is_table(data) else None)
 
-    def _validate(self, data: Any, metrics: tuple[str, ...], batch_size: int | None) -> dict[str, float]:
-        return self.evaluate(data, metrics, batch_size=batch_size)
-
-    def _audit(self, routine: Routine, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
-        if routine not in self._auditors:
-            wanted = [str(self._definition.loss), *(name for step in routine.steps for name in step.inputs)]
-            steps = ex.prune(self._definition.test_steps, wanted, effects=False)
-            self._auditors[routine] = DataChecker(steps, routine.inputs, self._state.store, self._state.threads)
-        self._auditors[routine].audit(data, batch_size, unscanned)
+def _hashable(names: Any) -> Hashable:
+    return tuple(names_of(names)) if is_many(names) else names

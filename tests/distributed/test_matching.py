@@ -9,7 +9,7 @@ from tests.support.ranks import needs_mpi, run
 pytestmark = needs_mpi
 
 ALL = "everything weights_steps_and_streams losses recorded_updates large_layers"
-ALL += " odd_tables callbacks batch_norm reading refusals"
+ALL += " masked_losses subclass odd_tables callbacks batch_norm reading refusals"
 
 
 @pytest.mark.parametrize(

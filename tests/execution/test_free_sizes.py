@@ -132,7 +132,7 @@ def _counting(total, table, extent):
     return g.check(total * 0.5 + part.mean(), total < 1e6, "too much")
 
 
-def test_steps_of_changing_sizes_run_in_one_call(engine, monkeypatch):
+def forward_instructions_of_changing_sizes_run_in_one_call(engine, monkeypatch):
     runner, store = _runner(
         _counting, ("y", "table", "extent"), y=np.float32(0), table=TABLE, extent=np.empty((1, 1, 0))
     )

@@ -111,7 +111,7 @@ def test_sums_means_and_masked_means_are_told_apart(function, kinds):
     flow, y = followed(function)
     terms = flow[y].terms
     found = terms and {
-        "sum" if x.is_sum else "counted" if x.count is not None else "mean" for x in terms if x.sum is not None
+        "sum" if x.is_sum else "counted" if x.divisor is not None else "mean" for x in terms if x.sum is not None
     }
     assert (found, flow[y].tie is None) == (kinds, kinds is not None)
 

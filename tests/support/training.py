@@ -10,6 +10,7 @@ import numpy as np
 from netbuilder import ModelHelper, Trainer, brew
 from netbuilder.optimizer import SgdOptimizer
 from netbuilder.training import OnStep
+from netbuilder.training.step.bound import BoundRoutine
 
 
 def plain_sgd(rate=0.1):
@@ -110,3 +111,10 @@ def run_python(code, *arguments, **variables):
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), **variables}
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def batch_sizes(monkeypatch):
+    """A list that gets the number of rows of each batch that is run from now on."""
+    sizes, run = [], BoundRoutine.run
+    monkeypatch.setattr(BoundRoutine, "run", lambda self, *rest: sizes.append(self.rows) or run(self, *rest))
+    return sizes

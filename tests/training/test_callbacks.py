@@ -21,7 +21,7 @@ from netbuilder.training import (
     ReduceRateOnPlateau,
     TensorBoard,
 )
-from netbuilder.training.loop import stepping
+from netbuilder.training.loop import compiled
 from tests.support.training import (
     assert_close,
     assert_same_bits,
@@ -83,9 +83,9 @@ def test_a_sparse_gradient_comes_as_rows_with_their_ids():
 
 
 def test_callbacks_of_epochs_and_of_rare_steps_leave_the_steps_between_in_one_call(engine, monkeypatch):
-    counts, advance = [], stepping.CompiledEpoch.advance
+    counts, advance = [], compiled.CompiledEpoch.advance
     monkeypatch.setattr("netbuilder.training.loop.epochs.EpochRunner.slice_seconds", 1e9)
-    monkeypatch.setattr(stepping.CompiledEpoch, "advance", lambda *a: counts.append(advance(*a)) or counts[-1])
+    monkeypatch.setattr(compiled.CompiledEpoch, "advance", lambda *a: counts.append(advance(*a)) or counts[-1])
     callbacks = [EarlyStopping(), OnStep(lambda *_: None, every_steps=30)]
     classifier_trainer().fit(points(160), batch_size=8, epochs=2, callbacks=callbacks)
     assert counts == [1, 19, 10, 10]

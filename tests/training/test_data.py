@@ -60,7 +60,7 @@ def test_any_layout_and_type_trains_to_the_same_bits(layout, large, monkeypatch)
 
 
 def test_compiled_epochs_read_a_memory_map_in_place_and_let_go_of_it(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr("netbuilder.training.loop.stepping._COPIED_BYTES", 0)
+    monkeypatch.setattr("netbuilder.training.loop.picking.COPIED_BYTES", 0)
     np.save(tmp_path / "x.npy", PIXELS.astype(np.uint8))
     trainer, mapped = classifier_trainer(), np.load(tmp_path / "x.npy", mmap_mode="r")
     trainer.fit({"data": mapped, "label": LABELS}, batch_size=8, epochs=2)
@@ -156,7 +156,7 @@ def test_the_compiled_check_of_a_batch_finds_nan(engine):
 
 @pytest.mark.parametrize("callbacks", [[], [OnStep(lambda *_: None)]])
 def test_nan_late_in_a_large_array_undoes_the_steps_before_it(engine, monkeypatch, callbacks):
-    monkeypatch.setattr("netbuilder.training.loop.stepping._COPIED_BYTES", 0)
+    monkeypatch.setattr("netbuilder.training.loop.picking.COPIED_BYTES", 0)
     monkeypatch.setattr("netbuilder.training.loop.rollback._LARGE_BYTES", 100)
     trainer, expected = classifier_trainer(), classifier_trainer()
     for fault in (np.nan, np.inf):  # tanh makes the infinity's loss finite.

@@ -11,6 +11,7 @@ from netbuilder.errors import ArgumentError, DataError, MemoryLimitError
 from netbuilder.training import TrainedNet
 from tests.support.training import (
     assert_same_bits,
+    batch_sizes,
     classifier_trainer,
     numpy_logits,
     numpy_loss,
@@ -95,10 +96,10 @@ def test_a_root_of_a_mean_is_evaluated_on_all_rows():
     assert loss == pytest.approx(np.sqrt(np.mean(x**2)), rel=1e-5)
 
 
-def test_a_mean_is_still_evaluated_in_pieces():
-    trainer, data = classifier_trainer(), points(3000)
+def test_a_mean_is_still_evaluated_in_pieces(monkeypatch):
+    trainer, data, sizes = classifier_trainer(), points(3000), batch_sizes(monkeypatch)
     assert trainer.evaluate(data, ["accuracy"])["loss"] == pytest.approx(numpy_loss(trainer.get_params(), data))
-    assert list(trainer._splits.values()) == [True]
+    assert sizes == [512] * 5 + [440]
 
 
 @pytest.mark.parametrize("rows", [16, 17, 20])

@@ -1,7 +1,5 @@
 """What a step can do besides the plain update: clipping, accumulation, weights, smoothing, averages, norms."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -213,10 +211,7 @@ def test_weights_never_go_to_time_steps_in_place_of_rows(end):
         losses = model.net.ReduceFrontMean(losses, "rows")
     trainer = Trainer(model, model.net.AveragedLoss(losses, "loss"), optimizer=plain_sgd())
     expected = np.average(trainer.predict({"x": x}, "squares").mean((0, 2)), weights=weights)
-    with pytest.raises(ArgumentError, match="time-major") if end == "time-major" else contextlib.nullcontext():
-        assert trainer.fit({"x": x}, batch_size=4, epochs=1, sample_weights=weights)["loss"] == [
-            pytest.approx(expected)
-        ]
+    assert trainer.fit({"x": x}, batch_size=4, epochs=1, sample_weights=weights)["loss"] == [pytest.approx(expected)]
 
 
 def test_a_term_that_cannot_weigh_its_rows_is_refused():

@@ -18,6 +18,7 @@ from netbuilder.graph.guards import Check
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
 from netbuilder.training.feeding.inputs import Input, Kind, exact_limit
+from netbuilder.training.feeding.sequences import Sequences
 from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, row_columns
 
 _SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
@@ -50,6 +51,16 @@ def scan(blob: Input, array: np.ndarray, rows: RowNumbers = 0) -> None:
             f", at {within}" if within else ""
         )
         raise DataError(f"{blob.name!r} has {_describe(value, place, target)} {blob.reader or 'The net'} reads it.")
+
+
+def _scan_sequences(blob: Input, sequences: Sequences) -> None:
+    scan(blob, sequences.fill)
+    try:
+        scan(blob, sequences.values)
+    except DataError:
+        for row in range(len(sequences)):  # Finds it again, in the user's numbering.
+            scan(blob, sequences[row : row + 1], row)
+        raise
 
 
 def _describe(value: Any, place: str, target: np.dtype) -> str:
@@ -92,25 +103,31 @@ def _row_of(name: str, position: int, columns: Columns, inputs: Inputs, rows: Ro
 class DataChecker:
     """Runs those of a net's own checks that need only the data over a whole data set, before any step is taken."""
 
-    def __init__(self, steps: Sequence[ex.Instruction], inputs: Inputs, store: ex.Store, threads: int | None) -> None:
-        self.steps, self.inputs, self.store, self.threads = steps, inputs, store, threads
+    def __init__(
+        self, instructions: Sequence[ex.Instruction], inputs: Inputs, store: ex.Store, threads: int | None
+    ) -> None:
+        self.instructions, self.inputs, self.store, self.threads = instructions, inputs, store, threads
         self._name = f"checker {next(_serials)}"
 
-    def audit(self, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
+    def check(self, data: Dataset, batch_size: int, unscanned: Collection[str] = ()) -> None:
         """Raise for the first fault. The caller answers for scanning the `unscanned` inputs."""
         for name, array in data.columns.items():
-            if name not in unscanned:
+            if name in data.sequences:
+                _scan_sequences(self.inputs[name], data.sequences[name])
+            elif name not in unscanned:
                 scan(self.inputs[name], array)
         width = sum(math.prod(x.shape[1:]) for name, x in data.columns.items() if self.inputs[name].kind is Kind.INDEX)
         stride = data.rows if data.bags else max(batch_size, _CHECK_ELEMENTS // max(width, 1))
         try:
-            self._audit(data, stride)
+            self._check(data, stride)
         except ShapeError:  # The net may insist on its batch size; if not, the error should show the batch's shapes.
-            self._audit(data, batch_size)
+            self._check(data, batch_size)
 
-    def _audit(self, data: Dataset, stride: int) -> None:
+    def _check(self, data: Dataset, stride: int) -> None:
         for start in range(0, data.rows, stride):
-            batch = data.columns if stride >= data.rows else data.take(slice(start, start + stride))
+            batch = (
+                data.columns if stride >= data.rows and not data.sequences else data.take(slice(start, start + stride))
+            )
             plan = self._plan_for(batch)
             names = [node.primitive.name for node in plan.nodes if isinstance(node.primitive, Placeholder)]
             for name in names:
@@ -139,9 +156,9 @@ class DataChecker:
 
     def _trace(self, batch: Columns) -> g.Tensor:
         held = self.store.memory
-        blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(self.steps) if name in held})
+        blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(self.instructions) if name in held})
         blobs |= {name: self.inputs[name].cast(x) for name, x in ex.placeholders(batch).items()}
-        traced = ex.tracing(self.steps, blobs, ex.Mode(training=False))
+        traced = ex.tracing(self.instructions, blobs, ex.Mode(training=False))
         results = [x for _, _, written in traced for x in (written or {}).values()]
 
         # Each check is cut loose from the value that it guards, which may be a whole layer.

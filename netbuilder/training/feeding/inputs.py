@@ -28,6 +28,7 @@ _WHOLE_PARAMETERS = {"condition", "sizes", "shape", "new_shape", "repeats", "cou
 _READ_ANY_TYPE = {"Cast", "HalfToFloat", "Shape", "Size", "Print", "ConstantFill"}
 _READ_WHOLE = {"And", "Or", "Xor", "Not", "EQ", "NE", "LT", "LE", "GT", "GE", "IsMemberOf", "Mod", "SumInt"}
 _READ_WHOLE |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "SumElementsInt", "IndexHash", "Onnx"}
+_READ_WHOLE |= {"Apply", "BrewAttention", "BrewCrossEntropy"}
 _MOVE_ELEMENTS = {"Alias", "Concat", "Copy", "ExpandDims", "Flatten", "FlattenToVec", "Gather", "MergeDim"}
 _MOVE_ELEMENTS |= {"PrependDim", "Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Tile", "Transpose"}
 _KEEP_THE_TYPE = {"Add", "Sub", "Mul", "Mod", "Min", "Max", "Clip"}
@@ -90,66 +91,83 @@ def exact_limit(dtype: np.dtype) -> float:
     return 2.0 ** (np.finfo(dtype).nmant + 1)
 
 
-def find_inputs(steps: Sequence[ex.Instruction], held: Collection[str], float_type: np.dtype) -> dict[str, Input]:
-    """The blobs that `steps` read, but neither write first nor find among `held`, in the order of first use."""
+def find_inputs(
+    instructions: Sequence[ex.Instruction], held: Collection[str], float_type: np.dtype
+) -> dict[str, Input]:
+    """The blobs that they read, but neither write first nor find among `held`, in the order of first use."""
     readers: dict[str, list[tuple[ex.Instruction, int]]] = {}
     kinds: dict[str, Kind] = {}
-    for step in reversed(steps):
-        of_result = kinds.get(step.outputs[0]) if step.outputs else None
-        for name in step.outputs:
+    declarations = {x.inputs[0]: x for x in instructions if x.type == "Input"}
+    for instruction in reversed([x for x in instructions if x.type != "Input"]):
+        of_result = kinds.get(instruction.outputs[0]) if instruction.outputs else None
+        for name in instruction.outputs:
             kinds.pop(name, None)
             readers.pop(name, None)
         for place, (name, parameter) in enumerate(
-            zip(step.inputs, step.schema.input_names(len(step.inputs)), strict=True)
+            zip(instruction.inputs, instruction.schema.input_names(len(instruction.inputs)), strict=True)
         ):
-            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(step, place, parameter, of_result))
-            readers.setdefault(name, []).append((step, place))
+            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(instruction, place, parameter, of_result))
+            readers.setdefault(name, []).append((instruction, place))
 
-    free = [name for name in ex.free_inputs(steps) if name not in held]
-    bags = _bags(steps, set(free))
-    return {
-        name: Input(
+    free = [name for name in ex.free_inputs(instructions) if name not in held]
+    bags = _bags(instructions, set(free))
+    inputs = {}
+    for name in free:
+        own, kind, dtype = readers.get(name) or [(declarations[name], 0)], kinds.get(name, Kind.FLOAT), float_type
+        if name in declarations:
+            dtype = np.dtype(declarations[name].keywords.get("dtype", "float32"))
+            kind = {"f": Kind.FLOAT, "b": Kind.AS_GIVEN}.get(
+                dtype.kind, Kind.INDEX if dtype.itemsize > 2 else Kind.AS_GIVEN
+            )
+        inputs[name] = Input(
             name,
-            readers[name][-1][0],
-            kinds[name],
-            float_type,
-            finite=not any(step.type in _EXPECT_NAN for step, _ in readers[name]),
+            own[-1][0],
+            kind,
+            dtype if dtype.kind == "f" else float_type,
+            finite=not any(instruction.type in _EXPECT_NAN for instruction, _ in own),
             bags=bags.get(name),
-            paddable=name in bags and all(place in step.schema.ragged for step, place in readers[name]),
+            paddable=name in bags and all(place in instruction.schema.ragged for instruction, place in own),
         )
-        for name in free
-    }
+    return inputs
 
 
-def _kind(step: ex.Instruction, place: int, parameter: str, of_result: Kind | None) -> Kind:
-    if place in step.index_places:
+def _kind(instruction: ex.Instruction, place: int, parameter: str, of_result: Kind | None) -> Kind:
+    if place in instruction.index_places:
         return Kind.INDEX
-    if parameter == "labels" and step.schema.indices is not None:
+    if parameter == "labels" and instruction.schema.indices is not None:
         return Kind.PROBABILITIES
-    if step.type in _READ_ANY_TYPE or parameter == "like":
+    if instruction.type in _READ_ANY_TYPE or parameter == "like":
         return Kind.AS_GIVEN
-    if step.type in _KEEP_THE_TYPE and of_result is Kind.INDEX:
+    if instruction.type in _KEEP_THE_TYPE and of_result is Kind.INDEX:
         return Kind.INDEX
-    is_foreign = not getattr(step.schema.body, "__module__", "").startswith("netbuilder.")
-    if step.type in _READ_WHOLE or parameter in _WHOLE_PARAMETERS or step.host or step.nested or is_foreign:
+    is_foreign = not getattr(instruction.schema.body, "__module__", "").startswith("netbuilder.")
+    if (
+        instruction.type in _READ_WHOLE
+        or parameter in _WHOLE_PARAMETERS
+        or instruction.host
+        or instruction.nested
+        or is_foreign
+    ):
         return Kind.FLOAT_OR_WHOLE
-    return of_result if step.type in _MOVE_ELEMENTS and of_result is not None else Kind.FLOAT
+    return of_result if instruction.type in _MOVE_ELEMENTS and of_result is not None else Kind.FLOAT
 
 
-def _bags(steps: Sequence[ex.Instruction], inputs: set[str]) -> dict[str, Bags]:
+def _bags(instructions: Sequence[ex.Instruction], inputs: set[str]) -> dict[str, Bags]:
     """The inputs that reach an operator which divides them by lengths."""
     bags: dict[str, Bags] = {}
-    if not any(step.type.startswith(_SPLIT_INTO_BAGS) for step in steps):
+    if not any(instruction.type.startswith(_SPLIT_INTO_BAGS) for instruction in instructions):
         return bags
     sources: dict[str, frozenset[tuple[str, bool]]] = {name: frozenset([(name, False)]) for name in inputs}
-    for step in steps:
-        named = dict(zip(step.schema.input_names(len(step.inputs)), step.inputs, strict=True))
-        lengths = named.get("lengths") if step.type.startswith(_SPLIT_INTO_BAGS) else None
-        read = [name for name in step.inputs if lengths is None or name not in (lengths, named.get("table"))]
+    for instruction in instructions:
+        named = dict(zip(instruction.schema.input_names(len(instruction.inputs)), instruction.inputs, strict=True))
+        lengths = named.get("lengths") if instruction.type.startswith(_SPLIT_INTO_BAGS) else None
+        read = [name for name in instruction.inputs if lengths is None or name not in (lengths, named.get("table"))]
         found = frozenset().union(*(sources.get(name, ()) for name in read))
         if lengths is not None and (lengths in inputs or not sources.get(lengths)):
             bags = {name: Bags(lengths if lengths in inputs else None, reshaped) for name, reshaped in found} | bags
-        if step.type in _MERGE_AXES:
+        if instruction.type in _MERGE_AXES:
             found = frozenset((name, True) for name, _ in found)
-        sources.update(dict.fromkeys(step.outputs, frozenset() if lengths or step.type == "ConstantFill" else found))
+        sources.update(
+            dict.fromkeys(instruction.outputs, frozenset() if lengths or instruction.type == "ConstantFill" else found)
+        )
     return bags

@@ -3,33 +3,79 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from netbuilder.errors import DataError, MissingBlobError, NetBuilderWarning, did_you_mean
+from netbuilder.errors import ArgumentError, DataError, MissingBlobError, NetBuilderWarning, did_you_mean
 from netbuilder.training.feeding.inputs import Input
+from netbuilder.training.feeding.sequences import Sequences
 
 Columns = dict[str, np.ndarray]
+"""Until rows are taken from them, some may be `Sequences`."""
 Inputs = Mapping[str, Input]
 
+_PAD_ADVICE = " For sequences of different lengths, pass pad=."
 _LARGEST_COPY = 1 << 28
 """An array in a slow layout is copied once if it has no more bytes than this."""
 
 
 def is_table(data: object) -> bool:
-    """Whether `data` maps names to arrays, as a dict, an `.npz` file and a pandas frame do."""
-    return isinstance(data, Mapping) or (hasattr(data, "columns") and hasattr(data, "iloc"))
+    """Whether `data` maps names to arrays, as a dict, an `.npz` file and a pandas or Polars frame do."""
+    return isinstance(data, Mapping) or _has_named_columns(data)
 
 
-def columns_of(data: Any, needed: Inputs, known: Collection[str]) -> Columns:
-    """The arrays for the `needed` inputs, not copied where they are arrays already. `known` keys may be there too."""
+def _has_named_columns(data: object) -> bool:
+    return hasattr(data, "columns") and hasattr(data, "to_numpy")
+
+
+def is_stream(data: object) -> bool:
+    """Whether `data` may yield batches. An array, or a pair of them, is a common slip and no such thing."""
+    if isinstance(data, list | tuple) and data:
+        return is_table(data[0])
+    is_array = isinstance(data, np.ndarray | str | bytes)
+    return callable(data) or (isinstance(data, Iterable) and not is_table(data) and not is_array)
+
+
+def tables_of(data: Any) -> Iterator[Any]:
+    """The one table that `data` is, or the batches that it yields."""
+    batches = data() if callable(data) else data
+    if not is_stream(batches):
+        yield batches
+        return
+    count = 0
+    for count, batch in enumerate(batches, 1):  # noqa: B007
+        yield batch
+    if not count:
+        raise DataError("The data is empty: it gave no batch. A generator can be run through only once.")
+
+
+def checked_pad(pad: Any, inputs: Collection[str]) -> dict[str, Any]:
+    if not isinstance(pad, Mapping | None):
+        raise ArgumentError(f'pad maps inputs to what they are padded with, as in {{"tokens": 0}}, but is {pad!r:.60}.')
+    for name in map(str, pad or ()):
+        if name not in inputs:
+            raise ArgumentError(f"pad names {name!r}, which is no input of the net.{did_you_mean(name, inputs)}")
+    return {str(name): fill for name, fill in (pad or {}).items()}
+
+
+def columns_of(
+    data: Any,
+    needed: Inputs,
+    known: Collection[str],
+    pad: Mapping[str, Any] = {},
+    frame_columns: Mapping[str, list[str]] = {},
+) -> Columns:
+    """The arrays for the `needed` inputs, not copied where they are arrays already. `known` keys may be there too.
+
+    The inputs in `pad` become `Sequences`. A frame for one in `frame_columns` gives those columns, in that order.
+    """
     if not is_table(data):
         example = ", ".join(f"{name!r}: ..." for name in needed)
         raise DataError(f"Data maps input blobs to arrays, as in {{{example}}}, but this is a {type(data).__name__}.")
-    keys = {str(key): key for key in data}
+    keys = {str(key): key for key in (data if isinstance(data, Mapping) else data.columns)}
     for name, blob in needed.items():
         if name not in keys:
             reader = f", which {blob.reader} reads" if blob.reader else ""
@@ -39,15 +85,41 @@ def columns_of(data: Any, needed: Inputs, known: Collection[str]) -> Columns:
         for name in keys:
             if name not in known and name not in needed:
                 message = f"The data's key {name!r} is no input of the net, so it is not used."
-                warnings.warn(message + did_you_mean(name, known), NetBuilderWarning, stacklevel=4)
-    columns = {name: as_array(name, data[keys[name]]) for name in needed}
+                warnings.warn(message + did_you_mean(name, known), NetBuilderWarning, stacklevel=5)
+    columns: dict[str, Any] = {}
+    for name in needed:
+        value = data[keys[name]]
+        if name in pad:
+            rows = [as_array(name, row) for row in value] if isinstance(value, Iterable) else [np.asarray(value)]
+            columns[name] = Sequences.of(name, rows, pad[name])
+        else:
+            columns[name] = as_array(name, _in_order(name, value, frame_columns.get(name)))
     for name, blob in needed.items():
+        if name in pad and blob.bags is not None:
+            raise ArgumentError(f"{name!r} holds bags, which need no pad=. Pass its ids one bag after the other.")
         if blob.paddable and columns[name].ndim == 2:
             if blob.lengths in columns:
                 columns[name] = _flat_bags(name, columns[name], blob.lengths, columns[blob.lengths])
             else:
                 columns[name] = columns[name].reshape(-1)
     return columns
+
+
+def column_names(value: Any) -> list[str] | None:
+    """Those of a frame, unless they are only its numbering."""
+    names = list(value.columns) if _has_named_columns(value) else []
+    return names if names and all(isinstance(x, str) for x in names) and len(set(names)) == len(names) else None
+
+
+def _in_order(name: str, value: Any, wanted: list[str] | None) -> Any:
+    if wanted is None or (given := column_names(value)) in (None, wanted):
+        return value
+    if missing := [column for column in wanted if column not in given]:
+        raise DataError(
+            f"The frame for {name!r} has no column {missing[0]!r}, which the net was trained on."
+            f"{did_you_mean(missing[0], set(given) - set(wanted))} To go by position, pass its .to_numpy()."
+        )
+    return value[wanted]
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
@@ -59,7 +131,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(f"{name!r} is no array with rows of one shape: {error}") from error
+        raise DataError(f"{name!r} is no array with rows of one shape: {error}{_PAD_ADVICE}") from error
     if array.dtype == object:
         array = _unboxed(name, array)
     if array.dtype.kind not in "fiub":
@@ -76,7 +148,7 @@ def _unboxed(name: str, array: np.ndarray) -> np.ndarray:
     try:
         unboxed = np.array(array.tolist())
     except ValueError as error:
-        raise DataError(f"The rows of {name!r} differ in shape.") from error
+        raise DataError(f"The rows of {name!r} differ in shape.{_PAD_ADVICE}") from error
     if unboxed.dtype.kind not in "fiub":
         for index, value in np.ndenumerate(np.atleast_1d(array)):
             if np.asarray(value).dtype.kind not in "fiub":
@@ -96,13 +168,19 @@ def _flat_bags(name: str, table: np.ndarray, lengths_name: str, lengths: np.ndar
     return table[np.arange(width) < lengths[:, None]]
 
 
+def whole(columns: Columns, inputs: Inputs) -> Columns:
+    """All rows as one batch."""
+    is_ragged = any(isinstance(x, Sequences) for x in columns.values())
+    return Dataset(columns, inputs).take(slice(None)) if is_ragged else columns
+
+
 def row_columns(columns: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
     """Those with one row for each sample: neither scalars, nor the flat members of bags."""
     return {name: x for name, x in columns.items() if x.ndim and not inputs[name].is_flat(x)}
 
 
 def unequal_rows(columns: Columns, cause: object = "") -> DataError:
-    counts = ", ".join(f"{name!r} has {len(np.atleast_1d(array))}" for name, array in columns.items())
+    counts = ", ".join(f"{name!r} has {len(array) if array.ndim else 1}" for name, array in columns.items())
     advice = "Each needs one row for each sample; pass a setting that holds for all rows as a scalar."
     return DataError(f"The inputs differ in their number of rows: {counts}. {cause or advice}")
 
@@ -142,6 +220,7 @@ class Dataset:
         require_full_bags(columns, inputs)
         self.bags = {name: self._lengths_of(name, by_row) for name, x in columns.items() if inputs[name].is_flat(x)}
         """The size of each row's bag, for each flat array."""
+        self.sequences: dict[str, Sequences] = {name: x for name, x in by_row.items() if isinstance(x, Sequences)}
 
     def _lengths_of(self, name: str, by_row: Columns) -> np.ndarray:
         if (lengths := self.inputs[name].lengths) is None:
@@ -156,18 +235,23 @@ class Dataset:
     def _starts(self) -> Columns:
         return {name: np.cumsum(sizes, dtype=np.int64) - sizes.astype(np.int64) for name, sizes in self.bags.items()}
 
-    def take(self, rows: slice | np.ndarray) -> Columns:
-        """The batch of these rows."""
+    def take(self, rows: slice | np.ndarray, among: np.ndarray | None = None) -> Columns:
+        """The batch of these rows. If they are a part of the batch `among`, they are padded as that one is."""
         batch = {name: x[rows] if x.ndim and name not in self.bags else x for name, x in self.columns.items()}
+        if among is not None:
+            batch.update({name: x.padded(rows, among) for name, x in self.sequences.items()})
         for name, lengths in self.bags.items():
             sizes = lengths[rows].astype(np.int64)
             shifts = self._starts[name][rows] - (np.cumsum(sizes) - sizes)
             batch[name] = self.columns[name][np.repeat(shifts, sizes) + np.arange(sizes.sum())]
         return batch
 
-    def gatherable(self) -> Columns | None:
-        """The arrays in a form from which a plan can pick its own batch, bags as rows; None if there is none."""
-        tables = dict(self.columns)
+    def gatherable(self, may_copy: bool = True) -> Columns | None:
+        """The arrays in a form from which a plan can pick its own batch, bags as rows; None if there is none.
+
+        Of `Sequences` it has the values.
+        """
+        tables = self.columns | {name: x.values for name, x in self.sequences.items()}
         for name, lengths in self.bags.items():
             if (lengths != lengths[0]).any():
                 return None
@@ -176,7 +260,7 @@ class Dataset:
             is_plain = (
                 array.dtype.isnative and array.flags.aligned and not any(s % array.itemsize for s in array.strides)
             )
-            if array.ndim and array.nbytes > _LARGEST_COPY:
+            if not may_copy or (array.ndim and array.nbytes > _LARGEST_COPY):
                 if not is_plain:
                     return None
             elif not (is_plain and (array.ndim == 0 or array[:1].flags.c_contiguous)):

@@ -7,23 +7,53 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from netbuilder.errors import ArgumentError, CheckpointError
 from netbuilder.training.archive import Archive
+from netbuilder.training.callbacks import Callback, Monitor
 from netbuilder.training.files.shards import SHARDED_VERSION, sharded_arrays
 from netbuilder.training.history import History
-from netbuilder.training.state import AVERAGE, CURSOR, OWN, RATE_SCALE, SEED, STEPS, State
+from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, RATE_SCALE, SEED, SKIPPED, STEPS, State
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.recording import averaged
 
 KIND, VERSION = "checkpoint", 1
+PARAMETERS_KIND, _PARAMETERS_VERSION = "parameters", 1
 
 _CALLBACK = OWN + "callback/"
 _COUNTERS = {SEED: np.int64, STEPS: np.int64, CURSOR: np.int64, RATE_SCALE: np.float64}
+
+
+@dataclass
+class Progress:
+    """What a trainer remembers besides its arrays."""
+
+    history: History = field(default_factory=History)
+    epoch_source: list[Any] | None = None
+    """The identity of the data of the latest epoch."""
+    frozen: list[str] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _finished: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def attach(self, callbacks: Mapping[str, Callback], source: list[Any]) -> None:
+        """A callback goes on with its state. A new one inherits its twin's only after a load or an interruption."""
+        states, is_same_data = {}, (self.epoch_source or [])[:2] == source[:2]
+        for key, callback in callbacks.items():
+            finished = self._finished.get(key)
+            inherits = finished is None or finished is getattr(callback, "state", None)
+            # A best value from other data may never be beaten, and its weights would undo all of this fit.
+            inherits &= is_same_data or not isinstance(callback, Monitor)
+            callback.state = states[key] = self.callbacks.get(key, {}) if inherits else {}
+        self.callbacks, self._finished, self.epoch_source = states, {}, source
+
+    def finish(self) -> None:
+        self._finished = dict(self.callbacks)
 
 
 @dataclass
@@ -34,27 +64,45 @@ class Contents:
     settings: Settings
     arrays: dict[str, np.ndarray]
     """The net's own, and the counters and sums whose names start with "trainer:"."""
-    history: History
-    epoch_source: list[Any] | None
-    frozen: list[str]
-    metrics: list[str]
-    callbacks: dict[str, dict[str, Any]]
-    input_types: dict[str, tuple[tuple[int, ...], np.dtype]]
-    metadata: dict[str, Any]
-    outputs: Any
+    progress: Progress = field(default_factory=Progress)
+    input_types: dict[str, tuple[tuple[int, ...], np.dtype]] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    outputs: Any = None
+    is_whole: bool = True
+    """False for a file with only some parameters."""
+
+    def values(self) -> dict[str, np.ndarray]:
+        """What a state of this net starts from."""
+        self.arrays = {name: np.asarray(array) for name, array in self.arrays.items()}
+        values = {name: x for name, x in self.arrays.items() if not name.startswith(OWN) or name == AVERAGE_MASS}
+        return values | {AVERAGE + name: values[name] for name in averaged(self.definition, self.settings)}
+
+    def restore(self, state: State) -> None:
+        """An array that has no average in the file, because an older release kept none, is its own average."""
+        for name in state.starting_with(OWN):
+            if name not in self.arrays and not name.startswith(AVERAGE):
+                del state.memory[name]
+        state.names.pop(SKIPPED, None)
+        state.names.update({SKIPPED: None} if SKIPPED in self.arrays else {})
+        averages = {name: self.arrays[name.removeprefix(AVERAGE)] for name in state.starting_with(AVERAGE)}
+        state.assign(
+            averages | {name: x for name, x in self.arrays.items() if name in state.names or name.startswith(OWN)}
+        )
 
     def to_archive(self) -> Archive:
         arrays, callbacks = dict(self.arrays), {}
-        for key, state in self.callbacks.items():
+        for key, state in self.progress.callbacks.items():
             arrays.update({f"{_CALLBACK}{key}/{name}": x for name, x in state.items() if isinstance(x, np.ndarray)})
             callbacks[key] = {name: x for name, x in state.items() if not isinstance(x, np.ndarray)}
         description = {
             "net": self.definition.to_plain(),
             "settings": dataclasses.asdict(self.settings),
-            "history": {name: [None if math.isnan(x) else x for x in values] for name, values in self.history.items()},
-            "epoch_source": self.epoch_source,
-            "frozen": self.frozen,
-            "metrics": self.metrics,
+            "history": {
+                name: [None if math.isnan(x) else x for x in values] for name, values in self.progress.history.items()
+            },
+            "epoch_source": self.progress.epoch_source,
+            "frozen": self.progress.frozen,
+            "metrics": self.progress.metrics,
             "callbacks": _as_json("A callback's state", callbacks),
             "inputs": {name: [list(shape), dtype.name] for name, (shape, dtype) in self.input_types.items()},
             "metadata": _as_json("trainer.metadata", self.metadata),
@@ -67,6 +115,13 @@ class Contents:
     @classmethod
     def from_archive(cls, archive: Archive, path: str, verifies: Callable[[int], bool] = lambda _: True) -> Contents:
         """Arrays in shards stay there until they are used. `verifies` picks the shards whose checksums to check."""
+        if archive.kind == PARAMETERS_KIND:
+            if archive.version > _PARAMETERS_VERSION:
+                raise CheckpointError(
+                    f"{path!r} has format version {archive.version}, from a newer netbuilder. Upgrade."
+                )
+            definition = NetDefinition([], None, dict.fromkeys(archive.arrays, ()))
+            return cls(definition, Settings(), dict(archive.arrays), is_whole=False)
         if archive.kind != KIND:
             raise CheckpointError(
                 f"{path!r} is a file of the kind {archive.kind!r}, not a checkpoint. Use netbuilder.load."
@@ -98,13 +153,15 @@ class Contents:
             definition,
             Settings(**fields["settings"]),
             {name: array for name, array in arrays.items() if not name.startswith(_CALLBACK)},
-            History(
-                {name: [math.nan if x is None else float(x) for x in xs] for name, xs in fields["history"].items()}
+            Progress(
+                History(
+                    {name: [math.nan if x is None else float(x) for x in xs] for name, xs in fields["history"].items()}
+                ),
+                fields["epoch_source"],
+                list(fields["frozen"]),
+                list(fields["metrics"]),
+                callbacks,
             ),
-            fields["epoch_source"],
-            list(fields["frozen"]),
-            list(fields["metrics"]),
-            callbacks,
             {name: (tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in fields["inputs"].items()},
             dict(fields["metadata"]),
             fields["outputs"],
@@ -135,10 +192,16 @@ class Contents:
             )
 
 
+def parameters_archive(definition: NetDefinition, arrays: Mapping[str, np.ndarray]) -> Archive:
+    tags = {name: list(definition.parameters[name]) for name in arrays}
+    return Archive(PARAMETERS_KIND, _PARAMETERS_VERSION, {"parameters": tags}, arrays)
+
+
 def _essential(definition: NetDefinition, held: Mapping[str, Any]) -> list[str]:
     """All but the constants, which a changed script may name or leave out as it likes."""
     changing = {name for op in definition.operators for name in op.output}
-    return [name for name in held if name in definition.parameters or name in changing or name.startswith(AVERAGE)]
+    changing.update(AVERAGE + name for name in definition.gradients)
+    return [name for name in held if name in definition.parameters or name in changing]
 
 
 def _update_operators(definition: NetDefinition) -> dict[str, str]:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sized
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sized
 from typing import Any
 
 import numpy as np
 
 from netbuilder.errors import DataError, NetBuilderError, NetBuilderWarning, ShapeError
-from netbuilder.training.feeding.tables import Columns, Dataset
-from netbuilder.training.loop.rollback import Rollback
-from netbuilder.training.loop.stepping import CompiledEpoch, Stepper
+from netbuilder.training.feeding.sequences import like_batches
+from netbuilder.training.feeding.tables import Columns, Dataset, count_rows, row_columns
+from netbuilder.training.loop.compiled import CompiledEpoch
+from netbuilder.training.loop.hooks import Hooks
+from netbuilder.training.loop.picking import Picker
+from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.state import CURSOR, SEED
 
 
@@ -20,10 +24,10 @@ class EpochRunner:
     """Runs the rest of an epoch, from the place that the state's cursor holds, a few steps at a time."""
 
     identity: list[Any]
-    """An interrupted epoch can go on only with a source of the same identity."""
+    """An interrupted epoch can go on only with a runner of the same identity."""
     steps_per_epoch: int | None
     batch_shapes: object = None
-    """Equal for sources whose steps take equally long."""
+    """Equal for runners whose steps take equally long."""
     slice_seconds = 0.05
     """How long one `advance` should take. Python's signal handlers run only between two compiled calls."""
 
@@ -51,23 +55,50 @@ class EpochRunner:
 class ArrayEpochs(EpochRunner):
     """Batches of a data set, in an order that depends only on the seed and the epoch."""
 
-    def __init__(self, stepper: Stepper, rollback: Rollback, data: Dataset, batch_size: int, shuffle: bool) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        read: Callable[[], Dataset],
+        check: Callable[[Dataset, Collection[str]], None],
+        batch_size: int,
+        shuffle: bool,
+        hooks: Hooks,
+    ) -> None:
         super().__init__(stepper)
-        self.data, self.batch_size, self.shuffle = data, batch_size, shuffle
-        self.identity = ["rows", data.rows, shuffle]
-        self.steps_per_epoch = -(-data.rows // batch_size)
-        self.batch_shapes = batch_size, [array.size // data.rows for array in data.columns.values()]
-        tables = data.gatherable() if stepper.compiles_epochs else None
-        self.compiled = None if tables is None else CompiledEpoch(stepper, rollback, data, tables, batch_size)
+        self.batch_size, self.shuffle, self._read, self._check, self._hooks = batch_size, shuffle, read, check, hooks
+        self._open(read())
+        rows = self.data.rows
+        self.identity = ["rows", rows, shuffle]
+        if self.data.sequences:  # Their order depends on the batch size and on the lengths.
+            self.identity += [batch_size, *(zlib.crc32(each.lengths.data) for each in self.data.sequences.values())]
+        self.steps_per_epoch = -(-rows // batch_size)
+        self.batch_shapes = batch_size, [array.size // rows for array in self.data.columns.values()]
+
+    def _open(self, data: Dataset) -> None:
+        self.data = data
+        picker = self.picker() if self.stepper.compiles_epochs else None
+        self.compiled = None if picker is None else CompiledEpoch(self.stepper, picker, self.batch_size)
+        self._check(data, self.compiled.unscanned if self.compiled else ())
+
+    def picker(self) -> Picker | None:
+        """A callback may change the arrays, and steps must see that whether or not their layout calls for a copy."""
+        may_copy = not self._hooks.may_change_in_epoch
+        tables = self.data.gatherable(may_copy)
+        return None if tables is None else Picker(self.state.memory, self.data, tables, may_copy)
 
     def begin(self, epoch: int) -> None:
+        if self._hooks.may_change:
+            if (data := self._read()).rows != self.data.rows:
+                raise DataError(f"The data had {self.data.rows} rows when fit began, and now has {data.rows}.")
+            self._open(data)
         self.order = np.arange(self.data.rows, dtype=np.int64)
         if self.shuffle:
             self.order = _shuffled(self.order, self.state.count(SEED), epoch)
+            if self.data.sequences:
+                self.order = like_batches(self.order, list(self.data.sequences.values()), self.batch_size)
         if self.compiled is not None:
             self.stepper.flush()
             self.stepper.has_updated = True
-            self.compiled.open()
             self.compiled.begin(self.order)
 
     def advance(self, most: int) -> int | None:
@@ -139,10 +170,15 @@ class StreamEpochs(EpochRunner):
             self.steps_per_epoch = self.steps_done()
             return None
         try:
-            rows = self.stepper.step_batch(self.convert(batch))
+            self.stepper.step_batch(columns := self.convert(batch))
         except (DataError, ShapeError) as error:
             raise _in_batch(error, self.steps_done()) from error.__cause__
-        if self.batch_size not in (None, rows) and (rows > (self.batch_size or 0) or self.steps_per_epoch != 1):
+        rows = self.batch_size and count_rows(row_columns(columns, self.stepper.inputs))
+        if (
+            rows
+            and self.batch_size not in (None, rows)
+            and (rows > (self.batch_size or 0) or self.steps_per_epoch != 1)
+        ):
             message = (
                 f"batch_size={self.batch_size} is not used: batches are taken as they come, here with {rows} rows."
             )

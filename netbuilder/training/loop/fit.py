@@ -3,59 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
+import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from netbuilder.errors import ArgumentError, whole_number
-from netbuilder.training.callbacks import Callback, Checkpoint
+from netbuilder.training.callbacks import Callback
+from netbuilder.training.gradients import Gradients
 from netbuilder.training.history import History
+from netbuilder.training.loop.bar import ProgressBar
 from netbuilder.training.loop.epochs import EpochRunner
+from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.interrupts import uninterrupted
-from netbuilder.training.loop.progress import ProgressBar
 from netbuilder.training.state import EPOCH, STEPS, TOTAL, WEIGHT, State
-from netbuilder.training.step.builder import LOSS, RATE, last
+from netbuilder.training.step.builder import RATE
+from netbuilder.training.step.measures import LOSS, last, merged
 
 if TYPE_CHECKING:
     from netbuilder.training.trainer import Trainer
-
-
-class Hooks:
-    """The callbacks of one fit, sorted by what they listen to."""
-
-    def __init__(self, callbacks: Any) -> None:
-        given = list(callbacks) if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]
-        for callback in given:
-            if not isinstance(callback, Callback):
-                raise ArgumentError(
-                    f"{callback!r} is no callback. Derive from netbuilder.training.Callback and pass an instance, "
-                    "or wrap a function in OnEpoch, OnStep or OnGradients."
-                )
-        self.all: list[Callback] = sorted(given, key=lambda callback: isinstance(callback, Checkpoint))
-        self.gradients = [callback for callback in self.all if _overrides(callback, "on_gradients")]
-        self.steps = [
-            (callback, whole_number("every_steps", callback.every_steps))
-            for callback in self.all
-            if _overrides(callback, "on_step_end") and callback.every_steps is not None
-        ]
-
-    def keyed(self) -> dict[str, Callback]:
-        """Under names that the same list of callbacks gets again in another process."""
-        seen: Counter[str] = Counter()
-        keyed = {}
-        for callback in self.all:
-            kind = type(callback).__name__
-            keyed[f"{kind}#{seen[kind]}"] = callback
-            seen[kind] += 1
-        return keyed
-
-
-def _overrides(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
 def restart_epoch(state: State) -> None:
@@ -63,109 +29,113 @@ def restart_epoch(state: State) -> None:
         state.memory[name][...] = 0
 
 
-def provide_sums(state: State, names: Sequence[str]) -> None:
-    for name in (prefix + name for name in names for prefix in (TOTAL, WEIGHT)):
-        if name not in state.memory:
-            state.memory.put(name, np.float64(0))
-
-
 class Fit:
-    """One call of `fit`. All that a resume needs is in the trainer at every moment, and none of it here."""
+    """One call of `fit`. All that a resume needs is in the trainer at every moment, and none of it here.
+
+    Args:
+        score: Gives what is measured after an epoch, such as the validation loss.
+        should_stop: Given whether this process was asked to stop, says whether all do.
+    """
 
     def __init__(
-        self, trainer: Trainer, source: EpochRunner, hooks: Hooks, validate: Callable[[], dict[str, float]] | None
+        self,
+        trainer: Trainer,
+        epochs: EpochRunner,
+        hooks: Hooks,
+        score: Callable[[], dict[str, float]],
+        should_stop: Callable[[bool], bool],
     ) -> None:
-        self.trainer, self.source, self.hooks, self.validate = trainer, source, hooks, validate
-        self.state, self.stepper = source.state, source.stepper
-        self.summed = self.stepper.builder.summed(self.stepper.kind)
+        self.trainer, self.epochs, self.hooks, self.score, self.should_stop = trainer, epochs, hooks, score, should_stop
+        self.state, self.builder, self.kind = epochs.state, epochs.stepper.builder, epochs.stepper.kind
         self.history = History(first_epoch=trainer.epochs + 1)
-        self.stopping = False
+        self.is_asked_to_stop = False
+        self.thread = threading.get_ident()
         self._bar: ProgressBar | None = None
-        shapes, steps = self.stepper.first_routine.pace
-        self._slice = steps if shapes == source.batch_shapes else 1
+        shapes, steps = self.builder.derived.get((Fit, self.kind), (None, 1))
+        self._slice = steps if shapes == epochs.batch_shapes else 1
+        """How many steps fit in one slice of time. The next fit on such batches starts from it."""
 
-    def run(self, epochs: int, show_progress: bool) -> History:
-        provide_sums(self.state, self.summed)
+    def run(self, count: int, show_progress: bool) -> History:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self.source.close)
+            cleanup.callback(self.epochs.close)
+            cleanup.callback(self.builder.listeners.clear)
+            self.builder.listeners += [functools.partial(self._show_gradients, each) for each in self.hooks.gradients]
             for callback in self.hooks.all:
                 cleanup.callback(callback.close)
                 callback.on_fit_begin(self.trainer)
-            if show_progress and epochs:
-                per_epoch = self.source.steps_per_epoch
-                total = per_epoch and per_epoch * epochs - self.source.steps_done()
-                self._bar = ProgressBar(total, self.trainer.epochs + epochs)
+            if show_progress and count:
+                per_epoch = self.epochs.steps_per_epoch
+                total = per_epoch and per_epoch * count - self.epochs.steps_done()
+                self._bar = ProgressBar(total, self.trainer.epochs + count)
                 cleanup.callback(self._bar.close)
             try:
-                self._epochs(epochs)
+                self._run_epochs(count)
             finally:
-                self.source.settle()
+                self.epochs.settle()
             for callback in self.hooks.all:
                 callback.on_fit_end(self.trainer)
         return self.history
 
-    def _epochs(self, epochs: int) -> None:
-        for left in reversed(range(epochs)):
-            if self.stopping:
+    def _show_gradients(self, callback: Callback, gradients: Gradients) -> object:
+        try:
+            return callback.on_gradients(self.trainer, gradients)
+        finally:
+            self.state.touch()  # Whatever it predicted with is about to change.
+
+    def _run_epochs(self, count: int) -> None:
+        for left in reversed(range(count)):
+            if self.should_stop(self.is_asked_to_stop):
                 return
-            self.source.begin(self.trainer.epochs)
-            while not self.stopping and self._advance():
+            self.epochs.begin(self.trainer.epochs)
+            while not self.should_stop(self.is_asked_to_stop) and self._advance():
                 pass
-            self.source.settle()
-            if self.stepper.flush():
+            self.epochs.settle()
+            if self.epochs.stepper.flush():
                 self._report_update()
-            logs = self._means(self.summed)
-            if self.validate is not None:
-                logs.update({f"val_{name}": value for name, value in self.validate().items()})
+            logs = self._means(self.builder.summed(self.kind)) | self.score()
             if self._bar is not None:
-                self._bar.expect(left * (self.source.steps_per_epoch or 0))
+                self._bar.expect(left * (self.epochs.steps_per_epoch or 0))
                 self._show(0, logs)
             with uninterrupted():
                 restart_epoch(self.state)
-                self.trainer.history.append(logs)
-                self.history.append(logs)
-                for callback in self.hooks.all:
-                    callback.on_epoch_end(self.trainer, dict(logs))
+                histories = [self.trainer.history, self.history]
+                for history in histories:
+                    history.append(logs)
+                self.hooks.end_epoch(self.trainer, logs, histories)
 
     def _advance(self) -> bool:
         """Take the steps up to the next callback, or as many as fit in one slice of time."""
         steps = self.state.count(STEPS)
         most = min([self._slice, *(every - steps % every for _, every in self.hooks.steps)])
         began = time.perf_counter()
-        count = self.source.advance(most)
+        count = self.epochs.advance(most)
         if not count:
             return count is not None
-        if count == self._slice or time.perf_counter() - began > self.source.slice_seconds:
-            fitting = self.source.slice_seconds * count / max(time.perf_counter() - began, 1e-9)
+        if count == self._slice or time.perf_counter() - began > self.epochs.slice_seconds:
+            fitting = self.epochs.slice_seconds * count / max(time.perf_counter() - began, 1e-9)
             self._slice = max(1, int(min(fitting, 32 * count)))
-            self.stepper.first_routine.pace = self.source.batch_shapes, self._slice
+            self.builder.derived[Fit, self.kind] = self.epochs.batch_shapes, self._slice
         if self._bar is not None:
-            self._show(count, self._means([LOSS, *self.stepper.kind.metrics]))
+            self._show(count, self._means([LOSS, *self.kind.metrics]))
         if due := [callback for callback, every in self.hooks.steps if (steps + count) % every == 0]:
-            self.source.settle()
-            logs = self._latest()
-            for callback in due:
-                callback.on_step_end(self.trainer, dict(logs))
+            self.epochs.settle()
+            names = self.builder.logged(self.kind) if self.epochs.stepper.has_updated else [LOSS, *self.kind.metrics]
+            self.hooks.end_step(self.trainer, due, self._latest(names))
         return True
 
     def _report_update(self) -> None:
         """The update from the gradients left over at an epoch's end has no step, and may be the epoch's only one."""
-        names = self.stepper.builder.logged(self.stepper.kind)
-        logs = {name: float(self.state.memory[last(name)]) for name in names if last(name) in self.state.memory}
-        for callback, every in self.hooks.steps:
-            if callback.needs_gradient_norm and self.state.count(STEPS) % every == 0:
-                callback.on_step_end(self.trainer, dict(logs))
+        steps = self.state.count(STEPS)
+        due = [callback for callback, every in self.hooks.steps if callback.needs_gradient_norm and steps % every == 0]
+        self.hooks.end_step(self.trainer, due, self._latest(self.builder.logged(self.kind)))
 
     def _means(self, names: Sequence[str]) -> dict[str, float]:
-        sums = {
-            name: (float(self.state.memory[TOTAL + name]), float(self.state.memory[WEIGHT + name])) for name in names
-        }
-        return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+        memory, labels = self.state.memory, (name.removeprefix(TOTAL) for name in self.state.starting_with(TOTAL))
+        totals = {label: (float(memory[TOTAL + label]), float(memory[WEIGHT + label])) for label in labels}
+        return {name: merged(name, totals) for name in names}
 
-    def _latest(self) -> dict[str, float]:
-        kind = self.stepper.kind
-        names = self.stepper.builder.logged(kind) if self.stepper.has_updated else [LOSS, *kind.metrics]
-        return {name: float(self.state.memory[last(name)]) for name in names}
+    def _latest(self, names: Sequence[str]) -> dict[str, float]:
+        return {name: float(self.state.memory[last(name)]) for name in names if last(name) in self.state.memory}
 
     def _show(self, steps: int, values: dict[str, float]) -> None:
         assert self._bar is not None

@@ -1,4 +1,4 @@
-"""Runs a list of steps on one batch that Python hands over, at the least cost for each call."""
+"""Runs instructions on one batch that Python hands over, at the least cost for each call."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ _serials = itertools.count()
 
 @dataclass(eq=False)
 class Routine:
-    """Steps that read the net's inputs and `ROWS`, whatever their shapes and wherever the batch comes from."""
+    """Instructions that read the net's inputs and `ROWS`, whatever their shapes and wherever the batch comes from."""
 
-    steps: Sequence[ex.Instruction]
+    instructions: Sequence[ex.Instruction]
     inputs: Inputs
     keep: Collection[str]
     training: bool
@@ -38,8 +38,6 @@ class Routine:
     """Blobs that the caller reads after each run."""
     steady: Collection[str] = ()
     clock: ex.Clock = CLOCK
-    pace: tuple[object, int] = (None, 1)
-    """The batches of the last compiled epoch, and how many of them fit in one slice of time."""
     has_ragged_bags: bool = False
     """Batches have been seen to differ in their number of ids."""
 
@@ -61,7 +59,7 @@ class BoundRoutine:
         self.instructions = [
             ex.inline(functools.partial(rows_of, inputs=routine.inputs), self._feeds.values(), [ROWS]),
             *(ex.inline(routine.inputs[name].checked_cast, [feed], [name]) for name, feed in self._feeds.items()),
-            *routine.steps,
+            *routine.instructions,
             *(ex.inline(g.identity, [name], [x]) for name, x in zip(routine.results, self.results, strict=True)),
         ]
         self.runner = ex.Runner(
@@ -80,7 +78,7 @@ class BoundRoutine:
         """That of the state when the work on steady inputs was done."""
         self.keys = -1
         """How many keys the dicts that `refeed` takes have; none has -1."""
-        self._is_recurrent = any(instruction.nested for instruction in routine.steps)
+        self._is_recurrent = any(instruction.nested for instruction in routine.instructions)
         self._views: list[tuple[str, np.ndarray]] = []
         self._version = -1
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,24 +13,42 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
+from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.training.feeding.inputs import Input, Kind
-from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, RATE_SCALE, STEPS, TOTAL, WEIGHT, hidden
-from netbuilder.training.step import gradients, objective
+from netbuilder.training.feeding.tables import Columns
+from netbuilder.training.feeding.weights import ROW_WEIGHTS
+from netbuilder.training.gradients import Gradients
+from netbuilder.training.state import (
+    AVERAGE,
+    CURSOR,
+    OWN,
+    RATE_SCALE,
+    SKIPPED,
+    STEPS,
+    TOTAL,
+    WEIGHT,
+    State,
+    hidden,
+    is_finite,
+)
+from netbuilder.training.step import averaging, goals, gradients, measures, objective
+from netbuilder.training.step.analysis import RowAnalysis, RowFacts
 from netbuilder.training.step.bound import ROWS, Routine
 from netbuilder.training.step.definition import NetDefinition, Phases
 from netbuilder.training.step.divergence import require_bounded, require_finite
+from netbuilder.training.step.goals import Goal
+from netbuilder.training.step.measures import LOSS, Part, last
+from netbuilder.training.step.rewriting import held_still
 
-LOSS, NORM, RATE = "loss", "gradient_norm", "learning_rate"
+NORM, RATE = "gradient_norm", "learning_rate"
 
 CHECKED = hidden("checked")
 """Keeping this blob keeps a step's guards."""
+BATCH_WEIGHT = hidden("batch weight")
+"""The sum of the rows' weights, or else their number."""
 
-_BATCH_WEIGHT, _GREATEST_RATE = hidden("batch weight"), hidden("greatest rate")
-
-
-def last(name: str) -> str:
-    """The blob that holds a measured value of the latest step."""
-    return hidden("last", name)
+_GREATEST_RATE = hidden("greatest rate")
+_NOTHING_KNOWN = RowFacts({})
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,8 @@ class StepKind:
     part: Literal["whole", "first", "more", "apply"] = "whole"
     """With accumulation, "first" and "more" add a batch's gradients to the pending ones, and "apply" updates."""
     metrics: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    """Blobs of the forward pass that the caller gets."""
     cursor: Literal["rows", "batches"] | None = None
     """In an epoch: what its cursor counts. The measured values are then summed."""
     logged: bool = False
@@ -56,78 +79,129 @@ class StepKind:
     weighted: bool = False
     guarded: bool = True
     """Check the new parameters before any is stored."""
-
-
-def mean_of(x: g.Tensor) -> g.Tensor:
-    return (x if x.dtype.kind == "f" else x.astype(np.float64)).mean()
+    facts: RowFacts = _NOTHING_KNOWN
+    """Where the rows of its batches go, if that matters to it."""
 
 
 class StepBuilder:
-    """Makes the routines of training, for one set of frozen parameters."""
+    """Makes the routines of training, for one goal and one set of frozen parameters.
+
+    Args:
+        running: The operators that really run, if peers have rewritten them.
+        subsets: The sets of parameters that other steps train. Those that are in the same ones share their count.
+    """
 
     def __init__(
         self,
         definition: NetDefinition,
         settings: Settings,
         inputs: Mapping[str, Input],
-        held: Collection[str],
+        state: State,
         frozen: Collection[str],
+        goal: Goal = Goal(),  # noqa: B008
+        running: NetDefinition | None = None,
+        subsets: Sequence[Collection[str]] = (),
     ) -> None:
-        self.definition, self.settings, self.held, self.loss = definition, settings, held, str(definition.loss)
-        self.inputs = {
-            objective.ROW_WEIGHTS: Input(objective.ROW_WEIGHTS, None, Kind.AS_GIVEN, np.dtype(np.float64)),
-            **inputs,
-        }
-        self.trained = {name: blobs for name, blobs in definition.gradients.items() if name not in frozen}
-        self.untouched = {*frozen, *(slot for name in frozen for slot in definition.slots.get(name, ()))}
+        self.definition, self.settings, self.state, self.held = definition, settings, state, state.names
+        self.loss = goal.loss or str(definition.loss)
+        self.inputs = {ROW_WEIGHTS: Input(ROW_WEIGHTS, None, Kind.AS_GIVEN, np.dtype(np.float64)), **inputs}
+        phases, self.gradients = (running or definition).phases, definition.gradients
+        if goal.loss is not None:
+            phases, self.gradients = goals.for_loss(definition, goal.loss, self.held)
+        self.chosen = frozenset(name for name in self.gradients if goal.only is None or name in goal.only)
+        self.trained = {name: x for name, x in self.gradients.items() if name in self.chosen and name not in frozen}
+        self._idle = {*definition.gradients, *definition.spare_gradients} - self.chosen
+        self.untouched = self._with_slots({*frozen, *self._idle})
         self.is_sparse = any(blobs.indices for blobs in self.trained.values())
-        self.listeners: list[Callable[[gradients.Gradients], object]] = []
-        self.phases = definition.phases._replace(fed=tuple(inputs))
-        if settings.label_smoothing:
-            self.phases = objective.smoothed(self.phases, self.loss, settings.label_smoothing)
-        self._routines: dict[StepKind | None, Routine] = {}
+        self.frozen, self._subsets = frozen, subsets
+        self.phases = self._prepared(phases)
+        self.plain_phases = self._prepared(definition.phases) if running else self.phases
+        """Without the peers' changes."""
+        self.listeners: list[Callable[[Gradients], object]] = []
         self.derived: dict[Hashable, Any] = {}
         """What others have made from this builder, to last as long as it does."""
+        self._routines: dict[StepKind, Routine] = {}
+        self._analyses: dict[tuple[str, ...], RowAnalysis] = {}
+
+    def _with_slots(self, names: Collection[str]) -> set[str]:
+        return {*names, *(slot for name in names for slot in self.definition.slots.get(name, ()))}
+
+    def _prepared(self, phases: Phases) -> Phases:
+        if self.frozen:
+            phases = phases.changed(lambda part: held_still(part, self.frozen))
+        amount = self.settings.label_smoothing
+        return objective.smoothed(phases, self.loss, amount) if amount else phases
+
+    def row_facts(self, kind: StepKind, batch: Columns) -> RowFacts:
+        if kind.metrics not in self._analyses:
+            self._analyses[kind.metrics] = RowAnalysis(
+                self.plain_phases.forward,
+                [self.loss, *kind.metrics],
+                self.inputs,
+                self.state.memory,
+                self.gradients,
+                True,
+            )
+        return self._analyses[kind.metrics].of(batch)
+
+    def kind_for(self, kind: StepKind, batch: Columns) -> StepKind:
+        """`kind`, with what its steps must know of the rows of such a batch. Most need to know nothing."""
+        if kind.weighted or kind.cursor or self.settings.accumulate > 1:
+            facts = self.row_facts(kind, batch)
+            if kind.weighted or self.settings.accumulate > 1 or any(value.counted for value in facts.values.values()):
+                return dataclasses.replace(kind, facts=facts)
+        return kind
+
+    def inputs_of(self, kind: StepKind) -> dict[str, Input]:
+        """What the batches must hold."""
+        plain = dataclasses.replace(kind, weighted=False, facts=_NOTHING_KNOWN)
+        plain = plain if self.settings.accumulate == 1 else dataclasses.replace(plain, part="first")
+        return ({ROW_WEIGHTS: self.inputs[ROW_WEIGHTS]} if kind.weighted else {}) | dict(self.routine(plain).inputs)
 
     def routine(self, kind: StepKind) -> Routine:
         if kind not in self._routines:
-            steps = self._steps(kind)
-            keep = {name for step in steps for name in step.outputs if self._lasts(name)} | {CHECKED}
-            keep |= {last(name) for name in (self.logged(kind) if kind.logged else [LOSS])}
-            self._routines[kind] = self.make_routine(steps, keep)
+            instructions = self._instructions(kind)
+            keep = {*self._lasting(instructions), CHECKED, *map(last, self.logged(kind) if kind.logged else [LOSS])}
+            self._routines[kind] = self.make_routine(instructions, keep, [hidden("shown", x) for x in kind.outputs])
         return self._routines[kind]
 
-    def gradient_routine(self) -> Routine:
-        """Its results are the dense gradients of `trained`."""
-        if None not in self._routines:
-            outputs = [hidden("dense", name) for name in self.trained]
-            dense = map(gradients.dense_step, self.trained, self.trained.values(), outputs)
-            steps = ex.prune([*self.phases.forward, *self.phases.backward, *dense], outputs, effects=False)
-            self._routines[None] = self.make_routine(steps, (), outputs)
-        return self._routines[None]
+    def gradient_routine(self, of: str | None, wrt: tuple[str, ...] | None) -> tuple[Routine, list[str]]:
+        """Its results are dense gradients, by the blobs that are returned with it."""
+        if ("gradients", of, wrt) not in self.derived:
+            phases, found = self.phases, self.trained
+            if of is not None or wrt is not None:
+                trainable = [x for x in (*self.gradients, *self.definition.spare_gradients) if x not in self.frozen]
+                phases, found = goals.differentiated(self.definition, [of or self.loss], wrt or trainable)
+                phases = self._prepared(phases)
+                if missing := [name for name in wrt or () if name not in found] or (() if found else trainable):
+                    raise ArgumentError(
+                        f"No gradient of {of or self.loss!r} reaches {missing[0]!r}: it does not depend on that blob, "
+                        "or only through integers or a StopGradient."
+                    )
+            outputs = [hidden("dense", name) for name in found]
+            dense = [ex.inline(goals.as_dense, [x, *filter(None, found[x])], [hidden("dense", x)]) for x in found]
+            instructions = ex.prune([*phases.forward, *phases.backward, *dense], outputs, effects=False)
+            self.derived["gradients", of, wrt] = self.make_routine(instructions, (), outputs), list(found)
+        return self.derived["gradients", of, wrt]
 
     def update_routine(self, kind: StepKind, given: list[ex.Instruction]) -> Routine:
-        """An update from gradients that were made elsewhere. The steps `given` put them in their blobs."""
+        """An update from gradients that were made elsewhere. The instructions `given` put them in their blobs."""
         kind = StepKind("apply", norms=kind.norms, hooked=kind.hooked, guarded=kind.guarded)
-        steps = self._applying(kind, given)
-        keep = {name for step in steps for name in step.outputs if self._lasts(name)}
-        return self.make_routine(steps, {*keep, CHECKED, *map(last, [*self.norm_groups(kind), RATE])})
-
-    def _applying(self, kind: StepKind, given: list[ex.Instruction]) -> list[ex.Instruction]:
-        steps = [ex.inline(g.identity, [ROWS], [CHECKED]), *given]
-        return steps + self.hook_steps(kind) + self.norm_steps(kind) + self.update_steps(kind)
+        instructions = self._applying(kind, given)
+        keep = {*self._lasting(instructions), CHECKED, *map(last, [*self.norm_groups(kind), RATE])}
+        return self.make_routine(instructions, keep)
 
     def make_routine(
-        self, steps: list[ex.Instruction], keep: Collection[str], results: Collection[str] = ()
+        self, instructions: list[ex.Instruction], keep: Collection[str], results: Collection[str] = ()
     ) -> Routine:
-        steps = ex.prune(steps, [*keep, *results])
-        read = set(ex.free_inputs(steps))
-        return Routine(
-            steps, {name: blob for name, blob in self.inputs.items() if name in read}, keep, True, list(results)
-        )
+        instructions = ex.prune(instructions, [*keep, *results])
+        read = set(ex.free_inputs(instructions))
+        inputs = {name: blob for name, blob in self.inputs.items() if name in read}
+        return Routine(instructions, inputs, keep, True, list(results))
 
-    def _lasts(self, name: str) -> bool:
-        return name not in self.untouched and (name in self.held or name.startswith((OWN, gradients.NEW_ROWS)))
+    def _lasting(self, instructions: Sequence[ex.Instruction]) -> set[str]:
+        written = {name for instruction in instructions for name in instruction.outputs} - self.untouched
+        return {name for name in written if name in self.held or name.startswith((OWN, gradients.NEW_ROWS))}
 
     def norm_groups(self, kind: StepKind) -> dict[str, list[str]]:
         """The parameters under each gradient norm that the kind reports."""
@@ -144,100 +218,154 @@ class StepBuilder:
     def logged(self, kind: StepKind) -> list[str]:
         return [LOSS, *kind.metrics, *self.norm_groups(kind), RATE]
 
-    def _steps(self, kind: StepKind) -> list[ex.Instruction]:
-        phases = objective.weighted(self.phases, self.loss) if kind.weighted else self.phases
+    def _instructions(self, kind: StepKind) -> list[ex.Instruction]:
         if kind.part == "apply":
-            return self._applying(kind, gradients.pending_steps(self.trained))
-        steps = self.gradient_steps(phases, kind)
+            return self._applying(kind, gradients.from_pending(self.trained))
+        instructions, parts = self.passes(self.weighted(self.phases, kind), kind)
         if kind.part == "whole":
-            steps += self.hook_steps(kind) + self.norm_steps(kind) + self.update_steps(kind)
+            instructions += self._hook(kind) + self._norms(kind) + self.updates(kind, instructions)
         else:
-            steps += self._guards(steps, [blobs.values for blobs in self.trained.values() if blobs.indices is None])
-            steps += gradients.accumulation_steps(self.trained, _BATCH_WEIGHT, first=kind.part == "first")
-        return steps + self.bookkeeping_steps(kind)
+            dense = [blobs.values for blobs in self.trained.values() if blobs.indices is None]
+            instructions.append(self._guard(instructions, *dense))
+            self._require_additive(kind.facts)
+            instructions += gradients.accumulating(self.trained, parts[0].weight, first=kind.part == "first")
+        instructions.append(ex.inline(_advanced, [STEPS], [STEPS]))
+        if kind.cursor:
+            instructions.append(ex.inline(_advanced, [CURSOR, ROWS] if kind.cursor == "rows" else [CURSOR], [CURSOR]))
+            instructions += [_tally(*part) for part in parts]
+        return instructions
 
-    def gradient_steps(self, phases: Phases, kind: StepKind) -> list[ex.Instruction]:
-        """Forward and backward, and between them the measured values and the check of the loss."""
-        weight = (g.Tensor.sum, objective.ROW_WEIGHTS) if kind.weighted else (g.identity, ROWS)
+    def _applying(self, kind: StepKind, given: list[ex.Instruction]) -> list[ex.Instruction]:
         return [
-            *phases.forward,
-            ex.inline(weight[0], [weight[1]], [_BATCH_WEIGHT]),
-            ex.inline(mean_of, [self.loss], [last(LOSS)]),
-            *(ex.inline(mean_of, [name], [last(name)]) for name in kind.metrics),
-            ex.inline(require_finite, [last(LOSS), last(LOSS)], [CHECKED]),
-            *phases.backward,
+            ex.inline(g.identity, [ROWS], [CHECKED]),
+            *given,
+            *self._hook(kind),
+            *self._norms(kind),
+            *self.updates(kind),
         ]
 
-    def hook_steps(self, kind: StepKind) -> list[ex.Instruction]:
-        return [gradients.GradientHook(self.trained, self.listeners).step()] if kind.hooked else []
+    def _require_additive(self, facts: RowFacts) -> None:
+        value = facts[self.loss]
+        if value.counted and not value.is_counted_alone:
+            raise ArgumentError(
+                f"accumulate= cannot add up the gradients of {self.loss!r}: its terms are means over different counts, "
+                "such as a mask's and the rows'. Divide them all by one count, or raise batch_size in its place."
+            )
+        if value.tie is not None and facts.is_general and facts.scanned is None:
+            message = f"{value.tie} ties the rows of a batch together, so accumulate= differs from a larger batch."
+            warnings.warn(message, NetBuilderWarning, stacklevel=2)
 
-    def norm_steps(self, kind: StepKind) -> list[ex.Instruction]:
+    def weighted(self, phases: Phases, kind: StepKind) -> Phases:
+        return objective.weighted(phases, self.loss, kind.facts) if kind.weighted else phases
+
+    def counting(self, forward: Sequence[ex.Instruction], kind: StepKind) -> list[ex.Instruction]:
+        """The forward pass, and what its values are means over."""
+        counts = {count: ROWS for name in kind.metrics for count in kind.facts[name].counted}
+        counts |= dict.fromkeys(kind.facts[self.loss].counted, BATCH_WEIGHT)
+        weight = ex.inline(g.Tensor.sum, [ROW_WEIGHTS if kind.weighted else ROWS], [BATCH_WEIGHT])
+        return [weight, *measures.with_counts(forward, counts)]
+
+    def passes(self, phases: Phases, kind: StepKind) -> tuple[list[ex.Instruction], list[Part]]:
+        """Forward and backward, with the measured values and the check of the loss between them."""
+        forward, parts = self.counting(phases.forward, kind), []
+        for label, blob, weight in [(LOSS, self.loss, BATCH_WEIGHT), *((name, name, ROWS) for name in kind.metrics)]:
+            forward, own = measures.measured(forward, label, blob, kind.facts[blob], weight)
+            parts += own
+        return [
+            *averaging.with_statistics(forward, self.definition, self.held),
+            *(ex.inline(g.identity, [name], [hidden("shown", name)]) for name in kind.outputs),
+            ex.inline(require_finite, [last(LOSS), last(LOSS)], [CHECKED]),
+            *phases.backward,
+        ], parts
+
+    def _hook(self, kind: StepKind) -> list[ex.Instruction]:
+        return [gradients.GradientHook(self.trained, self.listeners).instruction()] if kind.hooked else []
+
+    def _norms(self, kind: StepKind) -> list[ex.Instruction]:
         """The norms, their sums over the epoch, and clipping. Without them, updates fuse into the backward pass."""
         groups, most = self.norm_groups(kind), self.settings.max_gradient_norm
         if not groups and most is None:
             return []
         blobs = {last(name): members for name, members in {NORM: list(self.trained), **groups}.items()}
-        steps = self._measure_norms(blobs)
-        steps += [_tally(name, None) for name in groups if kind.cursor and kind.norms == "tags"]
-        return steps + ([] if most is None else gradients.clip_steps(self.trained, last(NORM), most))
+        tallies = [_tally(name, last(name)) for name in groups if kind.cursor and kind.norms == "tags"]
+        clipping = [] if most is None else gradients.clipping(self.trained, last(NORM), most)
+        return self._measure_norms(blobs) + tallies + clipping
 
     def _measure_norms(self, groups: Mapping[str, list[str]]) -> list[ex.Instruction]:
-        return gradients.norm_steps(self.trained, groups)
+        return gradients.norms(self.trained, groups)
 
-    def update_steps(self, kind: StepKind) -> list[ex.Instruction]:
-        # A norm that an optimizer takes over all gradients must leave out the frozen ones too.
-        steps = [
-            ex.inline(g.zeros_like, [name if indices is None or kind.part == "apply" else values], [values])
-            for name, (values, indices) in self.definition.gradients.items()
+    def updates(self, kind: StepKind, before: Sequence[ex.Instruction] = ()) -> list[ex.Instruction]:
+        """The optimizers' operators, under `rate_scale`. The guard also covers what the passes `before` wrote."""
+        # A norm that an optimizer takes over all gradients must leave out those that are not trained.
+        recorded = self.definition.gradients
+        instructions = [
+            ex.inline(
+                g.zeros_like,
+                [values if indices and name in self.gradients and kind.part != "apply" else name],
+                [values],
+            )
+            for name, (values, indices) in recorded.items()
             if name not in self.trained
         ]
         rates: list[str] = []
-        for step in self.phases.update:
-            if self.untouched.isdisjoint(step.outputs):
-                steps.append(step)
-                if step.type == "LearningRate":
-                    rates.append(hidden("rate", str(len(rates))))
-                    steps.append(ex.inline(_scaled, [step.outputs[0], RATE_SCALE], [step.outputs[0], rates[-1]]))
-        steps += [ex.inline(_greatest, rates, [last(RATE)])]
+        if SKIPPED in self.held:
+            ticks = [x for x in self.phases.update if x.type == "Iter"]
+            counters, places = [x.outputs[0] for x in ticks], list(self.definition.parameters)
+            for cohort in self._cohorts():
+                untouched = self.untouched | self._with_slots(self.trained.keys() - cohort)
+                own = self._rated([x for x in self.phases.update if untouched.isdisjoint(x.outputs)], cohort, rates)
+                instructions += goals.on_own_count(own, counters, self.held, places.index(cohort[0]))
+            instructions += [*ticks, goals.sitting_out(self.definition.parameters, self._idle)]
+        else:
+            instructions += self._rated(
+                [x for x in self.phases.update if self.untouched.isdisjoint(x.outputs)], (), rates
+            )
+        instructions.append(ex.inline(_greatest, rates, [last(RATE)]))
         if kind.guarded:
-            steps += self._guards([*self.phases.forward, *steps] if kind.part == "whole" else steps, [])
-            steps.append(ex.inline(_at_least_one, [last(RATE)], [_GREATEST_RATE]))
+            instructions.append(self._guard([*before, *instructions]))
+            instructions.append(ex.inline(_at_least_one, [last(RATE)], [_GREATEST_RATE]))
             sparse = [blobs.values for blobs in self.trained.values() if blobs.indices]
-            steps += [ex.inline(require_bounded, [CHECKED, _GREATEST_RATE, values], [CHECKED]) for values in sparse]
-        return steps + self._average_steps()
+            instructions += [ex.inline(require_bounded, [CHECKED, _GREATEST_RATE, x], [CHECKED]) for x in sparse]
+        if self.settings.average is not None:
+            moving = [x for x in self.definition.parameters if x not in self.definition.statistics or x in self.frozen]
+            instructions += averaging.averaging([x for x in moving if AVERAGE + x in self.held], self.settings.average)
+        return instructions
 
-    def _guards(self, steps: list[ex.Instruction], others: list[str]) -> list[ex.Instruction]:
-        return [ex.inline(require_finite, [CHECKED, *self.watched(steps), *others], [CHECKED])]
+    def _rated(self, update: Sequence[ex.Instruction], needed: Sequence[str], rates: list[str]) -> list[ex.Instruction]:
+        """Scales each learning rate, and adds a blob with its size to `rates`."""
+        scaled = []
+        for instruction in ex.prune(update, self._with_slots(needed)) if needed else update:
+            scaled.append(instruction)
+            if instruction.type == "LearningRate":
+                rate = instruction.outputs[0]
+                rates.append(hidden("rate", str(len(rates))))
+                scaled.append(ex.inline(_scaled, [rate, RATE_SCALE], [rate, rates[-1]]))
+        return scaled
 
-    def watched(self, steps: Collection[ex.Instruction]) -> list[str]:
-        """The parameters and running statistics that `steps` replace as a whole."""
-        written = {name for step in steps for name in step.outputs} - self.untouched
-        sparse = {name for name, blobs in self.trained.items() if blobs.indices}
-        return [name for name in self.definition.parameters if name in written and name not in sparse]
+    def _cohorts(self) -> list[list[str]]:
+        """The trained parameters, in groups that have taken the same steps and always will."""
+        cohorts: dict[Hashable, list[str]] = {}
+        for name, skipped in zip(self.definition.parameters, self.state.memory[SKIPPED].tolist(), strict=True):
+            if name in self.trained:
+                cohorts.setdefault((skipped, *(name in subset for subset in self._subsets)), []).append(name)
+        return list(cohorts.values())
 
-    def _average_steps(self) -> list[ex.Instruction]:
-        decay, share = self.settings.average, hidden("average share")
-        if decay is None:
-            return []
+    def _guard(self, instructions: Sequence[ex.Instruction], *others: str) -> ex.Instruction:
+        return ex.inline(require_finite, [CHECKED, *self.watched(instructions), *others], [CHECKED])
 
-        def weigh(mass: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-            """Dividing by the mass so far keeps the initial weights out of the average."""
-            grown = mass * decay + (1 - decay)
-            return grown, (1 - decay) / grown
+    def watched(self, instructions: Collection[ex.Instruction]) -> list[str]:
+        """The parameters, slots and running statistics that the instructions replace as a whole."""
+        written = {name for instruction in instructions for name in instruction.outputs} - self.untouched
+        return [name for name in self._watchable if name in written]
 
-        def average(mean: g.Tensor, value: g.Tensor, part: g.Tensor) -> g.Tensor:
-            return mean + (value - mean) * part.astype(mean.dtype)
-
-        names = [name for name in self.definition.gradients if AVERAGE + name in self.held]
-        steps = [ex.inline(average, [AVERAGE + name, name, share], [AVERAGE + name]) for name in names]
-        return [ex.inline(weigh, [AVERAGE_MASS], [AVERAGE_MASS, share]), *steps]
-
-    def bookkeeping_steps(self, kind: StepKind) -> list[ex.Instruction]:
-        steps = [ex.inline(_advanced, [STEPS], [STEPS])]
-        if kind.cursor:
-            steps.append(ex.inline(_advanced, [CURSOR, ROWS] if kind.cursor == "rows" else [CURSOR], [CURSOR]))
-            steps += [_tally(LOSS, _BATCH_WEIGHT), *(_tally(name, ROWS) for name in kind.metrics)]
-        return steps
+    @functools.cached_property
+    def _watchable(self) -> list[str]:
+        """Not those that hold infinities from the start, as a bias that masks some classes does."""
+        dense = [
+            name for name in self.definition.parameters if not (name in self.trained and self.trained[name].indices)
+        ]
+        names = [x for name in dense for x in (name, *self.definition.slots.get(name, ())) if x in self.state.memory]
+        return [name for name in names if is_finite(self.state.memory[name])]
 
 
 def _scaled(rate: g.Tensor, scale: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
@@ -246,10 +374,7 @@ def _scaled(rate: g.Tensor, scale: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
 
 
 def _greatest(*rates: g.Tensor) -> g.Tensor:
-    greatest = rates[0] if rates else g.constant(0.0)
-    for rate in rates[1:]:
-        greatest = g.maximum(greatest, rate)
-    return greatest
+    return functools.reduce(g.maximum, rates) if rates else g.constant(0.0)
 
 
 def _at_least_one(rate: g.Tensor) -> g.Tensor:
@@ -260,9 +385,10 @@ def _advanced(counter: g.Tensor, amount: g.Tensor | None = None) -> g.Tensor:
     return counter + (1 if amount is None else amount.astype(counter.dtype))
 
 
-def _tally(name: str, weight: str | None) -> ex.Instruction:
-    def tally(total: g.Tensor, mass: g.Tensor, value: g.Tensor, share: g.Tensor | int = 1) -> tuple[g.Tensor, g.Tensor]:
-        return total + value.astype(np.float64) * share, mass + share
+def _tally(label: str, value: str, weight: str | None = None) -> ex.Instruction:
+    def tally(total: g.Tensor, mass: g.Tensor, x: g.Tensor, share: g.Tensor | None = None) -> tuple[g.Tensor, g.Tensor]:
+        share = g.constant(1, np.float64) if share is None else share
+        return total + measures.weighed(x, share), mass + share
 
-    sums = [TOTAL + name, WEIGHT + name]
-    return ex.inline(tally, [*sums, last(name), *([weight] if weight else [])], sums)
+    sums = [TOTAL + label, WEIGHT + label]
+    return ex.inline(tally, [*sums, value, *filter(None, [weight])], sums)

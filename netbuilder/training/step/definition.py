@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -30,13 +30,15 @@ class GradientBlobs(NamedTuple):
 
 
 class Phases(NamedTuple):
-    """The steps of training. Gradient edits, such as weight decay, open the update: they come after clipping."""
+    """The instructions of a step. Gradient edits, such as weight decay, open the update: they come after clipping."""
 
     forward: list[ex.Instruction]
     backward: list[ex.Instruction]
     update: list[ex.Instruction]
-    fed: Collection[str] = ()
-    """The blobs that come from the data."""
+
+    def changed(self, change: Callable[[list[ex.Instruction]], list[ex.Instruction]]) -> Phases:
+        """With both passes changed alike."""
+        return Phases(change(self.forward), change(self.backward), self.update)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,9 @@ class NetDefinition:
     slots: Mapping[str, Sequence[str]] = field(default_factory=dict)
     evaluation: Sequence[OperatorDef] = ()
     """Operators that turn parameters into the weights to predict with, where an optimizer tells the two apart."""
+    spare_gradients: Mapping[str, GradientBlobs] = field(default_factory=dict)
+    """Of the parameters that have an optimizer, but that only another loss can reach."""
+    spare_updates: Sequence[OperatorDef] = ()
 
     @classmethod
     def of(cls, program: Any, loss: str) -> NetDefinition:
@@ -69,6 +74,8 @@ class NetDefinition:
             },
             {str(name): tuple(map(str, slots)) for name, slots in program.slots.items()},
             copy.deepcopy(list(program.evaluation_ops)),
+            {str(name): GradientBlobs(str(blob)) for name, blob in program.spare_gradients.items()},
+            program.spare_updates,
         )
 
     def to_plain(self) -> dict[str, Any]:
@@ -79,6 +86,8 @@ class NetDefinition:
             "gradients": {name: list(blobs) for name, blobs in self.gradients.items()},
             "slots": {name: list(slots) for name, slots in self.slots.items()},
             "evaluation": [to_plain(op) for op in self.evaluation],
+            "spare_gradients": {name: list(blobs) for name, blobs in self.spare_gradients.items()},
+            "spare_updates": [to_plain(op) for op in self.spare_updates],
         }
 
     @classmethod
@@ -90,6 +99,8 @@ class NetDefinition:
             {name: GradientBlobs(*blobs) for name, blobs in plain["gradients"].items()},
             {name: tuple(slots) for name, slots in plain["slots"].items()},
             [from_plain(op, OperatorDef) for op in plain["evaluation"]],
+            {name: GradientBlobs(*blobs) for name, blobs in plain.get("spare_gradients", {}).items()},
+            [from_plain(op, OperatorDef) for op in plain.get("spare_updates", ())],
         )
 
     @cached_property
@@ -103,17 +114,17 @@ class NetDefinition:
         return [op for op, phase in zip(self.operators, phases, strict=True) if phase in wanted]
 
     @cached_property
-    def test_steps(self) -> list[ex.Instruction]:
+    def forward_instructions(self) -> list[ex.Instruction]:
         """Made apart from `phases`, so that a loaded net predicts even if its optimizer is not registered here."""
         return ex.instructions_of(self.forward_operators)
 
     @cached_property
     def phases(self) -> Phases:
-        steps = ex.instructions_of(self.operators)
+        instructions = ex.instructions_of(self.operators)
         phases: tuple[list[ex.Instruction], list[ex.Instruction], list[ex.Instruction]] = [], [], []
-        flow = ((step.role, step.inputs, step.outputs) for step in steps)
-        for step, phase in zip(steps, _phases(flow, self.parameters), strict=True):
-            phases[phase].append(step)
+        flow = ((x.role, x.inputs, x.outputs) for x in instructions)
+        for instruction, phase in zip(instructions, _phases(flow, self.parameters), strict=True):
+            phases[phase].append(instruction)
         return Phases(*phases)
 
     @cached_property
@@ -121,9 +132,18 @@ class NetDefinition:
         """All that the forward pass reads or writes."""
         return {name for op in self.forward_operators for name in (*op.input, *op.output)}
 
-    def operators_for(self, outputs: Iterable[str]) -> tuple[list[OperatorDef], set[str]]:
-        """The forward operators that `outputs` depend on, and the blobs that must be there before they run."""
-        outputs, operators = list(outputs), self.forward_operators
+    @cached_property
+    def statistics(self) -> list[str]:
+        """The running statistics that the forward pass keeps up."""
+        written = {name for op in self.forward_operators for name in op.output}
+        return [name for name, tags in self.parameters.items() if "COMPUTED_PARAM" in tags and name in written]
+
+    def operators_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[list[OperatorDef], set[str]]:
+        """The forward operators that `outputs` depend on, and the blobs that must be there before they run.
+
+        The final values of the blobs `given` come from elsewhere.
+        """
+        outputs, operators = list(outputs), _without_last_writes(self.forward_operators, given)
         for _ in range(2):  # A softmax that has lost its loss needs no labels, nor whatever made them.
             operators = [operators[place] for place in needed_places(((x.input, x.output) for x in operators), outputs)]
             read = {*outputs, *(name for op in operators for name in op.input)}
@@ -161,6 +181,19 @@ class NetDefinition:
         return ArgumentError(f"The net has no parameter {name!r}.{did_you_mean(name, self.parameters)}")
 
 
+def _without_last_writes(operators: list[OperatorDef], names: Collection[str]) -> list[OperatorDef]:
+    """Those who read the final value of one of `names` then read the blob as it was before the first operator."""
+    final: dict[str, int] = {}
+    ssa = versioned(operators, final) if names else []
+    changed = list(operators)
+    for place, (reads, writes) in enumerate(ssa):
+        if any(name in names for name, _ in (*reads, *writes)):
+            op = changed[place] = copy.deepcopy(operators[place])
+            op.input[:] = [f"{x}/{version}" if x in names and version < final[x] else x for x, version in reads]
+            op.output[:] = [f"{x}/{version}" if x in names else x for x, version in writes]
+    return changed
+
+
 def _softmax_alone(op: OperatorDef) -> list[OperatorDef]:
     """The first output of a softmax loss, which needs no labels."""
     logits, softmax = op.input[0], op.output[0]
@@ -177,10 +210,13 @@ def _softmax_alone(op: OperatorDef) -> list[OperatorDef]:
     return made
 
 
+def is_many(blobs: object) -> bool:
+    return isinstance(blobs, Iterable) and not isinstance(blobs, str | bytes)
+
+
 def names_of(blobs: object) -> list[str]:
     """One blob or many, as strings."""
-    is_many = isinstance(blobs, Iterable) and not isinstance(blobs, str | bytes)
-    return [str(blob) for blob in blobs] if is_many else [str(blobs)]  # type: ignore[attr-defined]
+    return [str(blob) for blob in blobs] if is_many(blobs) else [str(blobs)]  # type: ignore[attr-defined]
 
 
 def _phases(flow: Iterable[tuple[Role, Iterable[str], Iterable[str]]], parameters: Collection[str]) -> list[int]:

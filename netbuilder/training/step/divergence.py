@@ -21,7 +21,8 @@ from netbuilder.graph.indexing import Gather
 from netbuilder.graph.views import Reshape
 from netbuilder.training.state import SEED, STEPS, is_finite
 
-_LARGEST_SPARSE_STEP = 1e30
+_LARGEST_SPARSE_STEP = 1e18
+"""Its square, which adaptive optimizers keep, still fits in float32."""
 
 
 def greatest_magnitude(x: g.Tensor) -> g.Tensor:
@@ -50,14 +51,14 @@ def require_bounded(token: g.Tensor, rate: g.Tensor, values: g.Tensor) -> g.Tens
     return g.check(token, greatest_magnitude(values) * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
 
 
-def is_guard(step: object) -> bool:
-    return isinstance(step, ex.Instruction) and step.schema.body in (require_finite, require_bounded)
+def is_guard(instruction: object) -> bool:
+    return isinstance(instruction, ex.Instruction) and instruction.schema.body in (require_finite, require_bounded)
 
 
-def diagnose(steps: Sequence[ex.Instruction], store: ex.Store, padded: bool = False) -> DivergenceError:
+def diagnose(instructions: Sequence[ex.Instruction], store: ex.Store, padded: bool = False) -> DivergenceError:
     """The error for a step that a guard stopped. The step is taken again in NumPy, one operator at a time."""
     number = int(store[STEPS]) + 1
-    culprit, blob, value = _first_fault(steps, store, padded)
+    culprit, blob, value = _first_fault(instructions, store, padded)
     if culprit is None:
         cause = "its loss or its update is too large to be finite"
     else:
@@ -73,34 +74,34 @@ def diagnose(steps: Sequence[ex.Instruction], store: ex.Store, padded: bool = Fa
 
 
 def _first_fault(
-    steps: Sequence[ex.Instruction], store: ex.Store, padded: bool
+    instructions: Sequence[ex.Instruction], store: ex.Store, padded: bool
 ) -> tuple[ex.Instruction | None, str, Any]:
     """Follows the value that a guard refuses back to its source. An infinite mask that does no harm is passed over."""
     values: MutableMapping[str, Any] = ChainMap({}, store)
     sources: dict[str, tuple[ex.Instruction, str, np.ndarray]] = {}
-    for step in steps:
+    for instruction in instructions:
         bad = sorted(
-            (name for name in step.inputs if name in sources), key=lambda name: not np.isnan(values[name]).any()
+            (name for name in instruction.inputs if name in sources), key=lambda name: not np.isnan(values[name]).any()
         )
         source = sources[bad[0]] if bad else None
-        if is_guard(step):
+        if is_guard(instruction):
             if source is not None:
                 return source
-            values[step.outputs[0]] = values[step.inputs[0]]
-        elif step.outputs and all(name in values for name in step.inputs):
-            for name, value in _evaluated(step, values, padded).items():
+            values[instruction.outputs[0]] = values[instruction.inputs[0]]
+        elif instruction.outputs and all(name in values for name in instruction.inputs):
+            for name, value in _evaluated(instruction, values, padded).items():
                 values[name] = value
                 if isinstance(value, np.ndarray) and not is_finite(value):
-                    sources[name] = source or (step, name, value)
+                    sources[name] = source or (instruction, name, value)
                 else:
                     sources.pop(name, None)
     return None, "", None
 
 
-def _evaluated(step: ex.Instruction, values: Mapping[str, Any], padded: bool) -> dict[str, Any]:
-    if step.type == "on_gradients":
-        return dict(zip(step.outputs, step.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
+def _evaluated(instruction: ex.Instruction, values: Mapping[str, Any], padded: bool) -> dict[str, Any]:
+    if instruction.type == "on_gradients":
+        return dict(zip(instruction.outputs, instruction.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
     try:
-        return ex.evaluate(step, values, True, int(values[SEED]), int(values[STEPS]), padded)
+        return ex.evaluate(instruction, values, True, int(values[SEED]), int(values[STEPS]), padded)
     except g.CheckError:
         return {}

@@ -1,4 +1,4 @@
-"""The steps between the backward pass and the update: accumulation, callbacks, the global norm and clipping."""
+"""What happens between the backward pass and the update: accumulation, callbacks, the global norm and clipping."""
 
 from __future__ import annotations
 
@@ -20,17 +20,7 @@ NEW_ROWS = hidden("new rows", "gradient") + "/"
 """Starts the names of one batch's sparse gradients, which wait for Python to append them to the pending ones."""
 
 
-def _dense(values: g.Tensor, indices: g.Tensor, table: g.Tensor) -> g.Tensor:
-    return g.Rows(indices, values).dense(table.shape)
-
-
-def dense_step(parameter: str, blobs: GradientBlobs, output: str) -> ex.Instruction:
-    if blobs.indices is None:
-        return ex.inline(g.identity, [blobs.values], [output])
-    return ex.inline(_dense, [blobs.values, blobs.indices, parameter], [output])
-
-
-def accumulation_steps(trained: Trained, weight: str, first: bool) -> list[ex.Instruction]:
+def accumulating(trained: Trained, weight: str, first: bool) -> list[ex.Instruction]:
     """Add this batch's gradients, times its `weight`, to the pending ones. The first batch overwrites them."""
 
     def add(value: g.Tensor, share: g.Tensor, *pending: g.Tensor) -> g.Tensor:
@@ -43,31 +33,31 @@ def accumulation_steps(trained: Trained, weight: str, first: bool) -> list[ex.In
         return (share, g.constant(1, np.int64)) if first else (pending[0] + share, pending[1] + 1)
 
     counters = [PENDING_WEIGHT, PENDING_STEPS]
-    steps = [ex.inline(count, [weight, *([] if first else counters)], counters)]
+    instructions = [ex.inline(count, [weight, *([] if first else counters)], counters)]
     for name, (values, indices) in trained.items():
         pending = PENDING_GRADIENT + name
         if indices is None:
-            steps.append(ex.inline(add, [values, weight, *([] if first else [pending])], [pending]))
+            instructions.append(ex.inline(add, [values, weight, *([] if first else [pending])], [pending]))
         else:
             outputs = [NEW_ROWS + pending, NEW_ROWS + PENDING_INDICES + name]
-            steps.append(ex.inline(rows, [values, weight, indices], outputs))
-    return steps
+            instructions.append(ex.inline(rows, [values, weight, indices], outputs))
+    return instructions
 
 
-def pending_steps(trained: Trained) -> list[ex.Instruction]:
+def from_pending(trained: Trained) -> list[ex.Instruction]:
     """Put the weighted mean of the pending gradients where the backward pass would have put one batch's."""
 
     def mean(total: g.Tensor, weight: g.Tensor) -> g.Tensor:
-        return total * g.where(weight > 0, 1 / weight, 0).astype(total.dtype)
+        return total * g.where(abs(weight) > 0, 1 / weight, 0).astype(total.dtype)
 
     def none_pending() -> g.Tensor:
         return g.constant(0, np.int64)
 
-    steps = [ex.inline(none_pending, [], [PENDING_STEPS])]
+    instructions = [ex.inline(none_pending, [], [PENDING_STEPS])]
     for name, (values, indices) in trained.items():
-        steps.append(ex.inline(mean, [PENDING_GRADIENT + name, PENDING_WEIGHT], [values]))
-        steps += [] if indices is None else [ex.inline(g.identity, [PENDING_INDICES + name], [indices])]
-    return steps
+        instructions.append(ex.inline(mean, [PENDING_GRADIENT + name, PENDING_WEIGHT], [values]))
+        instructions += [] if indices is None else [ex.inline(g.identity, [PENDING_INDICES + name], [indices])]
+    return instructions
 
 
 def square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
@@ -84,15 +74,17 @@ def _norm(*squares: g.Tensor) -> g.Tensor:
     return g.sqrt(functools.reduce(operator.add, squares))
 
 
-def norm_steps(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Instruction]:
+def norms(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Instruction]:
     """Write to each key of `groups` the norm of its parameters' gradients, as if all were dense."""
-    steps = [ex.inline(square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()]
-    return steps + [
+    instructions = [
+        ex.inline(square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()
+    ]
+    return instructions + [
         ex.inline(_norm, [hidden("square", name) for name in names], [out]) for out, names in groups.items()
     ]
 
 
-def clip_steps(trained: Trained, norm: str, most: float) -> list[ex.Instruction]:
+def clipping(trained: Trained, norm: str, most: float) -> list[ex.Instruction]:
     def clip(values: g.Tensor, total: g.Tensor) -> g.Tensor:
         return values * (most / g.maximum(total, most)).astype(values.dtype)
 
@@ -100,7 +92,7 @@ def clip_steps(trained: Trained, norm: str, most: float) -> list[ex.Instruction]
 
 
 class GradientHook:
-    """The body of the host step that shows the gradients to `listeners`. Those change without a new plan."""
+    """The body of the host instruction that shows the gradients to `listeners`. Those change without a new plan."""
 
     __name__ = "on_gradients"
 
@@ -110,7 +102,7 @@ class GradientHook:
         self.last_results: list[np.ndarray] = []
         """Explaining a divergence must not call the user's code a second time."""
 
-    def step(self) -> ex.Instruction:
+    def instruction(self) -> ex.Instruction:
         values = [blobs.values for blobs in self.trained.values()]
         return ex.inline(self, [*values, *self.sparse.values()], values, host=True)
 

@@ -9,6 +9,7 @@ import numpy as np
 from netbuilder.errors import ArgumentError, ModelError
 from netbuilder.optimizer.program import TrainingProgram, record_training
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, OWN
+from netbuilder.training.step import objective
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import NetDefinition
 
@@ -22,14 +23,21 @@ def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple
             f"The loss must be one blob, not {[str(blob) for blob in loss]}. SoftmaxWithLoss returns the softmax and "
             "the loss: pass the second. Add several losses up with model.net.Sum."
         )
-    NetDefinition(model.net.Proto().op).require_blob(loss, "the loss")
+    if not model.net.BlobIsDefined(str(loss)):
+        NetDefinition(model.net.Proto().op).require_blob(loss, "the loss")
     program = record_training(model, loss, optimizer)
     if program.clips_rate and settings.max_gradient_norm is not None:
         raise ArgumentError(
             "max_gradient_norm is given twice: the optimizer's scales the learning rate, and Trainer's clips the "
             "gradients. Keep one."
         )
-    return NetDefinition.of(program, str(loss)), program
+    definition = NetDefinition.of(program, str(loss))
+    definition.require_blob(loss, "the loss")
+    if settings.label_smoothing and not objective.classifiers(definition.phases.forward, str(loss)):
+        raise ArgumentError(
+            f"label_smoothing needs a cross-entropy loss, such as SoftmaxWithLoss; {str(loss)!r} is not."
+        )
+    return definition, program
 
 
 def initial_state(definition: NetDefinition, values: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -39,7 +47,9 @@ def initial_state(definition: NetDefinition, values: dict[str, Any], settings: S
             f"The model's param_init_net does not make the parameter {missing[0]!r}. Train the model that was made "
             "with init_params=True, and bring values in with trainer.set_params."
         )
-    read = {name for op in (*definition.operators, *definition.evaluation) for name in op.input}
+    read = {
+        name for op in (*definition.operators, *definition.spare_updates, *definition.evaluation) for name in op.input
+    }
     slots = {slot for slots in definition.slots.values() for slot in slots}
     values = {name: x for name, x in values.items() if name in read or name in definition.parameters or name in slots}
     if reserved := [name for name in (*values, *definition.blobs) if name.startswith(OWN)]:
@@ -47,9 +57,12 @@ def initial_state(definition: NetDefinition, values: dict[str, Any], settings: S
     if settings.average is not None:
         if definition.evaluation:
             raise ArgumentError("A schedule-free optimizer averages the weights by itself. Leave average= out.")
-        # Averaging a table would touch all its rows in each step.
-        values |= {
-            AVERAGE + name: values[name] for name, blobs in definition.gradients.items() if blobs.indices is None
-        }
         values[AVERAGE_MASS] = np.array(0.0)
-    return values
+    return values | {AVERAGE + name: values[name] for name in averaged(definition, settings)}
+
+
+def averaged(definition: NetDefinition, settings: Settings) -> list[str]:
+    """The arrays that have a twin to predict with. Averaging a table would touch all its rows in each step."""
+    gradients = {} if settings.average is None else {**definition.gradients, **definition.spare_gradients}
+    names = [name for name, blobs in gradients.items() if blobs.indices is None]
+    return names + (definition.statistics if names or definition.evaluation else [])

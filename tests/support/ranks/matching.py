@@ -1,6 +1,7 @@
 """Trains with a strategy and without, and compares. Arguments: the number of servers, and the checks to run."""
 
 import copy
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -95,6 +96,7 @@ def losses():
     data["pixels"] = rng.integers(-1, 3, (11, 1, 2))
     check(pixels)
     check(distances)
+    check(lambda net, logits: net.ReduceBackSum(distances(net, logits), "loss"))
     check(mixed)
     check(mixed, sample_weights=np.arange(11.0))
     model, logits = nets.mlp()
@@ -102,13 +104,32 @@ def losses():
     trainer = Trainer(model, root, optimizer=SgdOptimizer(0.1), strategy=STRATEGY)
     with pytest.warns(netbuilder.NetBuilderWarning, match="Sqrt.*ties the rows"):
         trainer.step({name: data[name] for name in trainer.inputs})
+
+
+def masked_losses():
+    """Each term is a mean over a count of its own, also where a worker's rows have nothing to count."""
+    rng = np.random.default_rng(0)
+    data = nets.points(11) | {
+        "target": rng.normal(size=(11, 3)),
+        "mask": rng.random((11, 3)) < np.arange(11)[:, None] / 11,
+    }
     model, logits = nets.mlp()
-    unknown = model.net.ReduceBackSum(distances(model.net, logits), "loss")
-    trainer = Trainer(model, unknown, optimizer=SgdOptimizer(0.1), strategy=STRATEGY)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.step({name: data[name] for name in trainer.inputs})
-    assert any("mean or a sum" in str(each.message) for each in caught) == (distributed.size() - SERVERS > RANK)
+    net = model.net
+    errors = net.Mul([net.Sqr(net.Sub([logits, "target"], "error"), "squares"), "mask"], "masked")
+    masked = net.Div(
+        [net.SumElements(errors, "total"), net.Clip(net.SumElements("mask", "n"), "count", min=1.0)], "mean"
+    )
+    net.Add([masked, net.SoftmaxWithLoss([logits, "label"], ["softmax", "classes"])[1]], "loss")
+    options = {"batch_size": 6, "epochs": 2, "shuffle": False, "metrics": ["mean"], "validation": data}
+    compare(model, lambda trainer: trainer.fit(data, **options), optimizer=SgdOptimizer(0.05))
+
+
+def subclass():
+    class Own(Trainer):
+        def __init__(self, model):
+            super().__init__(model, "loss", optimizer=SgdOptimizer(0.1), strategy=STRATEGY)
+
+    assert len(set(everyones(Own(nets.classifier()).step(nets.points(5))))) == 1
 
 
 def odd_tables():
@@ -160,10 +181,10 @@ def large_layers():
 
 
 def callbacks():
-    data = nets.points(12)
+    data, runs = nets.points(12), itertools.count()
 
     def train(trainer):
-        name = type(trainer).__name__ + str(0 if type(trainer) is not Trainer else RANK)
+        name = f"alone{RANK}" if next(runs) else "shared"
         listed = [EarlyStopping(patience=2, min_delta=9.0), ReduceRateOnPlateau(patience=1, min_delta=9.0)]
         listed += [Checkpoint(name, every_steps=2), CsvLog(name + ".csv")]
         listed += [] if SERVERS else [OnGradients(lambda _, gradients: gradients["fc1_w"].__imul__(0.5))]

@@ -1,0 +1,116 @@
+"""From the data that `fit` was given to epochs that can run. Whatever is wrong with it shows before the first step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from netbuilder import execution as ex
+from netbuilder.errors import ArgumentError, DataError, NetBuilderError
+from netbuilder.limits import reserve
+from netbuilder.training.feeding.checks import DataChecker
+from netbuilder.training.feeding.reader import Reader
+from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, is_stream, row_columns, whole
+from netbuilder.training.feeding.weights import ROW_WEIGHTS, RowWeights
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
+from netbuilder.training.loop.hooks import Hooks
+from netbuilder.training.loop.stepping import Stepper
+from netbuilder.training.step import objective
+from netbuilder.training.step.builder import StepBuilder
+
+
+def require_repeatable(**given: Any) -> None:
+    for name, data in given.items():
+        if isinstance(data, Iterator):
+            raise ArgumentError(
+                f"{name} is a generator or iterator, which is used up after one epoch. Pass a list of batches, "
+                "or the generator's function itself, which is then called for each epoch."
+            )
+
+
+def row_weights(builder: StepBuilder, class_weights: Any, sample_weights: Any) -> RowWeights | None:
+    if class_weights is None and sample_weights is None:
+        return None
+    labels = {x.inputs[1] for x in objective.classifiers(builder.definition.forward_instructions, builder.loss)}
+    return RowWeights(class_weights, sample_weights, list(labels) if labels <= builder.inputs.keys() else [])
+
+
+def epochs_of(
+    stepper: Stepper,
+    data: Any,
+    read: Reader,
+    batch_size: int | None,
+    shuffle: bool,
+    weights: RowWeights | None,
+    hooks: Hooks,
+) -> EpochRunner:
+    inputs, checker = stepper.inputs, _checker(stepper)
+
+    def columns_of(table: Any) -> Columns:
+        columns = read(table, inputs)
+        if weights is None:
+            return columns
+        return {ROW_WEIGHTS: weights.of(table, columns, count_rows(row_columns(columns, inputs)))} | columns
+
+    def dataset() -> Dataset:
+        found = Dataset(columns_of(data), inputs)
+        if weights is not None and not found.columns[ROW_WEIGHTS].any():
+            raise DataError("Every row has the weight 0, so there is nothing to train on.")
+        if batch_size is None:
+            raise ArgumentError("fit needs a batch_size to cut arrays into batches.")
+        if not row_columns(found.columns, inputs):
+            raise DataError("The loss reads no input with rows, so there is nothing to cut into batches. Use step.")
+        reserve(16 * found.rows, f"The order of {found.rows:,} rows")
+        return found
+
+    def check(found: Dataset, unscanned: Collection[str]) -> None:
+        checker.check(found, batch_size or 1, unscanned)
+        if weights is not None and weights.classes is not None:
+            _require_class(checker, found, batch_size or 1, weights.label, int(weights.classes[0][-1]))
+
+    if stepper.kind.cursor == "rows":
+        return ArrayEpochs(stepper, dataset, check, batch_size or 1, shuffle, hooks)
+    if weights is not None and weights.samples is not None:
+        raise ArgumentError("With batches, put each one's weights in it, and pass their key as sample_weights.")
+    return StreamEpochs(stepper, data, lambda table: whole(columns_of(table), inputs), batch_size)
+
+
+def check_validation(stepper: Stepper, data: Any, read: Reader, inputs: Inputs, batch_size: int | None) -> None:
+    """A slip must not wait for the end of a long epoch."""
+    try:
+        if not is_stream(data):
+            columns = read(data, inputs)
+            if batch_size is not None:
+                _checker(stepper).check(Dataset(columns, inputs), batch_size)
+        elif isinstance(data, list | tuple):
+            if not data:
+                raise DataError("The data is empty: it has no batch.")
+            read(data[0], inputs)
+    except NetBuilderError as error:
+        error.args = (f"In the validation data: {error}",)
+        raise
+
+
+def _checker(stepper: Stepper) -> DataChecker:
+    builder, state, key = stepper.builder, stepper.state, (DataChecker, stepper.kind.metrics)
+    if key not in builder.derived:
+        forward = ex.prune(
+            builder.definition.forward_instructions, [builder.loss, *stepper.kind.metrics], effects=False
+        )
+        builder.derived[key] = DataChecker(forward, builder.inputs, state.store, state.threads)
+    return builder.derived[key]
+
+
+def _require_class(checker: DataChecker, data: Dataset, batch_size: int, label: str, number: int) -> None:
+    """Only the net's own check of a label knows how many classes there are."""
+    if number > data.columns[label].max():
+        batch = data.take(slice(batch_size))
+        batch[label] = np.full(batch[label].shape, number)
+        try:
+            checker.check(Dataset(batch, data.inputs), batch_size, unscanned=batch)
+        except DataError:
+            raise ArgumentError(
+                f"class_weights has a weight for the class {number}, which the net has not. Classes count from 0."
+            ) from None
