@@ -12,7 +12,7 @@ from netbuilder.interop.onnx_file import metadata_of, read_model
 from netbuilder.interop.recording import record_nodes, record_weights
 from netbuilder.interop.source import Source
 from netbuilder.interop.tags import Choices, guess_tags, retagged
-from netbuilder.interop.torch_notes import layer_names, untie
+from netbuilder.interop.torch_notes import layer_names, unfold, untie
 from netbuilder.model_helper import ModelHelper
 from netbuilder.ops.onnx import definitions
 from netbuilder.ops.onnx.table import ELEMENT_TYPES
@@ -40,6 +40,7 @@ def import_onnx(
     """
     source, _ = _read(Path(path))
     untie(source)
+    unfold(source)
     model = record_weights(source, retagged(source, guess_tags(source), tags, layer_names(source)))
     record_nodes(model, source, train_batch_norm)
     return model

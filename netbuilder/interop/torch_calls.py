@@ -42,13 +42,31 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, scale_grad_by_freq: bool = False, **rest: Any
-) -> Tensor | None:
+) -> Tensor:
     if scale_grad_by_freq or rest.get("max_norm") is not None:
         raise ModelError("An embedding with max_norm or scale_grad_by_freq is not supported. Leave them out.")
     rows = functional.embedding(input, weight)
     if padding_idx is None:
         return rows
     return torch.where((input == padding_idx % weight.shape[0])[..., None], _stopped(rows), rows)
+
+
+def _embedding_bag(input: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor | None:
+    """The exporter would write a loop over the bags."""
+    if options["mode"] == "max":
+        return None
+    ids, padding, factors = input.flatten(), options["padding_idx"], options["per_sample_weights"]
+    counted = torch.ones_like(ids, dtype=weight.dtype) if padding is None else (ids != padding).to(weight.dtype)
+    rows = _embedding(ids, weight, **options) * (counted if factors is None else counted * factors.flatten())[:, None]
+
+    def by_bag(x: Tensor) -> Tensor:
+        if input.ndim == 2 or offsets is None:
+            return x.reshape(*input.shape, x.shape[1]).sum(1)
+        bags = (torch.arange(ids.shape[0])[:, None] >= offsets).sum(1) - 1
+        sums = x.new_zeros(offsets.shape[0], x.shape[1]).index_add(0, bags, x)
+        return sums[:-1] if options["include_last_offset"] else sums
+
+    return by_bag(rows) if options["mode"] == "sum" else by_bag(rows) / by_bag(counted[:, None]).clamp(min=1)
 
 
 def _batch_norm(
@@ -153,6 +171,7 @@ _CALLS: Mapping[Any, Callable[..., Any]] = {
     torch.detach: _stopped,
     functional.linear: _linear,
     functional.embedding: _embedding,
+    functional.embedding_bag: _embedding_bag,
     functional.batch_norm: _batch_norm,
     functional.interpolate: _interpolate,
     functional.scaled_dot_product_attention: _attention,

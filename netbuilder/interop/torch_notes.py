@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from netbuilder.interop.source import Node, Source
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -41,6 +43,23 @@ def untie(source: Source) -> None:
             owner = _owner(node, place, held)
             if owner and owner not in origins and source.weights.setdefault(owner, array).shape == array.shape:
                 node.inputs[place] = owner
+
+
+def unfold(source: Source) -> None:
+    """Undo what the exporter folded and training must not part: a tied weight's transpose, a token for each row."""
+    parameters = set(_held(source, "PARAMETER").values())
+    for name, array in list(source.weights.items()):
+        origins = _origins(source, name) & parameters
+        if name in parameters or len(origins) != 1:
+            continue
+        origin = origins.pop()
+        if array.ndim == 2 and origin in source.weights and np.array_equal(source.weights[origin].T, array):
+            del source.weights[name]
+            source.nodes.insert(0, Node("Transpose", [origin], [name]))
+        elif array.ndim == 3 and len(array) > 1 and origin not in source.weights and (array == array[:1]).all():
+            del source.weights[name]
+            source.weights |= {origin: array[:1], f"{name}/sizes": np.array(array.shape, np.int64)}
+            source.nodes.insert(0, Node("Expand", [origin, f"{name}/sizes"], [name]))
 
 
 def _owner(node: Node, place: int, held: Mapping[str, str]) -> str | None:

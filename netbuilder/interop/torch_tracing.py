@@ -152,12 +152,12 @@ def _failure(module: nn.Module, error: Exception) -> ModelError:
         cause = cause.__cause__
     if isinstance(cause, ModelError):
         return cause
-    hint = " If that happens only in training mode, call eval() on it first." if module.training else ""
-    reason = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.300}"
-    return ModelError(
-        f"PyTorch's exporter cannot trace the module {type(module).__name__}: {reason.rstrip('.')}. "
-        f"Its forward must not branch on the values of tensors.{hint}"
-    )
+    reason = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.300}".rstrip(".")
+    hint = "Write that part with other operations."
+    if "DataDependent" in reason:
+        hint = "Its forward must not branch on the values in a tensor."
+        hint += " If it does so only in training mode, call eval() on it first." if module.training else ""
+    return ModelError(f"PyTorch's exporter cannot trace the module {type(module).__name__}: {reason}. {hint}")
 
 
 def _rename(source: Source, given: Mapping[str, str], outputs: Sequence[str]) -> None:

@@ -206,3 +206,26 @@ def test_masks_and_factors_stay_constant_and_the_summary_says_so(tmp_path):
     }
     with pytest.raises(NetBuilderError, match=r"no float weight 'tokem'. Did you mean 'token'"):
         import_onnx(tmp_path / "net.onnx", tags={"tokem": "ALL"})
+
+
+def test_pytorchs_notes_say_what_the_parameters_are(tmp_path):
+    """As its exporter leaves a module with two new norms, a class token, a buffer and a tied head."""
+    text = """net (float[2, 3, 4] x) => (float[2, 4, 5] y) {
+        joined = Concat <axis = 1> (expand, x)  moved = Add (joined, table)  looked = Gather (words, ids)
+        a = LayerNormalization (moved, first)  b = LayerNormalization (a, first)  y = MatMul (b, val_1)
+    }"""
+    rng = np.random.default_rng(0)
+    words, table = rng.standard_normal((5, 4), np.float32), rng.standard_normal((4, 4), np.float32)
+    weights = {"expand": np.ones((2, 1, 4), np.float32), "first": np.ones(4, np.float32), "ids": np.int64([1])}
+    proto = model_of(text, words=words, val_1=words.T, table=table, **weights)
+    held = [f"p_{name}: PARAMETER target='{name}'" for name in ("token", "first", "second", "words")]
+    signature = "\n".join([*held, "b_table: BUFFER target='table'"])
+    proto.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)
+    for name, origin in (("expand", "token"), ("val_1", "words")):
+        notes = proto.graph.value_info.add(name=name).metadata_props
+        notes.add(key="pkg.onnxscript.optimizer.folded_from", value=repr([origin]))
+    for node, name in zip(proto.graph.node[3:5], ("first", "second"), strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=f"layer_norm(args = (%add, [4], %p_{name}))")
+    onnx.save(proto, tmp_path / "net.onnx")
+    shapes = {name: info.shape for name, info in import_onnx(tmp_path / "net.onnx").parameter_infos().items()}
+    assert shapes == {"words": (5, 4), "first": (4,), "second": (4,), "token": (1, 1, 4)}

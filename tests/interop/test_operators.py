@@ -11,8 +11,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from netbuilder import NetBuilderError
-from netbuilder.interop import load_onnx
+from netbuilder import NetBuilderError, Trainer
+from netbuilder.interop import import_onnx, load_onnx
+from netbuilder.optimizer import SgdOptimizer
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 RNG = np.random.default_rng(0)
@@ -84,6 +85,16 @@ def test_recurrent_layers_in_both_directions_with_lengths(tmp_path, kind, gates,
     outputs = ["y", "last", "cell"][: 2 + (kind == "LSTM")]
     node = helper.make_node(kind, ["x", *weights], outputs, direction="bidirectional", hidden_size=3, **options)
     assert_agrees(tmp_path, [node], normal(6, 4, 5), weights)
+
+
+def test_gradients_pass_computed_statistics_and_a_norm_of_zero(tmp_path):
+    nodes = nodes_of("""
+        scaled = Mul (x, w)  mean = ReduceMean <keepdims = 0> (scaled, rows)
+        centered = BatchNormalization (scaled, w, w, mean, ones)  zero = Sub (scaled, scaled)
+        norm = ReduceL2 (zero)  both = Add (centered, norm)  y = ReduceSum <keepdims = 0> (both)""")
+    x, weights = normal(5, 3), {"w": normal(3), "rows": np.int64([0]), "ones": np.ones(3, np.float32)}
+    trainer = Trainer(import_onnx(saved(tmp_path, nodes, x, weights)), "y", optimizer=SgdOptimizer(0.1))
+    np.testing.assert_allclose(trainer.gradients({"x": x})["w"], 5, atol=1e-5)  # Only the bias is left in the sum.
 
 
 def nodes_of(text):

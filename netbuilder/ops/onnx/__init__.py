@@ -21,6 +21,7 @@ def definitions() -> Mapping[str, Definition]:
         images,
         indexing,
         layers,
+        losses,
         pointwise,
         quantization,
         random,

@@ -56,7 +56,7 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
     return x.astype(np.promote_types(x.dtype, element_type(stash_type)))
 
 
-@defines("BatchNormalization", data=(0, 1, 2))
+@defines("BatchNormalization")
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -69,6 +69,7 @@ def batch_normalization(
     training_mode: int = 0,
     spatial: Literal[1] = 1,
 ) -> list[Tensor]:
+    """The statistics have gradients too: for a layer that keeps none, PyTorch's exporter computes them from `x`."""
     wide, running = widened(x), [mean, variance]
     center, spread = (
         _moments(wide, [0, *range(2, x.ndim)]) if training_mode else [_per_channel(s, wide) for s in running]

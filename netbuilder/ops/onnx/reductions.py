@@ -46,6 +46,11 @@ def _real(x: Tensor) -> Tensor:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
+def _root(x: Tensor) -> Tensor:
+    """At zero its gradient is zero, so that normalizing a row of padding gives no NaN."""
+    return g.where(g.equal(x, 0), 0, g.sqrt(g.where(g.equal(x, 0), 1, x)))
+
+
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": lambda x, axes: x.sum(axes, keepdims=True),
     "ReduceMean": lambda x, axes: x.mean(axes, keepdims=True),
@@ -53,7 +58,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMax": _extreme("max"),
     "ReduceMin": _extreme("min"),
     "ReduceL1": lambda x, axes: abs(x).sum(axes, keepdims=True),
-    "ReduceL2": lambda x, axes: g.sqrt(_real(x * x).sum(axes, keepdims=True)),
+    "ReduceL2": lambda x, axes: _root(_real(x * x).sum(axes, keepdims=True)),
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, keepdims=True),
     "ReduceLogSum": lambda x, axes: g.log(_real(x).sum(axes, keepdims=True)),
     "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
