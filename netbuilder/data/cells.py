@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from netbuilder.data.numbers import parse_column
 
 BLOCK_ROWS = 4096
+_SAMPLE_BLOCKS = 5
 
 Item = TypeVar("Item")
 
@@ -19,7 +21,7 @@ Item = TypeVar("Item")
 def in_blocks(items: Iterable[Item]) -> Iterator[list[Item]]:
     """Lists of `BLOCK_ROWS` items, and then the rest."""
     remaining = iter(items)
-    return iter(lambda: list(islice(remaining, BLOCK_ROWS)), [])
+    return iter(lambda: list(itertools.islice(remaining, BLOCK_ROWS)), [])
 
 
 class Cells:
@@ -40,7 +42,7 @@ class Cells:
         return self._rows
 
     def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self.blocks())
+        return itertools.chain.from_iterable(self.blocks())
 
     def __getitem__(self, row: int) -> str:
         return self.block(row // BLOCK_ROWS)[row % BLOCK_ROWS]
@@ -58,16 +60,22 @@ class Cells:
 
     def sample(self, count: int = 1000) -> list[str]:
         """Cells from all over the column, which may be sorted."""
-        return list(self.take(np.linspace(0, len(self) - 1, min(count, len(self))).astype(np.int64)))
+        indices = np.unique(np.linspace(0, (len(self) - 1) // BLOCK_ROWS, _SAMPLE_BLOCKS).astype(int)).tolist()
+        cells = [cell for index in indices for cell in self.block(index)]
+        return [cells[row] for row in np.linspace(0, len(cells) - 1, min(count, len(cells))).astype(int)]
 
     def holds(self, pattern: str) -> bool:
         """Whether a regular expression is found in some cell. NUL stands before and after each."""
         return any(re.search(pattern, f"\0{packed}\0") for packed in self._packed)
 
+    def mentions(self, words: Sequence[str]) -> bool:
+        """Whether some cell holds one of these, in any letter case. It is many times faster than `holds`."""
+        return any(word in packed for packed in map(str.lower, self._packed) for word in words)
+
     def distinct(self) -> tuple[list[str], np.ndarray]:
         """The different cells in the order in which they first appear, and each row's place among them."""
-        places: dict[str, int] = {}
-        codes = np.fromiter((places.setdefault(cell, len(places)) for cell in self), np.int32, len(self))
+        places: dict[str, int] = defaultdict(itertools.count().__next__)
+        codes = np.fromiter(map(places.__getitem__, self), np.int32, len(self))
         return list(places), codes
 
     def parse(self, decimal: str) -> tuple[np.ndarray, np.ndarray]:

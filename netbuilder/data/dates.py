@@ -6,7 +6,7 @@ import datetime
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 from dateutil import parser
@@ -32,6 +32,7 @@ _EITHER_ORDER = re.compile(r"(\d\d?)([/-])(\d\d?)\2(?:\d\d|\d{4})")
 _DOTTED = re.compile(r"\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d")  # unlike a version, such as 1.2.10
 _YEAR_FIRST = re.compile(r"\d{4}([/.-])\d\d?\1\d\d?|(?:19|20)\d\d(?:[/-]\d\d|\d{4})|\d\d?/(?:19|20)\d\d")
 _NAMED_MONTH = re.compile(r"(?=.*[A-Za-z]{3})(?=.*\d\d)[\w ,./-]{6,40}")
+_REMEMBERED = 1 << 16
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
@@ -54,7 +55,7 @@ def _split(cell: str) -> tuple[str, re.Match[str] | None]:
     return (f"{cell[: clock.start()]} {cell[clock.end() :]}".strip(" ,"), clock) if clock else (cell, None)
 
 
-@functools.lru_cache(1 << 16)
+@functools.lru_cache(_REMEMBERED)
 def _day(text: str, day_first: bool) -> float:
     if _EITHER_ORDER.fullmatch(text) or _DOTTED.fullmatch(text):
         day_first = day_first or "." in text
@@ -73,7 +74,7 @@ def _day(text: str, day_first: bool) -> float:
     return float((date - _EPOCH).days) if date == other else math.nan
 
 
-@functools.lru_cache(1 << 12)
+@functools.lru_cache(_REMEMBERED)
 def _seconds(clock: str) -> float:
     try:
         return (_PARSER.parse(clock, _EPOCH) - _EPOCH).total_seconds()
@@ -90,15 +91,13 @@ def parse_date(cell: str, day_first: bool = False) -> float:
     return (_day(day, day_first) if day else 0) + seconds / 86400
 
 
-def _orders(cells: Iterable[str]) -> dict[bool | None, int]:
-    """The first row that can only be day-first (True), only month-first (False), or either (None)."""
-    rows: dict[bool | None, int] = {}
-    for row, cell in enumerate(cells):
-        if (match := _EITHER_ORDER.search(cell)) and not cell[: match.start()][-1:].isdigit():
-            first, second = int(match[1]), int(match[3])
-            if first != second and min(first, second) <= 12 and max(first, second) <= 31:
-                rows.setdefault(True if first > 12 else False if second > 12 else None, row)
-    return rows
+def _order(cell: str) -> str | None:
+    """Whether the cell can only be "day"-first, only "month"-first, or "either"; None if that does not matter."""
+    if (match := _EITHER_ORDER.search(cell)) and not cell[: match.start()][-1:].isdigit():
+        first, second = int(match[1]), int(match[3])
+        if first != second and min(first, second) <= 12 and max(first, second) <= 31:
+            return "day" if first > 12 else "month" if second > 12 else "either"
+    return None
 
 
 class AmbiguousDateError(DataError):
@@ -111,18 +110,23 @@ def read_dates(table: Table, name: str, learnt: bool | None = None) -> tuple[np.
     The table's option decides the order, then the column's own dates, then the order that was `learnt` in training.
     """
     cells = table._column(name)
-    rows = _orders(cells)
-    shown = [order for order in rows if order is not None]
-    day_first = next(iter(shown), learnt) if table._day_first is None else table._day_first
-    if day_first is not None and (not day_first) in rows:
-        order = "day" if day_first else "month"
+    orders = dict.fromkeys(map(functools.lru_cache(_REMEMBERED)(_order), cells))
+
+    def first_of(order: str) -> str:
+        return table._quote(name, next(row for row, cell in enumerate(cells) if _order(cell) == order))
+
+    shown = next((order == "day" for order in orders if order in ("day", "month")), learnt)
+    day_first = shown if table._day_first is None else table._day_first
+    usual, other = ("day", "month") if day_first else ("month", "day")
+    if other in orders:
         raise DataError(
-            f"{table._quote(name, rows[not day_first])} cannot have the {order} first, as this column's dates do. "
+            f"{first_of(other)} cannot have the {usual} first, as this column's dates do. "
             "Write them all in one order, or declare the column categorical."
         )
-    if day_first is None and rows:
+    if day_first is None and "either" in orders:
         raise AmbiguousDateError(
-            f"{table._quote(name, rows[None])} may be day-first or month-first, and no date in the column shows which. "
+            f"{first_of('either')} may be day-first or month-first, and no date in the column shows which. "
             "Set the option day_first (--day-first or --month-first)."
         )
-    return np.fromiter((parse_date(cell, bool(day_first)) for cell in cells), np.float64, len(cells)), day_first
+    parse = functools.lru_cache(_REMEMBERED)(functools.partial(parse_date, day_first=bool(day_first)))
+    return np.fromiter(map(parse, cells), np.float64, len(cells)), day_first

@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from netbuilder.data.numbers import MISSING, is_number
+from netbuilder.data.numbers import MISSING, is_number, parse_column
 from netbuilder.data.table import Table, warn
 from netbuilder.errors import DataError
 
-_SUM_WORDS = r"(?i:\b(?:(?:sub)?total(?:s|e|es)?|totaal|sum|summe|suma|somme|gesamt\w*|average|mean)\b)|合计|合計|Итого"
+_SUM_WORDS = ("total", "totaal", "sum", "somme", "gesamt", "average", "mean", "合计", "合計", "итого")
+_SUM_LABEL = re.compile(rf"\b(?:sub)?(?:{'|'.join(_SUM_WORDS)})(?:s|es?|me|a|summe|ergebnis)?\b", re.IGNORECASE)
 _FEWEST_TERMS = 10
 """A row without such a word must be the sum of so many values, or it may be one by chance."""
 _ROUNDING = 1e-3
@@ -27,7 +28,7 @@ def samples_of(table: Table, target: str, classes: Collection[str], keep_totals:
     # Among words, "none" and "-" are answers.
     gaps = MISSING if 2 * sum(map(is_number, stated)) > len(stated) else MISSING - {"none", "-"}
     gaps -= {label.lower() for label in classes if label}
-    missing = kept & np.fromiter((cell.lower() in gaps for cell in cells), bool, len(cells))
+    missing = kept & np.fromiter(map(gaps.__contains__, map(str.lower, cells)), bool, len(cells))
     if not (kept & ~missing).any():
         raise DataError(f"{table.source}: the target {table.find(target)!r} is missing in every row.")
     for row in np.flatnonzero(missing)[:1]:
@@ -43,8 +44,8 @@ def totals_of(table: Table) -> np.ndarray:
     """Whether each row adds up others: by its label and a number; or, at either end of the table, by a number alone."""
     labelled = np.zeros(len(table), bool)
     for cells in map(table._column, table.columns):
-        if cells.holds(_SUM_WORDS):
-            labelled |= [len(cell) < 40 and bool(re.search(_SUM_WORDS, cell)) for cell in cells]
+        if cells.mentions(_SUM_WORDS):
+            labelled |= [len(cell) < 40 and bool(_SUM_LABEL.search(cell)) for cell in cells]
     totals = np.zeros(len(table), bool)
     if labelled.any() and not labelled.all():
         for values in _amounts(table, table.columns):
@@ -71,13 +72,14 @@ def _amounts(table: Table, names: Collection[str]) -> Iterator[np.ndarray]:
 
 def _largest_in(table: Table, row: int) -> list[str]:
     """The columns in which this row dwarfs a sample of the others. It spares reading most columns whole."""
-    picked = np.zeros(len(table), bool)
-    picked[:: max(1, len(table) // 200)] = picked[row] = True
-    sample, names = table._where(picked), []
+    names = []
     for name in table.columns:
-        for sizes in map(np.abs, _amounts(sample, [name])):
+        cells = table._column(name).sample(50)  # it has both ends
+        for mark in ".,":
+            sizes = np.abs(np.nan_to_num(parse_column(cells, mark)[0]))
             if sizes[-1 if row else 0] > np.delete(sizes, -1 if row else 0).max(initial=0):
                 names.append(name)
+                break
     return names
 
 
