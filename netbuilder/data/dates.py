@@ -32,6 +32,7 @@ _EITHER_ORDER = re.compile(r"(\d\d?)([/-])(\d\d?)\2(?:\d\d|\d{4})")
 _DOTTED = re.compile(r"\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d")  # unlike a version, such as 1.2.10
 _YEAR_FIRST = re.compile(r"\d{4}([/.-])\d\d?\1\d\d?|(?:19|20)\d\d(?:[/-]\d\d|\d{4})|\d\d?/(?:19|20)\d\d")
 _NAMED_MONTH = re.compile(r"(?=.*[A-Za-z]{3})(?=.*\d\d)[\w ,./-]{6,40}")
+_SERIAL, _SERIAL_OF_1970 = re.compile(r"[1-6]\d{4}(?:[.,]\d+)?"), 25569
 _REMEMBERED = 1 << 16
 _EPOCH = datetime.datetime(1970, 1, 1)
 
@@ -82,8 +83,13 @@ def _seconds(clock: str) -> float:
         return math.nan
 
 
-def parse_date(cell: str, day_first: bool = False) -> float:
-    """Days since 1970 by the clock on the wall, whatever its time zone; NaN if the cell is no date and no time."""
+def parse_date(cell: str, day_first: bool = False, serials: bool = False) -> float:
+    """Days since 1970 by the clock on the wall, whatever its time zone; NaN if the cell is no date and no time.
+
+    With `serials`, the number that a spreadsheet shows for a date without its format is that date.
+    """
+    if serials and _SERIAL.fullmatch(cell):
+        return round((float(cell.replace(",", ".")) - _SERIAL_OF_1970) * 86400) / 86400
     day, clock = _split(cell)
     if clock is None:
         return _day(day, day_first)
@@ -128,5 +134,5 @@ def read_dates(table: Table, name: str, learnt: bool | None = None) -> tuple[np.
             f"{first_of('either')} may be day-first or month-first, and no date in the column shows which. "
             "Set the option day_first (--day-first or --month-first)."
         )
-    parse = functools.lru_cache(_REMEMBERED)(functools.partial(parse_date, day_first=bool(day_first)))
+    parse = functools.lru_cache(_REMEMBERED)(functools.partial(parse_date, day_first=bool(day_first), serials=True))
     return np.fromiter(map(parse, cells), np.float64, len(cells)), day_first

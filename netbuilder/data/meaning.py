@@ -27,6 +27,7 @@ _CODE_NAME = re.compile(
     r"(?i:(?:.*[\s_.\-])?(?:id|code|zip|zipcode|postcode|plz|sku|ean|isbn|phone))|.*[a-z](?:I[dD]|Code|Zip)"
     r"|(?i:(?:account|customer|client|order|invoice|item|product|shop|store|phone)[\s_.\-]?(?:no|nr|number)\.?)"
 )
+_DATE_NAME = re.compile(r"(?i:(?:^|[\s_.\-])date)$|[a-z]Date$")
 _LEADING_ZERO = r"\x000\d+\0"
 
 
@@ -71,7 +72,8 @@ class Reader:
         stated = [cell for cell in self.table._column(name).sample(200) if cell.lower() not in MISSING]
         # Eight digits are a date only if all are: some amounts would be one by chance.
         least = len(stated) if all(map(str.isdecimal, stated)) else 0.8 * len(stated)
-        if stated and sum(not math.isnan(parse_date(cell)) for cell in stated) >= least:
+        is_named = bool(_DATE_NAME.search(name))
+        if stated and sum(not math.isnan(parse_date(cell, serials=is_named)) for cell in stated) >= least:
             try:
                 return self._dates(name)
             except AmbiguousDateError as error:

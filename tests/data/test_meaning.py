@@ -56,14 +56,20 @@ def test_a_date_gives_the_same_inputs_in_any_spelling(spelling):
     np.testing.assert_array_equal(features, fit(day=DAYS).features(table(day=DAYS, noise=NOISE)))
 
 
+def test_a_spreadsheets_serial_numbers_are_dates_where_a_date_is_expected():
+    serials = [(day - datetime.datetime(1899, 12, 30)) / datetime.timedelta(1) for day in DAYS]
+    expected = fit(date=DAYS).features(table(date=DAYS, noise=NOISE))
+    for encoding in fit(date=DAYS), fit(date=serials):
+        np.testing.assert_allclose(encoding.features(table(date=serials, noise=NOISE)), expected, atol=1e-6)
+    assert fit(salary=serials).describe()["salary"] == "a number"
+
+
 def test_a_dates_parts_are_those_of_the_calendar():
     encoding = fit(day=DAYS, options={"embed": True})
     later = [day + datetime.timedelta(900) for day in DAYS]
     parts = [[x.timestamp(), x.month, x.timetuple().tm_yday, x.day, x.weekday(), x.hour] for x in later]
     features = encoding.features(table(day=later, noise=NOISE))
-    assert [np.corrcoef(*pair)[0, 1] for pair in zip(features.T, np.transpose(parts), strict=True)] == pytest.approx(
-        [1] * 6
-    )
+    assert np.corrcoef(features.T[:6], np.transpose(parts)).diagonal(6) == pytest.approx([1] * 6)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
