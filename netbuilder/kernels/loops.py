@@ -13,6 +13,8 @@ from netbuilder.kernels.chain import Chain, ChainWriter, write
 from netbuilder.kernels.functions import Accumulator, combine, neutral, register_type
 from netbuilder.kernels.values import Pointer, Value
 
+_PROLOGUE_ROWS = 8  # At a time, so that memory is read nearly in order.
+
 
 @dataclass(frozen=True)
 class Single(Kernel):
@@ -191,13 +193,14 @@ class Prologue(Kernel):
         writer = ChainWriter(k, self.chain, lanes)
         address, stride, row_step, first_column, columns = k.fields(5)
 
-        def fill(position: Value, mask: Value | None) -> None:
-            with k.loop(0, k.end) as row:
+        def fill(first: Value, position: Value, mask: Value | None) -> None:
+            with k.loop(first, k.end.min(first + _PROLOGUE_ROWS)) as row:
                 (value,) = writer.run([k.begin + row * row_step], first_column + position, mask)
                 (k.at(address, value.dtype) + position + row * stride).store(value.splat(lanes))
 
         whole = columns & -lanes
-        with k.when(whole < columns):
-            fill(whole, k.mask(columns - whole, lanes))
-        with k.loop(0, whole, lanes) as position:
-            fill(position, None)
+        with k.loop(0, k.end, _PROLOGUE_ROWS) as first:
+            with k.when(whole < columns):
+                fill(first, whole, k.mask(columns - whole, lanes))
+            with k.loop(0, whole, lanes) as position:
+                fill(first, position, None)

@@ -64,7 +64,8 @@ def test_ragged_depthwise_convolutions_and_pools(vector_width, dtype):
         space, kernel, slide = random_window(rng)
         batch, channels = int(rng.integers(1, 4)), int(rng.choice([1, 2, 5, 16, 20, 67]))
         if case % 3 == 0:
-            results, feeds = convolution(rng, batch, space, kernel, 1, 1, slide, channels, dtype)
+            size = (1, 4, 1, 2, 1, 8, 1, 1)[case // 3]
+            results, feeds = convolution(rng, batch, space, kernel, size, size, slide, channels, dtype)
         else:
             feeds = {"x": rng.integers(-3, 3, (batch, *space, channels)).astype(dtype)}  # Full of ties.
             pool = g.max_pool if case % 3 == 1 else g.average_pool
@@ -76,6 +77,15 @@ def test_ragged_depthwise_convolutions_and_pools(vector_width, dtype):
 def test_several_blocks_and_bands(space, channels, filters):
     for stride in (1, 2):
         case = convolution(np.random.default_rng(2), 3, space, (3, 3), channels, filters, (stride, 1))
+        assert_engines_agree(*case, threads=(2,))
+
+
+@pytest.mark.parametrize(("channels", "filters", "size", "groups"), [(5, 150, 1, 1), (70, 21, 1, 1), (1, 1, 3, 200)])
+def test_pointwise_and_depthwise_layers_of_several_pieces(channels, filters, size, groups):
+    for stride in (1, 2):
+        case = convolution(
+            np.random.default_rng(2), 2, (23, 19), (size, size), channels, filters, (stride, size // 2), groups
+        )
         assert_engines_agree(*case, threads=(2,))
 
 

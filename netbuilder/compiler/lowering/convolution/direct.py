@@ -16,18 +16,17 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     ceil_div,
     offsets,
     panel_widths,
-    pixels_of,
     table,
 )
 from netbuilder.compiler.strided import Strided
-from netbuilder.graph.tensor import Shape
 from netbuilder.graph.windows import Window
 from netbuilder.kernels.gemm import Pack, tile_rows
 from netbuilder.kernels.products import PackFilters, Products
 from netbuilder.runtime.tape import Call
 
-_PIXELS = 128
+_PIXELS, _LEAST_PIXELS = 128, 48
 _BLOCK_COLUMNS = 128
+_PIXELS_PER_FEATURE = 8
 _LEAST_COLUMNS = 32
 _STRETCH = 8  # Of depth between two prefetches, where a tile has no runs of its own.
 _CONFLICTING_BYTES = 512  # Pixels a multiple of this apart crowd into a few sets of the first-level cache.
@@ -113,12 +112,7 @@ def _run_length(places: np.ndarray) -> int:
 
 def _features(window: Window, patch: Patch) -> np.ndarray:
     """Where the elements of a window lie in a patch, in the order of the filters' rows."""
-    steps = [step * pitch for step, pitch in zip(window.dilations, patch.pitches[1:], strict=True)]
-    return offsets((*window.kernel, patch.channels), (*steps, 1))
-
-
-def _window_steps(window: Window, patch: Patch) -> Shape:
-    return tuple(stride * pitch for stride, pitch in zip((1, *window.strides), patch.pitches, strict=True))
+    return (patch.taps(window)[:, None] + np.arange(patch.channels)).ravel()
 
 
 def _columns_in_cache(layer: Layer, depth: int) -> int:
@@ -128,7 +122,9 @@ def _columns_in_cache(layer: Layer, depth: int) -> int:
 
 def _column_blocks(layer: Layer) -> tuple[list[Block], int]:
     """The filters of each group in blocks, and the width that holds any of them."""
-    most = min(_BLOCK_COLUMNS, _columns_in_cache(layer, layer.features))
+    most = _columns_in_cache(layer, layer.features)
+    if not (layer.is_flat and layer.y.size >= _PIXELS_PER_FEATURE * layer.w.size):  # Else the images stream in order.
+        most = min(most, _BLOCK_COLUMNS)
     width = layer.padded(ceil_div(layer.filters, ceil_div(layer.filters, most)))
     firsts = [(group, first) for group in range(layer.groups) for first in range(0, layer.filters, width)]
     size = width * layer.features
@@ -136,6 +132,12 @@ def _column_blocks(layer: Layer) -> tuple[list[Block], int]:
         Block(group * layer.channels, i * size, group * layer.filters + first, min(width, layer.filters - first))
         for i, (group, first) in enumerate(firsts)
     ], width
+
+
+def _piece_pixels(layer: Layer) -> int:
+    """Fewer where they are wide, so that the next piece can be prefetched into the cache too."""
+    nbytes = (layer.x.shape[-1] + layer.y.shape[-1]) * layer.dtype.itemsize
+    return _PIXELS if not layer.is_flat else max(_LEAST_PIXELS, min(cache_share() // (4 * nbytes), _PIXELS) // 24 * 24)
 
 
 def _pixels_that_count(layer: Layer) -> tuple[Images, Window]:
@@ -150,7 +152,7 @@ def _pixels_that_count(layer: Layer) -> tuple[Images, Window]:
 def emit_forward(layer: Layer) -> None:
     """A tile is some pixels by some filters, and the depth runs through the window."""
     (images, window), (blocks, width) = _pixels_that_count(layer), _column_blocks(layer)
-    pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, ceil_div(layer.shares, len(blocks)))
+    pieces = Pieces.of(layer.pixels(layer.y), _piece_pixels(layer), ceil_div(layer.shares, len(blocks)))
     source, sums = (
         Patch(pieces.box.seen_through(window), layer.channels, layer.channels),
         Patch(pieces.box, width, width),
@@ -160,7 +162,7 @@ def emit_forward(layer: Layer) -> None:
         (block.column + p.c, min(max(block.columns - p.c, 0), p.width), p.width) for block in blocks for p in panels
     ]
     packed = _pack(layer, parts, layer.features, transposes=False)
-    rows = offsets(sums.box.extents, _window_steps(window, source)), offsets(sums.box.extents, sums.pitches)
+    rows = offsets(sums.box.extents, source.window_steps(window)), offsets(sums.box.extents, sums.pitches)
     features = _features(window, source)
     length = _run_length(features)
     work = _products(layer, panels, rows, features[::length], length)
@@ -177,8 +179,8 @@ def emit_input_gradient(layer: Layer) -> None:
     """A tile is some output pixels by a run of their windows, to which it is added: no zero is multiplied."""
     window, channels, depth = layer.window, _block_channels(layer), layer.filters
     firsts = [(group, first) for group in range(layer.groups) for first in range(0, layer.channels, channels)]
-    pieces = Pieces.overlapping(pixels_of(layer.x.shape), _PIXELS, ceil_div(layer.shares, len(firsts)), window)
-    source = Patch(pieces.box.reached_by(window, pixels_of(layer.y.shape)), depth, depth)
+    pieces = Pieces.overlapping(layer.pixels(layer.x), _piece_pixels(layer), ceil_div(layer.shares, len(firsts)), window)
+    source = Patch(pieces.box.reached_by(window, layer.pixels(layer.y)), depth, depth)
     reached = source.box.seen_through(window)
     sums = Patch(reached.joined(pieces.box), channels, channels)
     features = _features(window, sums) + sums.box.offset_of(reached, sums.pitches)
@@ -194,7 +196,7 @@ def emit_input_gradient(layer: Layer) -> None:
     packed = _pack(layer, parts, depth, transposes=True)
     runs = features[::length].tolist()
     panels = [p._replace(b=i * run_size + p.b, c=run + p.c) for i, run in enumerate(runs) for p in panels]
-    rows = offsets(source.box.extents, source.pitches), offsets(source.box.extents, _window_steps(window, sums))
+    rows = offsets(source.box.extents, source.pitches), offsets(source.box.extents, sums.window_steps(window))
     if channels % layer.lanes:
         # A load that overlaps part of a recent store waits for it, so neighbouring pixels take their turns far apart.
         apart = ceil_div(layer.padded(length), channels * window.strides[-1])
@@ -213,10 +215,10 @@ def emit_input_gradient(layer: Layer) -> None:
 def emit_filter_gradient(layer: Layer) -> None:
     """A tile is some elements of the window by some filters, and the depth runs through the pixels of a piece."""
     (images, window), (blocks, width) = _pixels_that_count(layer), _column_blocks(layer)
-    pieces = Pieces.of(pixels_of(layer.y.shape), _PIXELS, layer.parts(len(blocks), layer.features * width))
+    pieces = Pieces.of(layer.pixels(layer.y), _piece_pixels(layer), layer.parts(len(blocks), layer.features * width))
     is_crowded = layer.channels * layer.dtype.itemsize % _CONFLICTING_BYTES == 0
     source = Patch(pieces.box.seen_through(window), layer.channels, layer.channels + is_crowded * layer.lanes)
-    *steps, a_step = _window_steps(window, source)
+    *steps, a_step = source.window_steps(window)
     *lines, depth = pieces.box.extents
     rows = _features(window, source), np.arange(layer.features) * width
     work = _products(layer, _panels(layer, width), rows, offsets(lines, steps), depth, a_step, width, adds=True)

@@ -10,10 +10,11 @@ import numpy as np
 
 from netbuilder.compiler.emitter import Emitter
 from netbuilder.compiler.lowering.blocking import round_up
-from netbuilder.compiler.lowering.convolution.pieces import Box, ceil_div, pixels_of
+from netbuilder.compiler.lowering.convolution.pieces import Box, ceil_div, offsets, pixels_of
 from netbuilder.compiler.nests import prologue_call
 from netbuilder.compiler.strided import Strided, dense_strides
 from netbuilder.graph.tensor import Shape, Tensor
+from netbuilder.graph.windows import Window
 from netbuilder.kernels.patches import Stage
 from netbuilder.runtime.tape import Call
 
@@ -31,6 +32,14 @@ class Patch(NamedTuple):
     @property
     def pitches(self) -> Shape:
         return dense_strides((*self.box.extents, self.pitch))[:-1]
+
+    def window_steps(self, window: Window) -> Shape:
+        """From one window to the next, along (image, z, y, x)."""
+        return tuple(stride * pitch for stride, pitch in zip((1, *window.strides), self.pitches, strict=True))
+
+    def taps(self, window: Window) -> np.ndarray:
+        """Where the pixels of the first window lie."""
+        return offsets(window.kernel, [a * b for a, b in zip(window.dilations, self.pitches[1:], strict=True)])
 
     @property
     def size(self) -> int:
@@ -59,6 +68,11 @@ class Images(NamedTuple):
         place = e.place(x)
         is_unfit = place.buffer is None or (_is_planar(place) and x.shape[-1] > _FEW_CHANNELS)
         return cls.of([e.dense(x) if is_unfit else place])
+
+    def in_one_line(self) -> Images:
+        """All pixels along x. The arrays are dense."""
+        lines = (array.reshape((1, 1, 1, array.size // array.shape[-1], array.shape[-1])) for array in self.arrays)
+        return self._replace(arrays=[line for line in lines if line is not None])
 
     def every(self, steps: Shape) -> Images:
         """Only the pixels that are multiples of `steps`, along (z, y, x)."""

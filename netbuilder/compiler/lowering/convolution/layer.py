@@ -66,10 +66,30 @@ class Layer:
         self.filter_bytes = self.features * groups * self.padded(self.filters) * self.dtype.itemsize
         self.cycles = y.size * (self.features + 8) / self.lanes / 2
         self.shares = e.program.shares(self.cycles)
+        is_pointwise = groups == 1 and window == Window.of([1] * len(window.kernel))
+        staged = node.inputs[: 1 + (node is w)]
+        self.is_flat = is_pointwise and all(e.prologue(node, i) or e.place(x).is_dense for i, x in enumerate(staged))
+        """Whether all pixels count as one line, as they can for filters of one tap."""
+
+    def pixels(self, images: Tensor) -> Shape:
+        """The sizes along (image, z, y, x)."""
+        return (1, 1, 1, math.prod(images.shape[:-1])) if self.is_flat else pixels_of(images.shape)
+
+    @property
+    def flipped_window(self) -> Window:
+        """At stride 1, that under which the flipped filters give the input's gradient."""
+        kernel, dilations = self.window.kernel, self.window.dilations
+        pads = (
+            ((n - 1) * d - before, 0) for n, d, (before, _) in zip(kernel, dilations, self.window.pads, strict=True)
+        )
+        return Window(kernel, self.window.strides, tuple(pads), dilations)
 
     def images(self, position: int = 0) -> Images:
         """One of the node's inputs."""
-        return Images.input(self.e, self.node, position)
+        return self._shaped(Images.input(self.e, self.node, position))
+
+    def _shaped(self, images: Images) -> Images:
+        return images.in_one_line() if self.is_flat else images
 
     def padded(self, count: int) -> int:
         return round_up(count, self.lanes)
@@ -89,7 +109,7 @@ class Layer:
         first_sum: int | None = None,
     ) -> None:
         """`patches` are those of the source and the sums. Work that adds to the sums says where the piece starts."""
-        (source, sums), sizes = patches, pixels_of(self.node.shape)
+        (source, sums), sizes = patches, self.pixels(self.node)
         epilogue, streams = self.e.column_epilogue(self.node, pieces.total)
         arguments = {
             **_in_long_lines(pieces.box, sizes, sums.pitches),
@@ -100,7 +120,9 @@ class Layer:
             "cleared": 0 if first_sum is None else sums.size,
             "epilogue": epilogue,
         }
-        spans = Images.of(streams).spans(pieces.box, is_next=False) + images.spans(source.box, is_next=True)
+        spans = self._shaped(Images.of(streams)).spans(pieces.box, is_next=False) + images.spans(
+            source.box, is_next=True
+        )
         self._emit(Convolve(self.dtype), arguments, pieces, blocks, pieces.total, patches, work, spans)
 
     def parts(self, blocks: int, sum_count: int) -> int:

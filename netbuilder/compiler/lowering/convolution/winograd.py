@@ -202,9 +202,7 @@ def emit_input_gradient(layer: Layer) -> None:
     """A convolution with the flipped filters; or, where that would mostly see padding, the forward steps in reverse."""
     window, sizes, side = layer.window, pixels_of(layer.x.shape), _outputs(layer)
     if 2 * math.prod(sizes) < 3 * math.prod(pixels_of(layer.y.shape)):
-        pads = tuple((size - 1 - before, 0) for size, (before, _) in zip(window.kernel, window.pads, strict=True))
-        flipped = Window(window.kernel, window.strides, pads, window.dilations)
-        _emit_correlation(layer, flipped, _filter_spectra(layer, transposes=True, flips=True))
+        _emit_correlation(layer, layer.flipped_window, _filter_spectra(layer, transposes=True, flips=True))
         return
     tiles = _tiles_at_once(layer)
     pieces = Pieces.overlapping(sizes, tiles * side * side, layer.shares, window)

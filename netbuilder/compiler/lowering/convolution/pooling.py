@@ -1,4 +1,4 @@
-"""Lowers pooling and depthwise convolution: lists the links of each window, and keeps the winners of max pooling."""
+"""Lowers pooling: lists the links of each window, and keeps the winners of max pooling."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ import numpy as np
 from netbuilder.compiler.emitter import Emitter, lowers
 from netbuilder.compiler.lowering.blocking import round_up
 from netbuilder.compiler.lowering.convolution.pieces import (
-    Block,
-    emit_sum_of_parts,
     in_three_axes,
     pixels_of,
     table,
@@ -23,7 +21,7 @@ from netbuilder.compiler.strided import dense_strides
 from netbuilder.graph.blocks import Result
 from netbuilder.graph.tensor import Primitive, Shape, Tensor
 from netbuilder.graph.windows import Pool, PoolGradient, Window
-from netbuilder.kernels.channelwise import DepthwiseCorrelate, WindowMaxima, WindowSums
+from netbuilder.kernels.pooling import WindowMaxima, WindowSums
 from netbuilder.kernels.values import I32
 
 _CYCLES_PER_LINK = 4
@@ -109,7 +107,7 @@ def _claims_on_lines(e: Emitter, lines: int, cycles: float) -> dict[str, Any]:
     return {"lines": lines, **claims(min(lines, shares * _UNITS_PER_SHARE), shares)}
 
 
-def emit_window_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_reversed: bool) -> None:
+def _emit_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_reversed: bool) -> None:
     source, *other = node.inputs
     width, itemsize = node.shape[-2], node.dtype.itemsize
     lines = math.prod(node.shape[:-2])
@@ -123,38 +121,19 @@ def emit_window_sums(e: Emitter, node: Tensor, window: Window, terms: str, is_re
         units=arguments["shares"],
         cycles=cycles,
         scratch_bytes=width * arguments["pitch"] * itemsize,
-        flops=outputs.size * math.prod(window.kernel) * (2 if terms == "weighted" else 1),
+        flops=outputs.size * math.prod(window.kernel),
         traffic=itemsize * sum(x.size for x in (node, *node.inputs)),
     )
 
 
-def emit_depthwise_filter_gradient(e: Emitter, node: Tensor, window: Window) -> None:
-    x, dy = node.inputs
-    taps, channels, lines = math.prod(window.kernel), dy.shape[-1], math.prod(dy.shape[:-2])
-    pitch, cycles = round_up(channels, e.program.target.lanes(node.dtype.itemsize)), _cycles(e, window, dy.shape)
-    parts = min(lines, e.program.shares(cycles))
-    partials = e.program.temporary((1, parts, taps, pitch), node.dtype)
-    arguments = _walk(e, window, x, dy.shape, is_reversed=False)
-    arguments.update(other=e.dense(dy).address, partials=partials.address)
-    e.program.emit(
-        DepthwiseCorrelate(node.dtype),
-        {**arguments, "lines": lines, "parts": parts, "part_size": taps * pitch},
-        units=parts,
-        cycles=cycles,
-        flops=2 * dy.size * taps,
-        traffic=node.dtype.itemsize * (x.size + dy.size),
-    )
-    emit_sum_of_parts(e, node, partials, [Block(0, 0, 0, channels)])
-
-
 @lowers(Pool, has_epilogue=True, totals_columns=True)
 def _sum_pool(e: Emitter, node: Tensor, pool: Pool) -> None:
-    emit_window_sums(e, node, pool.window, "plain", is_reversed=False)
+    _emit_sums(e, node, pool.window, "plain", is_reversed=False)
 
 
 @lowers(PoolGradient, has_epilogue=True, totals_columns=True)
 def _pool_gradient(e: Emitter, node: Tensor, pool: PoolGradient) -> None:
-    emit_window_sums(e, node, pool.window, "winners" if pool.kind == "max" else "plain", is_reversed=True)
+    _emit_sums(e, node, pool.window, "winners" if pool.kind == "max" else "plain", is_reversed=True)
 
 
 @lowers(MaxPool)

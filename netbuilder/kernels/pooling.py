@@ -1,4 +1,4 @@
-"""Windows in which each channel keeps to itself: pooling and depthwise convolution, with their gradients.
+"""Pooling and its gradient.
 
 The walk takes one line of pixels along x at a time. Along z and y, tables list the links of each coordinate: where it
 reads, and with which tap. Along x, a table holds the sweep of each tap over the line. Padding is in neither, and a
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
+from netbuilder.kernels.builder import Builder, Kernel, unravel
 from netbuilder.kernels.loops import finish_columns
 from netbuilder.kernels.patches import clear, table_row
 from netbuilder.kernels.stealing import claimed_units
@@ -62,7 +62,7 @@ def _sweeps(k: Builder, line: Value) -> Iterator[_Sweep]:
 
 @dataclass(frozen=True)
 class WindowSums(Kernel):
-    """The sum of each window, for an epilogue. Its terms are "plain", "weighted" by filters, or only the "winners"."""
+    """The sum of each window, for an epilogue. Its terms are "plain", or only the "winners"."""
 
     dtype: np.dtype
     terms: str
@@ -75,16 +75,13 @@ class WindowSums(Kernel):
             clear(k, sums, width * pitch)
             with _sweeps(k, line) as sweep:
                 for channel, mask in k.vectors(channels, lanes):
-                    if self.terms == "weighted":
-                        weight = (k.pointer("other", self.dtype) + (sweep.tap * channels + channel)).load(lanes, mask)
                     with sweep.pixels(k) as (x, source):
                         value = (k.pointer("source", self.dtype) + channel + source).load(lanes, mask)
                         if self.terms == "winners":
                             winner = (k.pointer("other", I32) + channel + source).load(lanes, mask)
                             value = winner.eq(sweep.tap.to(I32)).select(value, 0)
                         place = sums + channel + x * pitch
-                        total = place.load(lanes)
-                        place.store(value.fma(weight, total) if self.terms == "weighted" else value + total)
+                        place.store(value + place.load(lanes))
             finish_columns(k, sums, pitch, line, k.constant(0), (line * width, width), (k.constant(0), channels))
 
 
@@ -119,26 +116,3 @@ class WindowMaxima(Kernel):
                     for name, start in results.items():
                         target = k.pointer(name, start.dtype) + ((line * width + x) * channels + channel)
                         target.store((start + channel + x * pitch).load(lanes), mask)
-
-
-@dataclass(frozen=True)
-class DepthwiseCorrelate(Kernel):
-    """Partial sums of a depthwise filter gradient, as [part, tap, pitch]. A unit of work is one part of the lines."""
-
-    dtype: np.dtype
-
-    def write(self, k: Builder) -> None:
-        lanes = k.target.lanes(self.dtype.itemsize)
-        width, channels, pitch, line_count, parts, size = k.integers("size.2 channels pitch lines parts part_size")
-        with k.loop(k.begin, k.end) as part:
-            sums = k.pointer("partials", self.dtype) + part * size
-            clear(k, sums, size)
-            with k.loop(line_count * part / parts, line_count * (part + 1) / parts) as line, _sweeps(k, line) as sweep:
-                gradients = k.pointer("other", self.dtype) + line * width * channels
-                for channel, mask in k.vectors(channels, lanes):
-                    total = Variable(k.constant(0, self.dtype, lanes))
-                    with sweep.pixels(k) as (x, source):
-                        value = (k.pointer("source", self.dtype) + channel + source).load(lanes, mask)
-                        total.set(value.fma((gradients + channel + x * channels).load(lanes, mask), total.get()))
-                    place = sums + (sweep.tap * pitch + channel)
-                    place.store(place.load(lanes) + total.get())
