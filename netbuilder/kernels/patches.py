@@ -178,7 +178,7 @@ class SumParts(Kernel):
         parts, size, rows, width, unit_rows = k.integers("parts part_size rows width unit_rows")
         sums = k.scratch.of(self.dtype)
         with k.loop(k.begin, k.end) as unit:
-            block, row = unravel(unit, [k.end, (rows + unit_rows - 1) / unit_rows])
+            row, block = unravel(unit, [k.end, k.integer("block_count")])  # So the epilogue goes along whole rows.
             _, _, column, columns = table_row(k.pointer("blocks", I64), block, 4)
             row = row * unit_rows
             count = unit_rows.min(rows - row)

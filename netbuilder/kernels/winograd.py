@@ -6,8 +6,9 @@ A tile's spectrum is its values at 6 by 6 points, where convolution is one produ
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,7 +86,7 @@ def _from_points(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _transform(
+def transform(
     matrix: Matrix, is_inward: bool, load: Callable[[int, int], Value], store: Callable[[int, int, Value], None]
 ) -> None:
     """Apply the matrix along both axes of a square: from pixels to points if `is_inward`, else back."""
@@ -128,10 +129,10 @@ class TransformTiles(Kernel):
             place.store(place.load(lanes) + value if self.adds else value)
 
         source, target = (pixel, point) if self.is_inward else (point, pixel)
-        _transform(self.matrix, self.is_inward, lambda i, j: source(i, j).load(lanes), store)
+        transform(self.matrix, self.is_inward, lambda i, j: source(i, j).load(lanes), store)
 
 
-def _filter_point(k: Builder, spectra: Pointer, row: Value, column: Value) -> Callable[[int, int], Pointer]:
+def filter_point(k: Builder, spectra: Pointer, row: Value, column: Value) -> Callable[[int, int], Pointer]:
     lanes = k.target.lanes(spectra.dtype.itemsize)
     start = spectra + (column * k.integer("rows") + row * lanes)
     return lambda i, j: start + k.integer("point_pitch") * (i * SIDE + j)
@@ -153,21 +154,22 @@ class TransformFilters(Kernel):
     def _vector(self, k: Builder, row: Value, column: Value, mask: Value) -> None:
         tap_stride, row_stride, column_stride = k.integers("tap_stride row_stride column_stride")
         first = k.pointer("filters", self.dtype) + (row * row_stride + column * column_stride)
-        point = _filter_point(k, k.pointer("spectra", self.dtype), row, column)
+        point = filter_point(k, k.pointer("spectra", self.dtype), row, column)
 
         def load(i: int, j: int) -> Value:
             tap = first + tap_stride * (i * self.size + j)
             return tap.load(mask.lanes, mask, column_stride if self.is_strided else None)
 
-        _transform(filter_matrix(self.size), True, load, lambda i, j, value: point(i, j).store(value))
+        transform(filter_matrix(self.size), True, load, lambda i, j, value: point(i, j).store(value))
 
 
 @dataclass(frozen=True)
 class RestoreFilters(Kernel):
-    """From the gradient of filters' spectra to that of the filters, as [size, size, row, width]."""
+    """From the gradient of filters' spectra to that of the filters, as [size, size, `tap_rows`, width]."""
 
     dtype: np.dtype
     size: int
+    adds: bool = False
 
     def write(self, k: Builder) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)
@@ -176,12 +178,13 @@ class RestoreFilters(Kernel):
 
     def _vector(self, k: Builder, row: Value, column: Value, lanes: int) -> None:
         spectra, filters = (k.at(address, self.dtype) for address in k.fields(2))
-        point, (channels, width) = _filter_point(k, spectra, row, column), k.integers("channels width")
+        point, (rows, width) = filter_point(k, spectra, row, column), k.integers("tap_rows width")
 
         def store(i: int, j: int, value: Value) -> None:
-            (filters + ((channels * (i * self.size + j) + row) * width + column)).store(value)
+            place = filters + ((rows * (i * self.size + j) + row) * width + column)
+            place.store(place.load(lanes) + value if self.adds else value)
 
-        _transform(filter_matrix(self.size), False, lambda i, j: point(i, j).load(lanes), store)
+        transform(filter_matrix(self.size), False, lambda i, j: point(i, j).load(lanes), store)
 
 
 def tile_height(registers: int, vectors: int) -> int:
@@ -191,14 +194,16 @@ def tile_height(registers: int, vectors: int) -> int:
 
 @dataclass(frozen=True)
 class MultiplySpectra(Kernel):
-    """At each point, c = a @ b for `end` tiles a and filters b; or, `for_filters`, c += a.T @ b for two sets of tiles.
+    """At each point, c = a @ b for `end` tiles a and filters b; or, `for_filters`, c = a.T @ b for two sets of tiles.
 
     The columns are in panels of the `widths`, in vectors: those of each width end at the argument end.WIDTH.
+    One that `adds` keeps what c holds.
     """
 
     dtype: np.dtype
     widths: tuple[int, ...]
     for_filters: bool
+    adds: bool
 
     def write(self, k: Builder) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)
@@ -219,25 +224,28 @@ class MultiplySpectra(Kernel):
     def _convolve(self, k: Builder, a: Pointer, b: list[Pointer], c: list[Pointer], lanes: int) -> None:
         height, pitch, channels = tile_height(k.target.registers, len(b)), SLOTS * lanes, k.integer("channels")
         with k.loop(0, k.end, height) as row:
-            sums = [[Variable(k.constant(0, self.dtype, lanes)) for _ in b] for _ in range(height)]
-            with k.loop(0, channels, lanes) as first:
+            places = [[column + row * pitch + i * pitch for column in c] for i in range(height)]
+            with self._summing(k, places, lanes) as sums, k.loop(0, channels, lanes) as first:
                 start = a + (row * pitch + first / lanes * k.integer("vector_pitch"))
                 columns = [vector + first * lanes for vector in b]
                 _add_products(k, sums, (start, pitch, 1), (columns, lanes), (channels - first).min(lanes))
-            for j, column in enumerate(c):
-                for i, totals in enumerate(sums):
-                    (column + row * pitch + i * pitch).store(totals[j].get())
 
     def _correlate(self, k: Builder, a: Pointer, b: list[Pointer], c: list[Pointer], lanes: int) -> None:
         height, pitch = min(lanes, tile_height(k.target.registers, len(b))), SLOTS * lanes
         with k.loop(0, k.integer("channels"), height) as row:
             places = [[column + row * lanes + i * lanes for column in c] for i in range(height)]
-            sums = [[Variable(place.load(lanes)) for place in line] for line in places]
             start = a + (row / lanes * k.integer("vector_pitch") + row % lanes)
-            _add_products(k, sums, (start, 1, pitch), (b, pitch), k.end)
-            for line, totals in zip(places, sums, strict=True):
-                for place, total in zip(line, totals, strict=True):
-                    place.store(total.get())
+            with self._summing(k, places, lanes) as sums:
+                _add_products(k, sums, (start, 1, pitch), (b, pitch), k.end)
+
+    @contextlib.contextmanager
+    def _summing(self, k: Builder, places: list[list[Pointer]], lanes: int) -> Iterator[list[list[Variable[Value]]]]:
+        zero = k.constant(0, self.dtype, lanes)
+        sums = [[Variable(place.load(lanes) if self.adds else zero) for place in line] for line in places]
+        yield sums
+        for line, totals in zip(places, sums, strict=True):
+            for place, total in zip(line, totals, strict=True):
+                place.store(total.get())
 
 
 def _add_products(

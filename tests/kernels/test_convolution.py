@@ -3,7 +3,7 @@ import pytest
 
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
-from netbuilder.compiler.lowering.convolution import layer, winograd
+from netbuilder.compiler.lowering.convolution import deep, layer, winograd
 from netbuilder.graph.tensor import toposort
 from tests.support.engines import assert_engines_agree, guarded, placeholders, run
 
@@ -112,6 +112,18 @@ def test_winograd_on_ragged_shapes(vector_width, monkeypatch):
         batch = int(rng.integers(1, 8))
         results, feeds = convolution(rng, batch, space, (size, size), channels, filters, (1, pads))
         assert_engines_agree(results, feeds, threads=(THREADS[case % 4],))
+
+
+def test_deep_layers_on_ragged_maps(vector_width, monkeypatch):
+    monkeypatch.setattr(deep, "suits", lambda layer: True)
+    rng = np.random.default_rng(7)
+    for case, (batch, space, channels, filters) in enumerate(
+        [(3, (4, 4), 64, 96), (11, (7, 5), 96, 64), (1, (26, 29), 64, 32)]
+    ):
+        results, feeds = convolution(
+            rng, batch, space, (3, 3), channels, filters, (1, rng.integers(0, 3, (2, 2)).tolist())
+        )
+        assert_engines_agree(results, feeds, threads=(THREADS[case + 1],))
 
 
 @pytest.mark.parametrize("size", [3, 5])

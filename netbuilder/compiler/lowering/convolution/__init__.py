@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from netbuilder.compiler.emitter import Emitter, lowers
-from netbuilder.compiler.lowering.convolution import depthwise, direct, pooling, winograd  # noqa: F401
+from netbuilder.compiler.lowering.convolution import deep, depthwise, direct, pooling, winograd  # noqa: F401
 from netbuilder.compiler.lowering.convolution.layer import Layer
 from netbuilder.compiler.simplify import Simplifier, rewrites
 from netbuilder.graph.tensor import Tensor
@@ -20,7 +20,7 @@ def _is_staged(node: Tensor, position: int) -> bool:
 
 
 def _method(layer: Layer) -> ModuleType:
-    return next((method for method in (depthwise, winograd) if method.suits(layer)), direct)
+    return next((method for method in (depthwise, deep, winograd) if method.suits(layer)), direct)
 
 
 @lowers(Conv, has_epilogue=True, totals_columns=True, takes_prologue=_is_staged)

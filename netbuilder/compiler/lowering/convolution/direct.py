@@ -179,7 +179,9 @@ def emit_input_gradient(layer: Layer) -> None:
     """A tile is some output pixels by a run of their windows, to which it is added: no zero is multiplied."""
     window, channels, depth = layer.window, _block_channels(layer), layer.filters
     firsts = [(group, first) for group in range(layer.groups) for first in range(0, layer.channels, channels)]
-    pieces = Pieces.overlapping(layer.pixels(layer.x), _piece_pixels(layer), ceil_div(layer.shares, len(firsts)), window)
+    pieces = Pieces.overlapping(
+        layer.pixels(layer.x), _piece_pixels(layer), ceil_div(layer.shares, len(firsts)), window
+    )
     source = Patch(pieces.box.reached_by(window, layer.pixels(layer.y)), depth, depth)
     reached = source.box.seen_through(window)
     sums = Patch(reached.joined(pieces.box), channels, channels)

@@ -158,6 +158,7 @@ def emit_sum_of_parts(e: Emitter, node: Tensor, partials: Strided, blocks: Seque
     arguments = {
         "partials": partials.address,
         "blocks": table(e.program, blocks),
+        "block_count": len(blocks),
         "parts": parts,
         "part_size": rows * width,
         "rows": rows,

@@ -39,10 +39,15 @@ def _outputs(layer: Layer) -> int:
     return SIDE + 1 - layer.window.kernel[-1]
 
 
-def applies(window: Window, filter_elements: int) -> bool:
+def applies(window: Window, filter_elements: int = 0) -> bool:
     """To a float32 layer without groups, whose filters have so many elements for each tap."""
     is_square = window.kernel[-2:] in ((3, 3), (5, 5)) and math.prod(window.kernel[:-2]) == 1
     return is_square and max(*window.strides, *window.dilations) == 1 and filter_elements <= _MOST_FILTER_ELEMENTS
+
+
+def tile_count(layer: Layer) -> int:
+    *planes, height, width = pixels_of(layer.y.shape)
+    return math.prod(planes) * ceil_div(height, _outputs(layer)) * ceil_div(width, _outputs(layer))
 
 
 def suits(layer: Layer) -> bool:
@@ -51,8 +56,7 @@ def suits(layer: Layer) -> bool:
     is_large = layer.y.size * layer.features >= _LEAST_PRODUCTS
     if not (is_plain and is_large and applies(layer.window, layer.channels * layer.filters)):
         return False
-    *planes, height, width = pixels_of(layer.y.shape)
-    tiles = math.prod(planes) * ceil_div(height, _outputs(layer)) * ceil_div(width, _outputs(layer))
+    tiles = tile_count(layer)
     inputs, outputs = (ceil_div(count, layer.lanes) for count in (layer.channels, layer.filters))
     products = (tiles + 2 * _TILES) * POINTS * layer.channels * outputs  # The filters' transform counts as tiles.
     direct = layer.y.size // layer.filters * layer.features * outputs
@@ -64,7 +68,7 @@ def _tiles_at_once(layer: Layer) -> int:
     return _TILES * min(4, ceil_div(min(layer.channels, layer.filters), 48))
 
 
-def _pieces(layer: Layer, x: Tensor, tiles: int, least: int) -> Pieces:
+def pieces_of(layer: Layer, x: Tensor, tiles: int, least: int) -> Pieces:
     side = _outputs(layer)
     *planes, height, width = pixels_of(x.shape)
     box, chunks, bands = Pieces.of(
@@ -74,7 +78,7 @@ def _pieces(layer: Layer, x: Tensor, tiles: int, least: int) -> Pieces:
     return Pieces(Box(extents, steps), chunks, bands)
 
 
-class _Spectra:
+class Spectra:
     """Writes the calls that take the tiles which cover `outputs` through their spectra, `at_once` at a time."""
 
     def __init__(self, layer: Layer, outputs: Box, at_once: int) -> None:
@@ -98,7 +102,7 @@ class _Spectra:
         kernel = kernels.TransformTiles(layer.dtype, matrix, is_inward, adds=first is not None)
         return Call(kernel, {**arguments, "vectors": vectors, "vector_pitch": self.vector_pitch})
 
-    def multiply(self, channels: int, columns: int, for_filters: bool) -> Call:
+    def multiply(self, channels: int, columns: int, for_filters: bool, adds: bool) -> Call:
         layer = self.layer
         widths = panel_widths(layer.program.target, ceil_div(columns, layer.lanes))
         ends = {f"end.{width}": int(end) for width, end in zip(widths, np.cumsum(widths), strict=True)}
@@ -112,7 +116,7 @@ class _Spectra:
             else:
                 self.prefetches += POINTS * ceil_div(self.count, height) * ceil_div(channels, layer.lanes)
         arguments = {**_filter_layout(layer, rows, columns), "vector_pitch": self.vector_pitch}
-        kernel = kernels.MultiplySpectra(layer.dtype, tuple(dict.fromkeys(widths)), for_filters)
+        kernel = kernels.MultiplySpectra(layer.dtype, tuple(dict.fromkeys(widths)), for_filters, adds)
         return Call(kernel, {**arguments, **ends, "channels": channels})
 
     def work(self, for_filters: bool, space: int, **arguments: object) -> Work:
@@ -126,17 +130,23 @@ def _filter_layout(layer: Layer, rows: int, columns: int) -> dict[str, int]:
     return {"rows": rows, "point_pitch": (rows * ceil_div(columns, layer.lanes) | 1) * layer.lanes}
 
 
+def taps_of(layer: Layer, transposes: bool, flips: bool) -> Strided:
+    """The filters as [tap, row, column]."""
+    count = math.prod(layer.window.kernel)
+    taps = layer.e.dense(layer.w).reshape((count, layer.channels, layer.filters))
+    assert taps is not None
+    taps = taps.slice((count - 1, 0, 0), taps.shape, (-1, 1, 1)) if flips else taps
+    return taps.transpose((0, 2, 1)) if transposes else taps
+
+
 def _filter_spectra(layer: Layer, transposes: bool, flips: bool = False) -> Strided:
     size, channels, filters = layer.window.kernel[-1], layer.channels, layer.filters
     rows, columns = (filters, channels) if transposes else (channels, filters)
     layout = _filter_layout(layer, rows, columns)
     spectra = layer.program.temporary((POINTS, layout["point_pitch"]), layer.dtype)
     with layer.preparing_filters():
-        taps = layer.e.dense(layer.w).reshape((size * size, channels, filters))
-        assert taps is not None
-        taps = taps.slice((size * size - 1, 0, 0), taps.shape, (-1, 1, 1)) if flips else taps
-        strides = taps.transpose((0, 2, 1)).strides if transposes else taps.strides
-        arguments = dict(zip(("tap_stride", "row_stride", "column_stride"), strides, strict=True))
+        taps = taps_of(layer, transposes, flips)
+        arguments = dict(zip(("tap_stride", "row_stride", "column_stride"), taps.strides, strict=True))
         layer.program.emit(
             kernels.TransformFilters(layer.dtype, size, transposes),
             {
@@ -159,7 +169,7 @@ def _patch(layer: Layer, box: Box, x: Tensor) -> Patch:
 
 def _emit(
     layer: Layer,
-    spectra: _Spectra,
+    spectra: Spectra,
     pieces: Pieces,
     filters: Strided,
     patches: tuple[Patch, Patch],
@@ -172,7 +182,7 @@ def _emit(
         for_filters=False,
         space=max(map(spectra.size, patches)),
         transform=transforms[0],
-        multiply=spectra.multiply(source.channels, sums.channels, for_filters=False),
+        multiply=spectra.multiply(source.channels, sums.channels, for_filters=False, adds=False),
         transform_other=transforms[1],
         spectra=start + layer.lanes,
         other_spectra=start,
@@ -183,8 +193,8 @@ def _emit(
 
 def _emit_correlation(layer: Layer, window: Window, filters: Strided) -> None:
     tiles = _tiles_at_once(layer)
-    pieces = _pieces(layer, layer.node, tiles, layer.shares)
-    spectra = _Spectra(layer, pieces.box, tiles)
+    pieces = pieces_of(layer, layer.node, tiles, layer.shares)
+    spectra = Spectra(layer, pieces.box, tiles)
     source, sums = (
         _patch(layer, pieces.box.seen_through(window), layer.node.inputs[0]),
         _patch(layer, pieces.box, layer.node),
@@ -208,7 +218,7 @@ def emit_input_gradient(layer: Layer) -> None:
     pieces = Pieces.overlapping(sizes, tiles * side * side, layer.shares, window)
     box = pieces.box.reached_by(window, pixels_of(layer.y.shape))
     box = box._replace(extents=tuple(map(round_up, box.extents, (1, 1, side, side))))
-    spectra, reached = _Spectra(layer, box, tiles), box.seen_through(window)
+    spectra, reached = Spectra(layer, box, tiles), box.seen_through(window)
     source, sums = _patch(layer, box, layer.y), _patch(layer, reached.joined(pieces.box), layer.x)
     inward = spectra.transform(source, kernels.output_matrix(side), is_inward=True)
     outward = spectra.transform(sums, kernels.input_matrix(), False, sums.box.offset_of(reached, sums.pitches))
@@ -218,13 +228,13 @@ def emit_input_gradient(layer: Layer) -> None:
 
 def emit_filter_gradient(layer: Layer) -> None:
     tiles = _tiles_at_once(layer)
-    pieces = _pieces(layer, layer.y, tiles, layer.shares)
-    spectra = _Spectra(layer, pieces.box, tiles)
+    pieces = pieces_of(layer, layer.y, tiles, layer.shares)
+    spectra = Spectra(layer, pieces.box, tiles)
     source, gradients = (
         _patch(layer, pieces.box.seen_through(layer.window), layer.x),
         _patch(layer, pieces.box, layer.y),
     )
-    multiply = spectra.multiply(layer.channels, layer.filters, for_filters=True)
+    multiply = spectra.multiply(layer.channels, layer.filters, for_filters=True, adds=True)
     sum_count = POINTS * multiply.arguments["point_pitch"]
     start = source.size + gradients.size + sum_count
     work = spectra.work(
@@ -237,7 +247,8 @@ def emit_filter_gradient(layer: Layer) -> None:
         other_spectra=start + spectra.size(source),
     )
     restore = Call(
-        kernels.RestoreFilters(layer.dtype, layer.window.kernel[-1]), {**multiply.arguments, "width": gradients.pitch}
+        kernels.RestoreFilters(layer.dtype, layer.window.kernel[-1]),
+        {**multiply.arguments, "width": gradients.pitch, "tap_rows": layer.channels},
     )
     blocks = [Block(0, 0, 0, layer.filters)]
     layer.emit_correlate(layer.images(), pieces, blocks, (source, gradients), work, (restore, sum_count))
