@@ -44,9 +44,9 @@ class ChunkSpectra(Kernel):
                 start = corner + tap * k.integer("tap_stride")
                 for i, vector in enumerate(transposed([(start + stride * j).load(lanes) for j in range(lanes)])):
                     (squares + (tap * lanes + i) * lanes).store(vector)
-            with k.loop(0, lanes) as i:
-                taps = squares + i * lanes, k.constant(lanes * lanes)
-                self._vector(k, taps, corner + i * stride + chunk, spectra, row + i, column)
+            with k.loop(0, lanes) as lane:
+                taps = squares + lane * lanes, k.constant(lanes * lanes)
+                self._vector(k, taps, corner + lane * stride + chunk, spectra, row + lane, column)
 
     def _vector(
         self, k: Builder, taps: tuple[Pointer, Value], ahead: Pointer, spectra: Pointer, row: Value, column: Value
