@@ -60,7 +60,8 @@ class RowFlow:
     """Follows the rows to `outputs`, from the placeholders whose shapes have one of the free `sizes`.
 
     Args:
-        opaque: Placeholders that depend on the rows in a way that the graph does not show.
+        opaque: Placeholders that depend on the rows in a way that the graph does not show. One that is as long as
+            the batch is taken to have its rows, tied.
         first_row: The placeholder that says where a part starts. Random numbers that read it are a row's own.
         excused: Whether a tie at this node is what the user expects, as in a batch norm.
     """
@@ -84,7 +85,9 @@ class RowFlow:
         """A loop that takes the rows for its steps, as it does when it is fed time-major."""
         self.guarded_counts: set[Tensor] = set()
         """Those by which a division gives exactly zero where nothing is counted."""
-        self._flows: dict[Tensor, Flow | None] = {x: Flow(ROWS, None, x) for x in opaque}
+        self._flows: dict[Tensor, Flow | None] = {
+            x: Flow(ROWS, _elements_after(x, 0) if x.shape[:1] == (values[ROWS],) else None, x) for x in opaque
+        }
         self._bundles: dict[Tensor, list[Flow | None]] = {}
         self._counts: dict[Any, Tensor] = {}
         self._numbers: dict[Any, int] = {}

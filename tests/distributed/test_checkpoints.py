@@ -14,7 +14,7 @@ from tests.support.ranks import finish, needs_mpi, nets, resuming, run, start
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
-FORMATS = Path(__file__).parents[1] / "training" / "formats"
+FORMATS = Path(__file__).parents[1] / "training" / "files" / "formats"
 
 
 @needs_mpi

@@ -272,3 +272,21 @@ def test_slots_of_the_same_names_from_another_optimizer_are_refused(tmp_path):
     classifier_trainer(OPTIMIZERS["LionOptimizer"]()).save(tmp_path / "lion")
     with pytest.raises(CheckpointError, match=r"lion.* '\w+_momentum' comes from the update \w*Lion"):
         classifier_trainer(OPTIMIZERS["SgdOptimizer"](momentum=0.9)).load(tmp_path / "lion")
+
+
+def test_a_file_of_some_parameters_gives_only_those(tmp_path):
+    trainer, other = classifier_trainer(), classifier_trainer(seed=1)
+    trainer.save(tmp_path / "head", names="logits_*")
+    expected = other.get_params() | trainer.get_params("logits_*")
+    other.load(tmp_path / "head")
+    assert_same_bits(other.get_params(), expected)
+    with pytest.raises(CheckpointError, match="fc1_b"):
+        other.load(tmp_path / "head", names="BIAS")
+    with pytest.raises(CheckpointError, match="no net"):
+        netbuilder.load(tmp_path / "head")
+
+
+def test_a_file_of_parameters_of_version_1_loads():
+    trainer = classifier_trainer()
+    trainer.load(Path(__file__).parent / "formats" / "parameters-1.safetensors", names="logits_b")
+    assert trainer.get_params()["logits_b"].tolist() == [1, 2, 3]

@@ -1,0 +1,186 @@
+"""Masked means are over what they count, and masks of minus infinity do no harm."""
+
+import numpy as np
+import pytest
+import torch
+
+from netbuilder import ModelHelper, Trainer, brew
+from netbuilder import graph as g
+from netbuilder.errors import ArgumentError, DivergenceError
+from netbuilder.ops import operator
+from netbuilder.optimizer import AdamOptimizer
+from tests.support.training import assert_close, plain_sgd, rows_of
+
+pytestmark = pytest.mark.usefixtures("reference_engine")
+
+
+def tagged():
+    """The first rows count for little, and two for nothing."""
+    rng, lengths = np.random.default_rng(0), np.array([0, 0, 1, 2, 6, 6, 5])
+    mask, label = np.arange(6) < lengths[:, None], rng.integers(0, 3, (7, 6))
+    x = rng.normal(size=(7, 6, 5))
+    return {"x": x, "label": label, "mask": mask.astype(np.float32), "ignoring": np.where(mask, label, -1)}
+
+
+@operator("OwnMaskedMean", differentiable=(0,))
+def own_masked_mean(y, mask):
+    return ((y * y).sum(-1) * mask).sum() / g.maximum(mask.sum(), 1)
+
+
+def by_hand(model, y):
+    net = model.net
+    total = net.SumElements(net.Mul([net.ReduceBackSum(net.Sqr(y)), "mask"]))
+    return net.Div([total, net.Clip(net.SumElements("mask"), min=1e-6)])
+
+
+def pixels(model, y):
+    image = model.net.ExpandDims(model.net.Transpose(y, axes=[0, 2, 1]), dims=[3])
+    return model.net.SpatialSoftmaxWithLoss([image, "ignoring"], 2)[1]
+
+
+def softmax(model, y):
+    return model.net.SoftmaxWithLoss([y, "label", "mask"], 2, axis=2)[1]
+
+
+MASKED = {
+    "weights": softmax,
+    "pixels": pixels,
+    "ignore": lambda model, y: brew.cross_entropy(model, y, "ignoring", "ignored", ignore=-1),
+    "by hand": by_hand,
+    "own operator": lambda model, y: model.net.OwnMaskedMean([y, "mask"]),
+    "one mask twice, and a penalty": lambda model, y: model.net.Sum(
+        [softmax(model, y), by_hand(model, y), model.net.SumSqrElements("y_w")]
+    ),
+}
+
+
+def two_counts(model, y):
+    return model.net.Sum([softmax(model, y), model.net.AveragedLoss(model.net.Sqr(y)), pixels(model, y)])
+
+
+def trainer_of(make, **options):
+    model = ModelHelper("tagger")
+    model.net.Copy(make(model, brew.fc(model, "x", "y", 5, 3, axis=2)), "loss")
+    trainer = Trainer(model, "loss", optimizer=plain_sgd(0.5), seed=0, **options)
+    return trainer, {name: tagged()[name] for name in trainer.inputs}
+
+
+@pytest.mark.parametrize("weights", [None, np.array([1, 2, 0.5, 3, 0, 1, 2])])
+@pytest.mark.parametrize("name", MASKED)
+def test_accumulation_makes_the_update_of_the_whole_batch(name, weights):
+    results = []
+    for accumulate, size in ((1, 7), (4, 2)):
+        trainer, data = trainer_of(MASKED[name], accumulate=accumulate)
+        history = trainer.fit(data, batch_size=size, epochs=1, shuffle=False, sample_weights=weights)
+        results.append(trainer.get_params() | {"loss": history["loss"][0]})
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("make", [*MASKED.values(), two_counts], ids=[*MASKED, "two counts"])
+@pytest.mark.parametrize("size", [1, 3])
+def test_every_reported_loss_is_that_of_all_rows(make, size):
+    trainer, data = trainer_of(make)
+    trainer.rate_scale, whole = 0, float(trainer.predict(data, "loss"))
+    batches = [rows_of(data, slice(start, start + size)) for start in range(0, 7, size)]
+    history = trainer.fit(data, batch_size=size, epochs=1, validation=data)
+    reported = [*history["loss"], *history["val_loss"], *trainer.fit(batches, epochs=1)["loss"]]
+    reported += [trainer.evaluate(batches)["loss"], trainer.evaluate(data, batch_size=size)["loss"]]
+    assert reported == pytest.approx([whole] * 5, rel=1e-5)
+
+
+def test_a_masked_metric_is_over_its_own_count_on_the_compiled_epoch(monkeypatch):
+    monkeypatch.delenv("NETBUILDER_ENGINE")
+    model = ModelHelper("tagger")
+    y = brew.fc(model, "x", "y", 5, 3, axis=2)
+    metric = by_hand(model, y)
+    trainer = Trainer(model, model.net.AveragedLoss(y, "loss"), optimizer=plain_sgd(), seed=0)
+    trainer.rate_scale, data = 0, {name: tagged()[name] for name in trainer.inputs}
+    history = trainer.fit(data, batch_size=2, epochs=1, metrics=[metric])
+    assert history[metric] == [pytest.approx(trainer.predict(data, metric), rel=1e-5)]
+
+
+def test_accumulation_refuses_unlike_counts_and_warns_of_rows_that_meet():
+    trainer, data = trainer_of(two_counts, accumulate=2)
+    with pytest.raises(ArgumentError, match="different counts"):
+        trainer.fit(data, batch_size=2, epochs=1)
+    trainer, data = trainer_of(lambda model, y: model.net.Sqrt(model.net.AveragedLoss(model.net.Sqr(y))), accumulate=2)
+    with pytest.warns(UserWarning, match="Sqrt.*ties the rows"):
+        trainer.step(data)
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_weight_of_two_is_a_row_twice_and_one_of_zero_none(name):
+    (weighted, data), (repeated, _) = trainer_of(MASKED[name]), trainer_of(MASKED[name])
+    weights = np.array([1, 0, 2, 1, 0, 3, 1])
+    weighted.fit(data, batch_size=7, epochs=1, sample_weights=weights)
+    repeated.step(rows_of(data, np.repeat(np.arange(7), weights)))
+    assert_close(weighted.get_params(), repeated.get_params())
+
+
+def test_weights_reach_a_loss_behind_an_operator_in_python():
+    def through_python(model, y):
+        model.net.Python(lambda inputs, outputs: outputs[0].feed(inputs[0].data))("mask", "copied")
+        return model.net.SoftmaxWithLoss([y, "label", "copied"], 2, axis=2)[1]
+
+    results = []
+    for make in (through_python, softmax):
+        trainer, data = trainer_of(make, accumulate=2)
+        history = trainer.fit(data, batch_size=4, epochs=1, sample_weights=np.arange(7))
+        results.append(trainer.get_params() | {"loss": history["loss"][0]})
+    assert_close(*results)
+
+
+CLASSIFIERS = {
+    "SoftmaxWithLoss": lambda model, y: model.net.SoftmaxWithLoss([y, "label"], 2)[1],
+    "two operators": lambda model, y: model.net.AveragedLoss(
+        model.net.LabelCrossEntropy([model.net.Softmax(y), "label"])
+    ),
+    "cross_entropy": lambda model, y: brew.cross_entropy(model, y, "label", "loss"),
+}
+OPTIONS = [{"label_smoothing": 0.2}, {"average": 0.9}, {"accumulate": 2}, {"max_gradient_norm": 0.1}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_class_that_a_bias_masks_out_is_as_if_it_were_not_there(name, options):
+    results, data = [], {"x": tagged()["x"][:, 0], "label": np.arange(7) % 3}
+    for classes in (4, 3):
+        model = ModelHelper("masked")
+        bias = ("GivenTensorFill", {"values": np.float32([0, 0, 0, -np.inf][:classes])})
+        y = brew.fc(model, "x", "y", 5, classes, weight_init=("ConstantFill", {}), bias_init=bias)
+        trainer = Trainer(model, CLASSIFIERS[name](model, y), optimizer=AdamOptimizer(0.1), seed=0, **options)
+        history = trainer.fit(data, batch_size=4, epochs=2, class_weights={0: 2}, validation=data)
+        results.append({**history, "y": trainer.predict(data, y)[:, :3]})
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("loss", ["SigmoidCrossEntropyWithLogits", "BrewBinaryCrossEntropy"])
+def test_a_masked_logit_of_a_sigmoid_costs_nothing(loss):
+    model = ModelHelper("masked")
+    y = model.net.SequenceMask([brew.fc(model, "x", "y", 1, 2), "lengths"], mode="sequence")
+    trainer = Trainer(model, getattr(model.net, loss)([y, "t"]), optimizer=plain_sgd(), label_smoothing=0.2)
+    assert trainer.step({"x": [[0.0]], "lengths": [1], "t": [[1, 0]]}) == pytest.approx(np.log(2) / 2)
+
+
+def test_a_sequence_that_is_masked_throughout_attends_to_nothing(engine):
+    model = ModelHelper("pooling")
+    scores = model.net.SequenceMask([brew.fc(model, "x", "scores", 5, 4), "lengths"], mode="sequence")
+    loss = model.net.AveragedLoss(model.net.Sqr(model.net.Softmax(scores, "shares")))
+    trainer, data = Trainer(model, loss, optimizer=plain_sgd()), {"x": tagged()["x"][:3, 0], "lengths": [2, 0, 4]}
+    trainer.step(data)
+    expected = torch.tensor(trainer.predict(data, "scores")).masked_fill(
+        torch.arange(4) >= torch.tensor([[2], [0], [4]]), -np.inf
+    )
+    np.testing.assert_allclose(trainer.predict(data, "shares"), expected.softmax(1).nan_to_num(), atol=1e-6)
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+@pytest.mark.parametrize("call", ["step", "fit"])
+def test_a_slot_that_overflows_is_a_divergence(call, is_table):
+    model = ModelHelper("huge")
+    y = brew.embedding(model, "x", "y", 2, 1) if is_table else brew.fc(model, "x", "y", 1, 1)
+    trainer = Trainer(model, model.net.AveragedLoss(model.net.Scale(y, scale=1e25)), optimizer=AdamOptimizer(0.1))
+    before, data = trainer.get_state(), {"x": np.ones((2, 1), int)}
+    with pytest.raises(DivergenceError, match="step 1"):
+        trainer.step(data) if call == "step" else trainer.fit(data, batch_size=2, epochs=1)
+    assert_close(trainer.get_state(), before, tolerance=0)
