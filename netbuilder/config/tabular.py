@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from netbuilder.config.sources import Data, rows_in
+from netbuilder.data.embedding import learns_vectors
 
 _SMALL, _LARGE = 500, 5000
 _BATCH_SIZES = ((200_000, 512), (20_000, 256), (1500, 128), (_SMALL, 64), (0, 32))
@@ -27,9 +28,11 @@ def _embedding_layers(data: Data, has_optimizer: bool) -> dict[str, Any]:
         return {"type": kind, "reg_lambda": float(f"{strength / max(data.rows, fewest_rows) / data.members:.2g}")}
 
     # The prior holds a rare category at the average, and a number's curve straight, until the data says otherwise.
-    embed: dict[str, Any] = {"type": "embed_columns", "regularizer": {"EMBEDDING": prior("L2Norm", 8, 2000)}}
-    if not has_optimizer:
-        embed["optimizer"] = {"EMBEDDING": {**_ADAMW, "lr": 0.01}}
+    embed: dict[str, Any] = {"type": "embed_columns"}
+    if data.encoding and learns_vectors(data.encoding):
+        embed["regularizer"] = {"EMBEDDING": prior("L2Norm", 8, 2000)}
+        if not has_optimizer:
+            embed["optimizer"] = {"EMBEDDING": {**_ADAMW, "lr": 0.01}}
     layers = {"embed": embed}
     for number in (1, 2):
         layers[f"fc{number}"] = {"type": "fc", "dim_out": 256 if data.rows >= _SMALL else 128}

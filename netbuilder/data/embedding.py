@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.brew.layer import Blob, parameter
+from netbuilder.brew.layer import Blob, parameter, record
 from netbuilder.core import BlobReference
-from netbuilder.data.columns import Amount, Bag, Category
+from netbuilder.data.columns import Amount, Bag, Category, Field
 from netbuilder.data.encoding import TableEncoding
 from netbuilder.errors import ModelError
 from netbuilder.model_helper import ModelHelper
@@ -41,7 +41,7 @@ def embed_columns(
     if not encoding._embeds:
         raise ModelError("embed_columns needs an encoding that was fitted with embed=True; in a config, data.embed.")
     fields = encoding._fields
-    dim = max(1, min(_USUAL_DIM, _USUAL_WIDTH // len(fields))) if dim is None else dim
+    dim = _usual_dim(fields) if dim is None else dim
     if not isinstance(dim, int) or dim < 1:
         raise ModelError(f"The dim of embed_columns is a whole number of at least 1, not {dim!r}.")
     layer, vectors = _Layer(model, blob_in, blob_out), []
@@ -52,6 +52,16 @@ def embed_columns(
     for index, bag in enumerate(each for each in fields if isinstance(each, Bag)):
         vectors.append(layer.words(bag, f"_words{index + 1}", 2 * max(dim, 4)))
     return model.net.Concat(vectors, [blob_out, "_" + blob_out + "_sizes"], axis=1)[0]
+
+
+def learns_vectors(encoding: TableEncoding) -> bool:
+    """Whether the layer has parameters by default. Hundreds of numbers go in as they are."""
+    fields = encoding._fields
+    return any(not isinstance(x, Amount) or (_usual_dim(fields) > 1 and len(x.knots) > 1) for x in fields)
+
+
+def _usual_dim(fields: Sequence[Field]) -> int:
+    return max(1, min(_USUAL_DIM, _USUAL_WIDTH // len(fields)))
 
 
 class _Layer:
@@ -114,4 +124,4 @@ class _Layer:
     def _op(self, kind: str, *inputs: Blob, **arguments: Any) -> BlobReference:
         self.recorded += 1
         output = "_" + self.name + f"_{kind.lower()}{self.recorded}"
-        return getattr(self.model.net, kind)(list(inputs), output, **arguments)
+        return record(self.model, kind, inputs, output, **arguments)[0]

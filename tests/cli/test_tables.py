@@ -64,6 +64,21 @@ def test_a_stated_optimizer_trains_the_embeddings_too():
     assert "AdamW" not in succeed("info pets.csv --target kind train.optimizer.type=SgdOptimizer --config")
 
 
+def test_the_default_net_can_be_compressed():
+    Path("small.yaml").write_text("model: {overrider: {WEIGHT: {type: MagnitudePruner, density: 0.5}}}")
+    succeed(f"train pets.csv small.yaml --target price --epochs 2 {SMALL} --out run")
+    succeed("export run --out small.safetensors")
+    assert result_of("info small.safetensors")["total"]["density"] < 0.6
+    assert result_of("eval small.safetensors run")["rmse"] == pytest.approx(result_of("eval run")["rmse"], rel=1e-4)
+
+
+def test_hundreds_of_numbers_go_in_as_they_are():
+    values = np.random.default_rng(0).normal(size=(10, 300))
+    np.savetxt("wide.csv", values, delimiter=",", header=",".join(f"x{i}" for i in range(300)), comments="")
+    outcome = run("info wide.csv --target x0 --json")
+    assert json.loads(outcome.out)["parameters"]["fc1_w"] == [128, 299] and not outcome.err
+
+
 def test_ids_reach_no_layer_but_their_embedding():
     assert "embed_columns" in run("train net.yaml data.embed=true").err
     assert "data.embed" in run("train pets.csv --target kind --out run model.layers.embed=embed_columns").err
