@@ -1,11 +1,11 @@
-"""Which axes of a segment's inputs are free. One becomes so when a second value of it turns up."""
+"""Which axes of a segment's inputs are free. One becomes so when it is declared, or a second value of it turns up."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from netbuilder.execution.instructions import visible
+from netbuilder.execution.instructions import Instruction, is_hidden, visible
 from netbuilder.graph import FreeSizes, Shape
 from netbuilder.graph.sizes import LEAST_FREE, Values
 
@@ -26,10 +26,22 @@ class Pattern(NamedTuple):
         return sizes, {x: tuple(n if n >= 0 else sizes[names[~n]] for n in shape) for x, shape in self.shapes.items()}
 
 
+def declared_sizes(instructions: Sequence[Instruction], inputs: Sequence[str]) -> dict[str, list[str]]:
+    """For the inputs that `model.input` declared, perhaps after a cast, the name of each size; "" if it is fixed."""
+    sources, declared = {name: name for name in inputs}, {}
+    for instruction in instructions:
+        source = sources.get(instruction.inputs[0]) if len(instruction.inputs) == 1 else None
+        if source and instruction.type == "Input":
+            declared[source] = [size * (not size.isdecimal()) for size in instruction.keywords.get("shape", ())]
+        sources.update(dict.fromkeys(instruction.outputs, source or ""))
+    return declared
+
+
 class FreeAxes:
     """Axes that have always changed together share one size, as the lengths of the tokens and of their labels do."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared: Mapping[str, Sequence[str]] = {}) -> None:
+        self._declared = declared
         self._last: Mapping[str, Shape] = {}
         self._groups: dict[Axis, Hashable] = {}
         self.pinned: dict[Axis, Any] = {}
@@ -37,6 +49,8 @@ class FreeAxes:
 
     def observe(self, shapes: Mapping[str, Shape]) -> None:
         groups = self._groups
+        if not self._last and any(size not in ("batch", "") for sizes in self._declared.values() for size in sizes):
+            self._free_declared(shapes)
         for name, shape in shapes.items():
             if shape != (last := self._last.get(name, shape)):
                 for axis, (before, now) in enumerate(zip(last, shape, strict=False)):
@@ -46,6 +60,19 @@ class FreeAxes:
         numbers: dict[Hashable, int] = {}
         for (name, axis), group in groups.items():
             groups[name, axis] = numbers.setdefault((group, shapes[name][axis : axis + 1]), len(numbers))
+
+    def _free_declared(self, shapes: Mapping[str, Shape]) -> None:
+        """A batch is nearly always declared free and nearly always stays as it is, but a length is meant.
+
+        Fed inputs that start with the same sizes, as undeclared labels do, are likely to change along.
+        """
+        for own, sizes in self._declared.items():
+            for name in (name for name in shapes if name == own or (is_hidden(name) and name not in self._declared)):
+                for axis, (size, a, b) in enumerate(zip(sizes, shapes[own], shapes[name], strict=False)):
+                    if a != b:
+                        break
+                    if size:
+                        self._groups.setdefault((name, axis), size)
 
     def pattern(self, fixed: Sequence[str] = ()) -> Pattern:
         """Of the shapes that were observed last. No axis of the inputs `fixed` is free."""

@@ -14,7 +14,7 @@ from netbuilder import graph as g
 from netbuilder.compiler import Plan, compile_plan
 from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
-from netbuilder.execution.axes import FreeAxes, Pattern
+from netbuilder.execution.axes import FreeAxes, Pattern, declared_sizes
 from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.instructions import Instruction, free_inputs, is_hidden, visible
@@ -50,7 +50,7 @@ class Segment:
             if name in wanted
         ]
         self.name = runner.hidden(f"segment {id(self)}")
-        self.axes = FreeAxes()
+        self.axes = FreeAxes(declared_sizes(instructions, self.inputs))
         self.pieces: list[Segment] = []
         self.deferrable = set(unread_gradients(instructions)) if defers else set()
         self.deferred: dict[str, Deferred] = {}
