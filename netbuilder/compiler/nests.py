@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -18,7 +19,7 @@ from netbuilder.graph.tensor import Shape
 from netbuilder.kernels.chain import Access, Chain, Operand, Step, Store
 from netbuilder.kernels.functions import LIBM
 from netbuilder.kernels.loops import ColumnEpilogue, Epilogue, Nest, Prologue, Single
-from netbuilder.runtime.tape import Call
+from netbuilder.runtime.tape import Call, Row
 
 # Long sums go in two stages, for accuracy and for threads. The blocks depend on shapes alone, and so do the bits.
 _COLUMNS_PER_SUM = 4096
@@ -192,8 +193,27 @@ def _columns_per_share(columns: int, units: int, shares: int) -> int:
 
 
 def emit_loop(program: Program, loop: Loop) -> None:
+    """The layers of a deep net differ only in their addresses, so a row is worked out once and then copied."""
     if not math.prod(loop.shape):
         return
+    places = [*loop.operands, *[output.place for output in loop.outputs]]
+    layout = [(place.buffer is None, place.shape, place.strides, place.dtype) for place in places]
+    stores = [(output.value, output.reduction) for output in loop.outputs]
+    key = (loop.shape, loop.steps, loop.axes, loop.joins, *layout, *stores)
+    if (known := program.loops.get(key)) is None:
+        count = len(program.rows)
+        _emit_new_loop(program, loop)
+        if len(program.rows) == count + 1:
+            program.loops[key] = copy.copy(program.rows[-1])
+        return
+    arguments, inputs = dict(known.call.arguments), len(loop.operands)
+    for i, place in enumerate(places):
+        arguments[f"in{i}" if i < inputs else f"out{i - inputs}"] = place.address if place.buffer else place.offset
+    call, costs = Call(known.call.kernel, arguments), (known.flops, known.traffic)
+    program.rows.append(Row(call, known.units, known.shares, 0, None, *costs, program.origins))
+
+
+def _emit_new_loop(program: Program, loop: Loop) -> None:
     places = loop.places
     *outer, inner = _merged_axes(loop, places) or [_Axis(1, (0,) * len(places))]
     if _is_single(inner.size, loop):
@@ -286,7 +306,8 @@ def _with_partial_results(
 
 def emit_copy(program: Program, source: Strided, target: Strided) -> None:
     if source != target:
-        source, target = source.transpose(target.order), target.transpose(target.order)
+        order = target.order
+        source, target = source.transpose(order), target.transpose(order)
         emit_loop(program, Loop(target.shape, [source], (), [Output(0, target)]))
 
 
@@ -294,6 +315,6 @@ def dense(program: Program, place: Strided) -> Strided:
     """`place` if it is dense, or else a copy that is."""
     if place.is_dense:
         return place
-    copy = program.temporary(place.shape, place.dtype)
-    emit_copy(program, place, copy)
-    return copy
+    packed = program.temporary(place.shape, place.dtype)
+    emit_copy(program, place, packed)
+    return packed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,6 +65,7 @@ class Program:
         self.setup: list[Row] = []
         self.failures: dict[Row, Failure] = {}  # Given a way to read a tensor, each makes the error of a failed row.
         self.origins: tuple[Any, ...] = ()
+        self.loops: dict[Hashable, Row] = {}  # The rows of element-wise work so far, by all but their addresses.
         self._constants: dict[bytes, Buffer] = {}
 
     def shares(self, cycles: float) -> int:

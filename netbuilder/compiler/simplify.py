@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +42,7 @@ _SHORTCUTS: dict[type[Primitive], list[Shortcut]] = {}
 _WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
 COPY = Map("cast")
+_BROADCAST, _RESHAPE = Broadcast(), Reshape()
 
 
 def rewrites(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
@@ -96,10 +96,11 @@ class Simplifier:
         return [new[x] for x in outputs]
 
     def _rebuild(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
-        offers = (shortcut(node.primitive, *inputs) for shortcut in _SHORTCUTS.get(type(node.primitive), ()))
-        if (cheaper := next((offer for offer in offers if offer is not None), None)) is None:
-            return _RULES.get(type(node.primitive), Simplifier.keep)(self, node, inputs)
-        return self.adopt(cheaper, inputs)
+        kind = type(node.primitive)
+        for shortcut in _SHORTCUTS.get(kind, ()):
+            if (cheaper := shortcut(node.primitive, *inputs)) is not None:
+                return self.adopt(cheaper, inputs)
+        return _RULES.get(kind, Simplifier.keep)(self, node, inputs)
 
     def adopt(self, expression: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         """Simplify an `expression` that was written with the graph's functions, on `inputs` of the new graph."""
@@ -110,12 +111,13 @@ class Simplifier:
 
     def again(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
         """A node of the new graph on other inputs, which may lie otherwise."""
-        if node.primitive == COPY and node.dtype == inputs[0].dtype:
+        kind = type(node.primitive)
+        if kind is Map and node.primitive == COPY and node.dtype == inputs[0].dtype:
             return inputs[0]  # The reshape that it served makes another, if that still needs one.
-        if all(a is b for a, b in zip(inputs, node.inputs, strict=True)):
+        if node.inputs == tuple(inputs):
             return node
-        if isinstance(node.primitive, View | Map | Reduce | Concatenate | Embed):
-            return _RULES[type(node.primitive)](self, node, inputs)
+        if issubclass(kind, (View, Map, Reduce, Concatenate, Embed)):
+            return _RULES[kind](self, node, inputs)
         return self.product(node, inputs) if node in self._follows_product else self.keep(node, inputs)
 
     def _bind(self, place: Strided) -> Tensor:
@@ -169,9 +171,11 @@ class Simplifier:
             x = x.inputs[0]
         if isinstance(x.primitive, Broadcast) and not x.inputs[0].ndim:
             return self.broadcast(x.inputs[0], shape)
-        return x if x.shape == shape else self.make(Reshape(), [x], shape, x.dtype)
+        return x if x.shape == shape else self.make(_RESHAPE, [x], shape, x.dtype)
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        if isinstance(x.primitive, Broadcast) and not x.inputs[0].ndim:
+            return self.broadcast(x.inputs[0], tuple([x.shape[axis] for axis in axes]))
         if isinstance(x.primitive, Transpose):
             axes, x = [x.primitive.axes[axis] for axis in axes], x.inputs[0]
         if tuple(axes) == tuple(range(x.ndim)):
@@ -179,7 +183,7 @@ class Simplifier:
         shape = tuple([x.shape[axis] for axis in axes])
         if isinstance(x.primitive, Broadcast):
             (source,) = x.inputs
-            return self.broadcast(self.transpose(source, axes) if source.ndim else source, shape)
+            return self.broadcast(self.transpose(source, axes), shape)
         return self.make(Transpose(tuple(axes)), [x], shape, x.dtype)
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
@@ -187,7 +191,7 @@ class Simplifier:
             x = x.inputs[0]
         if x.size == math.prod(shape):
             return x if x.shape == shape else self.reshape(x, shape)
-        return self.make(Broadcast(), [self.reshape(x, ()) if x.size == 1 else x], shape, x.dtype)
+        return self.make(_BROADCAST, [self.reshape(x, ()) if x.ndim and x.size == 1 else x], shape, x.dtype)
 
     def map(self, primitive: Map, inputs: Sequence[Tensor], dtype: np.dtype) -> Tensor:
         shape = inputs[0].shape
@@ -195,16 +199,17 @@ class Simplifier:
             for x, other in (inputs, inputs[::-1]):
                 if other.is_static and scalar_value(other) == _NEUTRAL[primitive.function]:
                     return x
-        if all(isinstance(x.primitive, Broadcast) for x in inputs):
+        if type(inputs[0].primitive) is Broadcast and all(type(x.primitive) is Broadcast for x in inputs):
             small = broadcast_shapes(*(x.inputs[0].shape for x in inputs))
             if small != shape:
                 return self.broadcast(self.map(primitive, [self.broadcast(x, small) for x in inputs], dtype), shape)
-        if not self._follows_product.isdisjoint(inputs):
+        if not self._follows_product.isdisjoint(inputs) or (len(shape) < 2 and 1 not in shape):
             return self._map_here(primitive, inputs, dtype)
         if len(_long_axes(shape)) <= 1:  # [c], [1, c] and [1, c, 1, 1] fuse once they have one shape.
             return self._map_as(_long_axes(shape), primitive, inputs, dtype)
         if axes := commonest_transpose(inputs):
-            stored = [self.transpose(x, inverse(axes)) for x in inputs]
+            back = inverse(axes)
+            stored = [self.transpose(x, back) for x in inputs]
             return self.transpose(self._map_here(primitive, stored, dtype), axes)
         for x in inputs:  # Meet a product in its own shape, to run in its epilogue.
             is_product = isinstance(x.primitive, Reshape) and x.inputs[0] in self._follows_product
@@ -254,7 +259,7 @@ def _moves_only_ones(x: Tensor) -> bool:
 
 def commonest_transpose(tensors: Sequence[Tensor]) -> Shape | None:
     votes = [x.primitive.axes for x in tensors if isinstance(x.primitive, Transpose)]
-    return Counter(votes).most_common(1)[0][0] if votes else None
+    return max(votes, key=votes.count) if votes else None
 
 
 rewrites(Reshape)(lambda s, node, inputs: s.reshape(inputs[0], node.shape))

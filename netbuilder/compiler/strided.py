@@ -48,6 +48,14 @@ def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Sha
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(1024)
+def _order(shape: Shape, strides: Shape, is_counted: bool) -> Shape:
+    axes = range(len(shape))
+    if 0 in strides or (not is_counted and _is_packed(shape, strides)):
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
+
+
 class Strided(NamedTuple):
     """Element i lies at offset + i . strides, counted in elements. Without a buffer, that number is its value."""
 
@@ -81,13 +89,12 @@ class Strided(NamedTuple):
     @property
     def order(self) -> Shape:
         """The axes from outermost to innermost."""
-        axes = range(len(self.shape))
-        if 0 in self.strides or self.is_dense:
-            return tuple(axes)
-        return tuple(sorted(axes, key=lambda axis: (-abs(self.strides[axis]), self.shape[axis] == 1)))
+        return _order(self.shape, self.strides, self.buffer is None)
 
     def transpose(self, axes: Sequence[int]) -> Strided:
         buffer, shape, strides, dtype, offset = self
+        if len(shape) < 2:
+            return self
         return Strided(buffer, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), dtype, offset)
 
     def broadcast(self, shape: Shape) -> Strided:

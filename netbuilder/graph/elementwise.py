@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,9 @@ class Map(Primitive):
         return [result] if isinstance(result, Tensor) else result
 
 
+_map_of = functools.cache(Map)
+
+
 def define(
     name: str,
     reference: Callable[..., Any],
@@ -74,8 +78,8 @@ def define(
 
 
 def apply(function: str, inputs: Sequence[Tensor], dtype: np.dtype) -> Tensor:
-    shape = broadcast_shapes(*(x.shape for x in inputs))
-    return Tensor(Map(function), [broadcast_to(x, shape) for x in inputs], shape, dtype)
+    shape = broadcast_shapes(*[x.shape for x in inputs])
+    return Tensor(_map_of(function), [x if x.shape is shape else broadcast_to(x, shape) for x in inputs], shape, dtype)
 
 
 def unify(name: str, operands: Sequence[Operand]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -102,7 +103,7 @@ def _slices(starts: Sequence[int], steps: Sequence[int], shape: Shape) -> tuple[
 
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     """The permutation that undoes `axes`."""
-    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+    return tuple(axes) if len(axes) < 3 else tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -281,4 +282,9 @@ def scalar_value(x: Tensor) -> Any:
     """The number that `x` holds everywhere if it is a broadcast constant, else None."""
     while isinstance(x.primitive, View):
         x = x.inputs[0]
-    return x.primitive.evaluate(x).item() if isinstance(x.primitive, Constant) and x.size == 1 else None
+    return _number(x.primitive.data, x.dtype) if isinstance(x.primitive, Constant) and x.size == 1 else None
+
+
+@functools.lru_cache(256)
+def _number(data: bytes, dtype: np.dtype) -> Any:
+    return np.frombuffer(data, dtype).item()

@@ -97,7 +97,7 @@ class Field:
     def check(self, value: Any) -> Any:
         """`value` as this field stores it."""
         kind = self.kind
-        if kind == "string" and type(value) is str:
+        if (kind == "string" and type(value) is str) or (kind == "int64" and type(value) is int and abs(value) < 2**63):
             return value
         if kind == "string" and isinstance(value, str | bytes):
             return value.decode() if isinstance(value, bytes) else str(value)
@@ -146,11 +146,11 @@ class Message:
     def __init__(self, **fields: Any) -> None:
         self._start([0])
         for name, value in fields.items():
-            field = self._field(name)
+            field = self.FIELDS.get(name) or self._field(name)
             if value is None:
                 continue
             if field.repeated:
-                getattr(self, name).extend(value)
+                field.__get__(self).extend(value)
             elif field.kind == "message":
                 getattr(self, name).CopyFrom(value)
             else:
@@ -171,16 +171,22 @@ class Message:
 
     @classmethod
     def _copy_of(cls: type[M], other: Any, clock: list[int]) -> M:
-        message = cls._blank(clock)
         if type(other) is not cls:
+            message = cls._blank(clock)
             message.MergeFrom(other)
             return message
-        for field, value in other.present_fields():
-            is_plain = not field.repeated and field.kind != "message"
-            message._values[field.name] = value if is_plain else value._copy_of(value, clock)
+        message = cls.__new__(cls)
+        values, message._clock, message._marked = dict(other._values), clock, True
+        for name, value in other._values.items():
+            if type(value) is Repeated or isinstance(value, Message):
+                if value._items if type(value) is Repeated else value._is_present():
+                    values[name] = value._copy_of(value, clock)
+                else:
+                    del values[name]
+        message._values = values
         for name in cls.NOTES:
             setattr(message, name, getattr(other, name))
-        message.SetInParent()
+        clock[0] += 1
         return message
 
     def _field(self, name: str) -> Field:

@@ -29,14 +29,15 @@ class Repeated(MutableSequence):
     def _copy_of(cls, other: Repeated, clock: list[int]) -> Repeated:
         copy = cls.__new__(cls)
         copy._field, copy._clock = other._field, clock
-        copy._items = copy._admit(other) if other._field.kind == "message" else other._items[:]
+        copy._items = copy._admit(other._items) if other._field.kind == "message" else other._items[:]
         return copy
 
     def _admit(self, values: Iterable[Any]) -> Any:
         """`values`, checked, in the container that `_items` is."""
         field = self._field
         if field.kind == "message":
-            return [field.message_class()._copy_of(value, self._clock) for value in values]
+            copy_of = field.message_class()._copy_of
+            return [copy_of(value, self._clock) for value in values]
         if type(values) is Repeated and values._field.kind == field.kind:
             return values._items[:]
         if field.kind not in _TYPE_CODES:

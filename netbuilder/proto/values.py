@@ -52,6 +52,9 @@ def data_type_of(dtype: Any) -> int:
     return _DATA_TYPES[dtype]
 
 
+_PLAIN_FIELDS = {int: "i", float: "f", str: "s"}
+
+
 def make_argument(name: str, value: Any) -> Argument:
     """An `Argument` that holds a number, a string, a net, a tensor, or a list or an array of one of these."""
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "fiub":
@@ -71,6 +74,8 @@ def make_argument(name: str, value: Any) -> Argument:
 
 
 def _classify(value: Any) -> tuple[str, Any]:
+    if field := _PLAIN_FIELDS.get(type(value)):
+        return field, value
     if isinstance(value, numbers.Integral | np.bool_):
         return "i", int(value)
     if isinstance(value, numbers.Real):

@@ -14,7 +14,7 @@ from netbuilder.kernels.builder import Kernel
 from netbuilder.kernels.jitted import Jitted
 from netbuilder.kernels.target import Target
 from netbuilder.runtime import layout, team
-from netbuilder.runtime.native import load
+from netbuilder.runtime.native import Native, load
 
 _LEAD = Jitted("netbuilder.runtime.executor", "lead")
 
@@ -91,6 +91,7 @@ class Tape:
         self._words: list[int] = []
         self._itself = Buffer(0)
         self._uses: dict[Buffer, list[int]] = {}
+        self._natives: dict[int, Native] = {}  # Hashing a long chain again for each row would be slow.
         self._tables: dict[int, Mentions] = {}
         self._starts = {row: self._write_row(row, scratch, share_bytes) for row in rows}
         for row, following in zip(rows, [*rows[1:], None], strict=False):
@@ -122,8 +123,9 @@ class Tape:
         self._words[position] = value
 
     def _write_call(self, call: Call, header: int) -> int:
-        native, start = load(call.kernel, self._target), len(self._words)
-        values = [call.arguments[name] for name in native.arguments]
+        if (native := self._natives.get(id(call.kernel))) is None:
+            native = self._natives[id(call.kernel)] = load(call.kernel, self._target)
+        start, values = len(self._words), list(map(call.arguments.__getitem__, native.arguments))
         self._words += [native.address, *[0] * (header - 1), *values]
         for position, value in enumerate(values, start + header):
             if type(value) is not int and type(value) is not Size:  # Few are not, and a deep net has millions.
@@ -152,8 +154,9 @@ class Tape:
 
     def place(self, buffer: Buffer, address: int) -> None:
         """Say where `buffer` lies. The caller keeps that memory alive."""
-        if positions := self._uses.get(buffer):
-            self._array[positions] = self._offsets[positions] + address
+        words, offsets = self._array.data, self._offsets.data  # For a few words, these are quicker than NumPy.
+        for position in self._uses.get(buffer, ()):
+            words[position] = offsets[position] + address
 
     def address_of(self, row: Row) -> int:
         return self._first_row + 8 * self._starts[row]
