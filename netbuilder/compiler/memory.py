@@ -13,7 +13,7 @@ from netbuilder.graph.views import inverse
 from netbuilder.limits import reserve
 
 ALIGNMENT = 64
-_HEADROOM = 1.25
+_HEADROOM, _MOST_VIEWS = 1.25, 256
 _SMALL_ROOM, _MOST_SLACK = 1 << 22, 64  # A large room is given up for an array that fills less than this part of it.
 
 
@@ -64,6 +64,7 @@ class Memory(Mapping[str, np.ndarray]):
         self._borrowed: set[str] = set()
         self._orders: dict[str, tuple[int, ...]] = {}
         self._rooms: dict[str, np.ndarray] = {}
+        self._views: dict[str, dict[tuple[int, ...], np.ndarray]] = {}  # Of each room, by their shapes.
         self.version = 0
         self.moves = 0
         """Like `version`, but it stays while arrays only change their shapes where they lie: see `let_vary`."""
@@ -148,12 +149,19 @@ class Memory(Mapping[str, np.ndarray]):
 
     def _renew(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An array of another shape or type, with any contents."""
+        views = self._views.get(name)
+        if views and (array := views.get(shape)) is not None and array.dtype == dtype:
+            self._arrays[name] = array
+            self.version += 1
+            return array
         if not self._stays(name, shape, dtype):
             return self._replace(name, allocate(shape, dtype))
         room, nbytes, order = self._rooms[name], math.prod(shape) * dtype.itemsize, self._orders[name]
         if not nbytes <= room.nbytes <= max(_SMALL_ROOM, _MOST_SLACK * nbytes):
             return self._in_new_room(name, shape, dtype, order, _HEADROOM)
-        array = self._arrays[name] = _view(room, shape, dtype, order)
+        if views is None or len(views) >= _MOST_VIEWS:
+            views = self._views[name] = {}
+        array = self._arrays[name] = views[shape] = _view(room, shape, dtype, order)
         self.version += 1
         return array
 
@@ -172,6 +180,7 @@ class Memory(Mapping[str, np.ndarray]):
         if not held.transpose(order).flags.c_contiguous:
             self._replace(name, allocate(held.shape, held.dtype, order))[...] = held
         self._orders[name] = order
+        self._views.pop(name, None)
 
     def writable(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """The array in which a plan puts its result `name`; it keeps the contents if they fit."""
@@ -195,6 +204,7 @@ class Memory(Mapping[str, np.ndarray]):
         self._borrowed.discard(name)
         self._orders.pop(name, None)
         self._rooms.pop(name, None)
+        self._views.pop(name, None)
         self.version += 1
         self.moves += 1
         return array

@@ -47,7 +47,7 @@ class Profile:
 
     kernels: Sequence[KernelTime]
     pins: Sequence[str] = ()
-    """For each axis whose size has changed and that still needs a plan for each size, the operator that pinned it."""
+    """For each axis of an input that needs a plan for each of its sizes, a sentence that names the operator."""
 
     def __iter__(self) -> Iterator[KernelTime]:
         return iter(self.kernels)

@@ -5,6 +5,7 @@ from netbuilder.execution.instructions import Instruction, free_inputs, inline, 
 from netbuilder.execution.linking import instructions_of
 from netbuilder.execution.reporting import explained
 from netbuilder.execution.runner import Clock, Runner, initial_values
+from netbuilder.execution.size_limits import naming_limits
 from netbuilder.execution.store import Store
 from netbuilder.execution.tracing import evaluate, placeholders, trace, tracing
 
@@ -22,6 +23,7 @@ __all__ = [
     "inline",
     "instructions_of",
     "is_hidden",
+    "naming_limits",
     "placeholders",
     "prune",
     "trace",

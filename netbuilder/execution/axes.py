@@ -25,6 +25,11 @@ class Pattern(NamedTuple):
         sizes = FreeSizes(dict(zip(names, self.values, strict=True)))
         return sizes, {x: tuple(n if n >= 0 else sizes[names[~n]] for n in shape) for x, shape in self.shapes.items()}
 
+    def pinned(self, sizes: FreeSizes) -> dict[Axis, Any]:
+        """The axes whose `symbolic` sizes have been pinned, each with the operator that did so."""
+        pins, named = sizes.pinned_names(), zip(sizes.named, self.axes, strict=True)
+        return {axis: pins[name] or "the compiler" for name, axes in named if name in pins for axis in axes}
+
 
 def declared_sizes(instructions: Sequence[Instruction], inputs: Sequence[str]) -> dict[str, list[str]]:
     """For the inputs that `model.input` declared, perhaps after a cast, the name of each size; "" if it is fixed."""
@@ -89,6 +94,3 @@ class FreeAxes:
                 shapes[name] = (*shape[:axis], ~list(found).index(group), *shape[axis + 1 :])
         axes = list(found.values())
         return Pattern(shapes, tuple(self._last[name][axis] for (name, axis), *_ in axes), axes)
-
-    def pin(self, axes: Sequence[Axis], reason: Any) -> None:
-        self.pinned |= {axis: reason for axis in axes if axis not in self.pinned}

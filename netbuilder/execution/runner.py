@@ -202,12 +202,19 @@ class Runner:
                 self.run()
             shapes = shapes[count or 1 :]
 
-    def pins(self) -> list[str]:
-        """For each axis that has changed and yet gets a plan for each of its sizes, a sentence that says why."""
-        pinned = (pair for part in self._parts if isinstance(part, Segment) for pair in part.axes.pinned.items())
-        return list(
-            dict.fromkeys(f"Axis {axis} of {visible(name)!r} is pinned by {why}" for (name, axis), why in pinned)
-        )
+    def pins(self, inputs: Collection[str] = ()) -> list[str]:
+        """For each axis that gets a plan for each of its sizes, a sentence that says why.
+
+        They are those that have changed so far, and any of `inputs`, whose shapes the store holds.
+        """
+        segments = [part for part in self._parts if isinstance(part, Segment)]
+        pinned = segments[0].pins_among(inputs) if inputs and self._is_one_segment else {}
+        for segment in segments:
+            pinned |= segment.axes.pinned
+        return [
+            f"Axis {axis} of {visible(name)!r} is pinned by {why}, so each size of it needs a plan of its own."
+            for (name, axis), why in pinned.items()
+        ]
 
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from netbuilder import graph as g
 from netbuilder.compiler import Plan, compile_plan
 from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
-from netbuilder.execution.axes import FreeAxes, Pattern, declared_sizes
+from netbuilder.execution.axes import Axis, FreeAxes, Pattern, declared_sizes
 from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.instructions import Instruction, free_inputs, is_hidden, visible
@@ -86,7 +86,7 @@ class Segment:
             if shaped.is_fill and not self.has_run and not shaped.sizes:
                 self._fill(shaped)
             else:
-                self.plan(shaped).run()
+                (shaped.plan or self.plan(shaped)).run()
         except g.CheckError as error:
             if error.is_static:
                 self._raise_if_beyond_limit(reporting.explain(error))
@@ -169,7 +169,7 @@ class Segment:
             if fits and self._take(shaped, pattern.values):
                 return shaped
         else:
-            self.axes.pin(all_axes, "the net, whose graph differs from size to size")
+            self.axes.pinned |= dict.fromkeys(all_axes, "a graph that differs from size to size")
             return None
         sizes, shapes = pattern.symbolic()
         try:
@@ -179,16 +179,26 @@ class Segment:
             raise
         except Exception as error:
             self._expand()  # If plain numbers fail too, that is the error to show.
-            self.axes.pin(all_axes, str(error))
+            self.axes.pinned |= dict.fromkeys(all_axes, str(error))
             return None
         if is_free:
             for name, _ in all_axes:  # The plan has seen to those whose elements it reads.
                 self.memory.let_vary(name, tuple(range(self.memory[name].ndim)))
             return plans.add((*key, variant), shaped)
-        pins = sizes.pinned_names()
-        for name, axes in zip(sizes.named, pattern.axes, strict=True):
-            self.axes.pin(axes if name in pins or not pins else (), pins.get(name) or "the compiler")
+        self.axes.pinned |= pattern.pinned(sizes) or dict.fromkeys(all_axes, "the compiler")
         return None
+
+    def pins_among(self, inputs: Collection[str]) -> dict[Axis, Any]:
+        """The axes of `inputs` that an operator would pin if they were free, each with that operator."""
+        shapes, axes = {name: self._read(name).shape for name in self.inputs}, FreeAxes()
+        axes.observe({name: tuple(-n for n in shape) if name in inputs else shape for name, shape in shapes.items()})
+        axes.observe(shapes)
+        sizes, symbolic = (pattern := axes.pattern()).symbolic()
+        try:
+            self._expand(symbolic, sizes)
+        except Exception as error:
+            return {axis: str(error) for axes in pattern.axes for axis in axes}
+        return pattern.pinned(sizes)
 
     def _cached(self, key: Key) -> ShapedGraph:
         """A graph that other values fit lies under the shapes and the values up to the first that differs."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from netbuilder import graph as g
-from netbuilder.errors import NetBuilderError, SizeError
+from netbuilder.errors import NetBuilderError, ShapeError, SizeError
 from netbuilder.execution.expansion import Mode, expand
 from netbuilder.execution.instructions import Instruction, prune, visible
 from netbuilder.graph.guards import Check
+from netbuilder.graph.sizes import value_at_hand
 from netbuilder.graph.tensor import next_serial, toposort
 
 _SMALL_SIZES = (2, 8, 32)
@@ -34,7 +35,7 @@ def _on_its_own(check: g.Tensor) -> g.Tensor:
 class _Prober:
     """Traces the instructions up to the first that fails, with one size changed wherever it occurs in the data."""
 
-    def __init__(self, instructions: Sequence[Instruction], arrays: Mapping[str, np.ndarray], mode: Mode) -> None:
+    def __init__(self, instructions: Sequence[Instruction], arrays: Mapping[str, Any], mode: Mode) -> None:
         self.arrays, self.mode = arrays, mode
         passed = self._passed(instructions, {name: x.shape for name, x in arrays.items()})
         self.fails = passed < len(instructions)
@@ -46,7 +47,7 @@ class _Prober:
         for place, instruction in enumerate(instructions):
             since = next_serial()
             try:
-                written = expand([instruction], {name: blobs[name] for name in instruction.inputs}, self.mode)
+                written = expand([instruction], {x: blobs[x] for x in instruction.inputs if x in blobs}, self.mode)
                 made = toposort(written.values(), since)
                 g.evaluate([_on_its_own(x) for x in made if isinstance(x.primitive, Check) and x.inputs[1].is_static])
             except NetBuilderError:
@@ -77,7 +78,7 @@ class _Prober:
 def size_error(
     error: Exception,
     instructions: Sequence[Instruction],
-    arrays: Mapping[str, np.ndarray],
+    arrays: Mapping[str, Any],
     mode: Mode,
     data: Sequence[str],
 ) -> Exception:
@@ -95,3 +96,16 @@ def size_error(
                 f"Cut or pad the data to fit, or build the net for it. {error}"
             )
     return error
+
+
+@contextlib.contextmanager
+def naming_limits(
+    instructions: Sequence[Instruction], blobs: Mapping[str, g.Tensor], mode: Mode, data: Sequence[str]
+) -> Iterator[None]:
+    """Around a trace that starts from `blobs`, of which `data` are the user's: see `size_error`."""
+    given = dict(blobs)
+    try:
+        yield
+    except (ShapeError, g.CheckError) as error:
+        plain = {name: g.placeholder(name, list(map(value_at_hand, x.shape)), x.dtype) for name, x in given.items()}
+        raise size_error(error, instructions, plain, mode, data) from error.__cause__

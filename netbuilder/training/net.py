@@ -200,7 +200,8 @@ class TrainedNet:
                 and not bound.padded
                 and is_many(outputs) == (type(key) is tuple)
             ):
-                bound.keys, predictor.shortcuts[key] = len(table), bound
+                bound.accept(len(table), self.input_types)
+                predictor.shortcuts[key] = bound
             pieces.append(results)
         if is_stream(data):
             pieces = [[_joined(*pair) for pair in zip(names, zip(*pieces, strict=True), strict=True)]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import threading
 import warnings
@@ -182,7 +183,8 @@ class Trainer(TrainedNet):
             shown = () if outputs is None else [definition.require_blob(x, "an output") for x in names_of(outputs)]
             stepper = self._peers.stepper(builder, StepKind(outputs=tuple(shown)), self._rollback)
             if (bound := stepper.step_batch(self._reader(is_training=True)(batch, stepper.inputs))) is not None:
-                bound.keys, self._shortcuts[key] = len(batch), bound
+                bound.accept(len(batch), self.input_types)
+                self._shortcuts[key] = bound
             return stepper.bound.results if shown else []
 
     def gradients(self, batch: Any, of: Any = None, wrt: Any = None) -> dict[str, np.ndarray]:
@@ -302,16 +304,23 @@ class Trainer(TrainedNet):
         if self._fit is not None and self._fit.thread == threading.get_ident():  # A forked child has no other's fit.
             raise ArgumentError(f"A callback cannot {action} while fit runs. Call trainer.stop(), and do it after.")
 
-    def profile(self, data: Any, *, batch_size: int, steps: int = 100) -> Profile:
-        """Time each kernel of `fit`'s step, on a copy of this trainer. Print the result for a table."""
+    def profile(
+        self, data: Any, *, batch_size: int, steps: int = 100, pad: Mapping[Any, float] | None = None
+    ) -> Profile:
+        """Time each kernel of `fit`'s step, on a copy of this trainer. Print the result for a table.
+
+        With `pad`, the batches are as long as the longest row. The result's `pins` name each operator that needs a
+        plain number for the size of an input, and so a new plan whenever that size changes.
+        """
         twin, steps = copy.deepcopy(self), whole_number("steps", steps)
         stepper = Stepper(twin._catalogue.builder(), StepKind(cursor="rows"), twin._rollback)
         size = whole_number("batch_size", batch_size)
-        runner = preparing.epochs_of(stepper, data, twin._reader(), size, True, None, Hooks(()))
+        runner = preparing.epochs_of(stepper, data, twin._reader(pad), size, True, None, Hooks(()))
         if not isinstance(runner, ArrayEpochs) or runner.compiled is None:
             raise ArgumentError("Only a compiled epoch can be profiled: use bags of one size, and no accumulation.")
         restart_epoch(twin._state)
-        return runner.compiled.profile(steps)
+        timed, sample = runner.compiled.profile(steps), runner.compiled.data.take(slice(size))
+        return dataclasses.replace(timed, pins=bind(twin._state, stepper.routine(sample), sample).pins())
 
     def freeze(self, names: Any) -> None:
         """Stop training the parameters that `names` picks by name, tag or glob. All slots are kept as they are.

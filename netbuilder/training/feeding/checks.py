@@ -136,6 +136,9 @@ class DataChecker:
                 with ex.explained():
                     plan.run()
             except g.CheckError as error:
+                if error.is_static:
+                    with ex.naming_limits(self.instructions, self._blobs(batch), ex.Mode(training=False), list(batch)):
+                        raise
                 raise locate(error, batch, self.inputs, start) from None
             finally:
                 for name in names:
@@ -154,12 +157,16 @@ class DataChecker:
             self.store.plans.add(key, ShapedGraph(results, len(nodes), plan=plan))
         return plan
 
-    def _trace(self, batch: Columns) -> g.Tensor:
+    def _blobs(self, batch: Columns) -> dict[str, g.Tensor]:
         held = self.store.memory
         blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(self.instructions) if name in held})
-        blobs |= {name: self.inputs[name].cast(x) for name, x in ex.placeholders(batch).items()}
-        traced = ex.tracing(self.instructions, blobs, ex.Mode(training=False))
-        results = [x for _, _, written in traced for x in (written or {}).values()]
+        return blobs | {name: self.inputs[name].cast(x) for name, x in ex.placeholders(batch).items()}
+
+    def _trace(self, batch: Columns) -> g.Tensor:
+        blobs = self._blobs(batch)
+        with ex.naming_limits(self.instructions, blobs, mode := ex.Mode(training=False), list(batch)):
+            traced = ex.tracing(self.instructions, blobs, mode)
+            results = [x for _, _, written in traced for x in (written or {}).values()]
 
         # Each check is cut loose from the value that it guards, which may be a whole layer.
         needs_state: set[g.Tensor] = set()

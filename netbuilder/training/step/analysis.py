@@ -153,7 +153,7 @@ class RowAnalysis:
 
         values = {**self.held, **({} if self.for_cutting else batch), _FIRST_ROW: 0}
         traced = ex.tracing(self.forward, blobs, ex.Mode(self.training, first_row=first_row), values)
-        with intercepting_sums(note):
+        with ex.naming_limits(self.forward, blobs, ex.Mode(self.training), list(batch)), intercepting_sums(note):
             for instruction, read, written in traced:
                 for number, total in enumerate(calls):
                     total = total.inputs[0] if isinstance(total.primitive, Reshape) else total

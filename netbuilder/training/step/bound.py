@@ -23,6 +23,9 @@ from netbuilder.training.step import divergence
 ROWS = hidden("rows")
 """The blob that says how many rows the batch has, as a float64."""
 
+InputTypes = dict[str, tuple[g.Shape, np.dtype]]
+
+_MOST_ACCEPTED = 1024
 _serials = itertools.count()
 
 
@@ -81,6 +84,8 @@ class BoundRoutine:
         self._is_recurrent = any(instruction.nested for instruction in routine.instructions)
         self._views: list[tuple[str, np.ndarray]] = []
         self._version = -1
+        self._accepted: dict[tuple[Any, ...], tuple[int, InputTypes]] = {}
+        self._input_types: InputTypes = {}
 
     def feed(self, batch: Columns) -> None:
         inputs, self.keys = self.routine.inputs, -1
@@ -98,18 +103,47 @@ class BoundRoutine:
             else:
                 self.memory.put(feed, array)
 
+    def accept(self, keys: int, input_types: InputTypes) -> None:
+        """Say that the latest batch came in a dict of so many keys and ran whole, so `refeed` may take its like.
+
+        `refeed` keeps `input_types` up to date.
+        """
+        if len(self._accepted) >= _MOST_ACCEPTED:
+            self._accepted.clear()
+        types = {name: (self.memory[feed].shape, self.memory[feed].dtype) for name, feed in self._feeds.items()}
+        self.keys, self._input_types = keys, input_types
+        self._accepted[(keys, *types.values())] = self.rows, types
+
     def refeed(self, data: Any) -> bool:
-        """Copy in the user's data if it is like the last, which has been looked at closely. Say whether it was."""
+        """Copy in the user's data if it is like some that has been looked at closely. Say whether it was."""
         if type(data) is not dict or len(data) != self.keys:
             return False
         if self._version != self.memory.version:
+            if len(self._accepted) > 1:
+                return self._refeed_in_other_sizes(data)
             self._views = [(name, self.memory[feed]) for name, feed in self._feeds.items()]
             self._version = self.memory.version
         for name, view in self._views:
             array = data.get(name)
             if type(array) is not np.ndarray or array.shape != view.shape or array.dtype != view.dtype:
-                return False
+                return self._refeed_in_other_sizes(data)
             view[...] = array
+        return True
+
+    def _refeed_in_other_sizes(self, data: dict[str, Any]) -> bool:
+        types: list[Any] = [len(data)]
+        for name in self._feeds:
+            if type(array := data.get(name)) is not np.ndarray:
+                return False
+            types.append((array.shape, array.dtype))
+        if (known := self._accepted.get(tuple(types))) is None:
+            return False
+        self.rows, version = known[0], self.memory.version
+        self._input_types.update(known[1])
+        for name, feed in self._feeds.items():
+            self.memory.put(feed, data[name])
+        if version == self.memory.version:  # The sizes have settled.
+            self._views, self._version = [(name, self.memory[feed]) for name, feed in self._feeds.items()], version
         return True
 
     def run(self, rows: checks.RowNumbers = 0) -> None:
@@ -132,6 +166,10 @@ class BoundRoutine:
         if divergence.is_guard(error.origin):
             return divergence.diagnose(self.instructions, self._store, self.padded)
         return checks.locate(error, batch, inputs, rows)
+
+    def pins(self) -> list[str]:
+        """Which operators would need a plan for each size of an input, if that changed from the batch that was fed."""
+        return self.runner.pins(list(self._feeds.values()))
 
     def has_other_sizes(self, batch: Columns, names: Collection[str]) -> bool:
         """Whether any of these inputs was longer or shorter in the batch before."""
