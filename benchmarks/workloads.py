@@ -170,7 +170,7 @@ def _tokens(length: int, count: int) -> dict[str, Input]:
 
 
 def lstm(units: int = 128, depth: int = 2) -> Workload:
-    """The model of examples/char_lstm.py."""
+    """A two-layer LSTM on characters, from `rnn_cell`."""
     length, alphabet, width = 32, 128, 64
     layers = [
         Embedding("embedding", alphabet, width, length),
@@ -186,7 +186,7 @@ def _heads(units: int, size: int) -> int:
 
 
 def transformer(units: int = 128, depth: int = 2, length: int = 64) -> Workload:
-    """The model of examples/transformer.py."""
+    """A small causal transformer, spelt out in operators."""
     tokens, heads = 64, 4 if units % 4 == 0 else 1
     layers = [
         Embedding("embedding", tokens, units, length, has_positions=True),

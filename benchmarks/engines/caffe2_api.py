@@ -122,8 +122,10 @@ class Recorder(Interpreter):
 
     def transformer_block(self, layer: sequence_layers.TransformerBlock, x: Any) -> Any:
         if self.package != "netbuilder":
-            raise UnsupportedError("the block is that of netbuilder's example")
-        return import_module("examples.transformer").add_block(self.model, x, layer.name, layer.units, layer.heads)
+            raise UnsupportedError("the block is recorded with netbuilder's brew")
+        return import_module("benchmarks.operator_blocks").add_block(
+            self.model, x, layer.name, layer.units, layer.heads
+        )
 
     def patches(self, layer: transformer_layers.Patches, x: Any) -> Any:
         net, units = self.model.net, layer.conv.channels

@@ -7,6 +7,7 @@ from benchmarks.settings import Settings
 from benchmarks.suites.compression import compression
 from benchmarks.suites.distributed import servers, workers
 from benchmarks.suites.estimators import estimators
+from benchmarks.suites.examples import examples
 from benchmarks.suites.latency import latency
 from benchmarks.suites.predict import predict
 from benchmarks.suites.scaling import growth, threads
@@ -16,5 +17,18 @@ from benchmarks.suites.steps import steps
 
 SUITES: dict[str, Callable[[Settings], Report]] = {
     suite.__name__: suite
-    for suite in (steps, predict, sizes, latency, threads, growth, startup, estimators, compression, workers, servers)
+    for suite in (
+        steps,
+        predict,
+        sizes,
+        latency,
+        threads,
+        growth,
+        startup,
+        estimators,
+        examples,
+        compression,
+        workers,
+        servers,
+    )
 }

@@ -203,7 +203,8 @@ def _prepare(model: ModelHelper, chain: Chain, site: Site[Any], *args: Any, **kw
 
 def _activation_links(model: ModelHelper, name: str, entry: _Entry, layer: Layer) -> list[Recordable]:
     """Slimming is left out, unless the layer is a batch norm."""
-    site: Site[Any] = Site(name, "activation", 1 if layer.arguments.get("order", "NCHW") == "NCHW" else -1)
+    is_first = layer.arguments.get("order", "NCHW") == "NCHW" and layer.arguments.get("axis") != -1
+    site: Site[Any] = Site(name, "activation", 1 if is_first else -1)
     scale = _notes(model).scale
     if layer.type != "SpatialBN" or scale is None or scale.shape is None:
         return _prepare(model, tuple(each for each in entry.chain if not isinstance(each, SlimmingPruner)), site)

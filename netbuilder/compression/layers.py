@@ -15,10 +15,18 @@ _OUR_NAMES = {
 }
 _ALIKE = {"Add", "AveragePool", "Concat", "Dropout", "Flatten", "MaxPool", "Mul", "Sub", "Sum"}
 _ALIKE |= {"Elu", "Gelu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"}
+# Blob arithmetic on one blob or on two, with no other argument.
+_APPLIED = {
+    '[[{"input": 0}], {}]': {"leaky_relu": "LeakyRelu", "silu": "Swish"}
+    | {name: name.title() for name in ("gelu", "relu", "sigmoid", "softplus", "tanh")},
+    '[[{"input": 0}, {"input": 1}], {}]': {"add": "Add", "multiply": "Mul", "subtract": "Sub"},
+}
 
 
 def kind_of(type: str, arguments: Mapping[str, Any]) -> str:
-    """An operator's type. An imported one goes by the name of ours that treats channels alike, if there is one."""
+    """An operator's type. One from ONNX or from blob arithmetic goes by the name of one that treats channels alike."""
+    if type == "Apply":
+        return _APPLIED.get(arguments["call"], {}).get(arguments["function"], type)
     kind = arguments.get("kind") if type == "Onnx" else None
     return kind if kind in _ALIKE else _OUR_NAMES.get(str(kind), type)
 

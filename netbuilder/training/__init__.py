@@ -18,6 +18,7 @@ from netbuilder.training.history import History
 from netbuilder.training.loading import load
 from netbuilder.training.metrics import Metric
 from netbuilder.training.net import TrainedNet
+from netbuilder.training.predicting.stream import Stream
 from netbuilder.training.trainer import Trainer
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "OnGradients",
     "OnStep",
     "ReduceRateOnPlateau",
+    "Stream",
     "TensorBoard",
     "TrainedNet",
     "Trainer",

@@ -18,6 +18,7 @@ from netbuilder.training.feeding.reader import Reader
 from netbuilder.training.feeding.tables import checked_pad, is_stream, is_table, tables_of
 from netbuilder.training.metrics import Metric
 from netbuilder.training.predicting.predictor import Predictor, Rewrite, Totals
+from netbuilder.training.predicting.stream import Stream
 from netbuilder.training.state import AVERAGE, State, View
 from netbuilder.training.step.averaging import evaluation_weights
 from netbuilder.training.step.bound import BoundRoutine, Routine
@@ -136,6 +137,18 @@ class TrainedNet:
             return memory[bound.results[0]].copy()
         finally:
             predictor.state.lock.release()
+
+    def stream(self, outputs: Any = None) -> Stream:
+        """A function that takes the next time steps only, and gives what `predict` on the whole would give for them.
+
+        It keeps the keys and values of `brew.attention`, and the states of `brew.lstm` and `gru`, until its `reset()`.
+        A net that looks ahead is refused.
+        """
+        if (outputs := self.outputs if outputs is None else outputs) is None:
+            raise ArgumentError('Name the blob to stream, as in stream("logits").')
+        names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
+        with self._state.lock:
+            return Stream(self._predictor, names, is_many(outputs), self._reader())
 
     def _free_predictor(self, data: Any) -> Predictor:
         """One that no other thread is using, with its lock held. Those beside the first read the weights in place."""

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import netbuilder
 from netbuilder import UseOverrider, brew
 from netbuilder import compression as c
+from netbuilder import graph as g
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.errors import CheckpointError
 from netbuilder.training.files.container import read_archive, write_archive
@@ -118,6 +119,15 @@ def test_slimming_removes_the_filters_before_it(tmp_path):
     trainer = trained(build, {"ACTIVATION": [c.SlimmingPruner(0.25), c.FixedPointQuantizer(6, 3)]})
     shapes = exported(trainer, IMAGES, tmp_path / "net")
     assert (shapes["conv_w"], shapes["fc_w"]) == ((2, 2, 3, 3), (3, 32))
+
+
+def test_units_go_through_blob_arithmetic(tmp_path):
+    def build(model):
+        gate, up = (brew.linear(model, "data", name, 8, bias=False, dim_in=12) for name in ("gate", "up"))
+        return head(model, g.silu(gate) * up, 8)
+
+    shapes = exported(trained(build, HALF, blobs()), blobs(), tmp_path / "net")
+    assert shapes["gate_w"] == shapes["up_w"] == (shapes["fc_w"][1], 12) and shapes["fc_w"][1] <= 4
 
 
 def test_an_output_keeps_its_channels_and_a_dead_layer_keeps_one(tmp_path):

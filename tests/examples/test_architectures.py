@@ -3,20 +3,24 @@
 import numpy as np
 import pytest
 
-from benchmarks.engines.caffe2_api import NetbuilderTrainer
-from benchmarks.workloads import make_workload
-from examples import char_lstm, gan, recommender, resnet, transformer
-from netbuilder import Trainer
+from examples import char_lstm, gpt, pinn, ppo, recommender, resnet, wgan
 
 
-def test_the_lstm_learns_to_spell(capsys):
-    history = char_lstm.main(["--epochs", "2", "--units", "48"])
-    assert history["loss"][-1] < 0.6  # Knowing only how common each character is gives 2.6.
-    assert " plus " in capsys.readouterr().out[char_lstm.LENGTH :]
+@pytest.mark.parametrize(("example", "epochs"), [(char_lstm, "8"), (gpt, "2")])
+def test_a_language_model_learns_to_spell(example, epochs, tmp_path, capsys):
+    (tmp_path / "text").write_bytes(gpt.make_text(600).replace(b"plus", "plüs".encode()))
+    history = example.main(["--text", str(tmp_path / "text"), "--units", "32", "--length", "32", "--epochs", epochs])
+    assert history["loss"][-1] < 1  # Knowing only how common each byte is gives 2.6.
+    assert " is " in capsys.readouterr().out[8:]
 
 
-def test_the_transformer_learns_to_repeat():
-    assert transformer.main(["--epochs", "4", "--units", "32", "--length", "8"]) > 0.9
+def test_the_pinn_solves_its_equation():
+    assert pinn.main(["--epochs", "20"]) < 0.02
+
+
+def test_ppo_finds_the_centre():
+    distances = ppo.main(["--games", "15"])
+    assert distances[-1] < distances[0] / 3
 
 
 def test_the_resnet_tells_directions():
@@ -28,17 +32,7 @@ def test_the_recommender_finds_the_tastes():
 
 
 def test_the_gan_covers_the_ring():
-    points = gan.main([])
-    assert np.abs(np.linalg.norm(points, axis=1) - gan.RADIUS).mean() < 0.3
+    points = wgan.main(["--rounds", "400"])
+    assert np.abs(np.linalg.norm(points, axis=1) - wgan.RADIUS).mean() < 0.3
     sectors, _ = np.histogram(np.arctan2(*points.T), 8, (-np.pi, np.pi))
     assert sectors.min() > len(points) / 40
-
-
-@pytest.mark.usefixtures("reference_engine")
-@pytest.mark.parametrize(("name", "example"), [("lstm", char_lstm), ("transformer", transformer)])
-def test_the_benchmark_times_the_model_of_the_example(name, example):
-    workload = make_workload(name, {"batch": 2, "steps": 1})
-    trainer = Trainer(*example.build_model(), seed=0)
-    assert trainer.get_params().keys() == workload.parameters().keys()
-    trainer.set_params(workload.parameters())
-    assert trainer.step(workload.data()) == pytest.approx(NetbuilderTrainer(workload, 1).step(0), rel=1e-5)

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from examples.transformer import add_block
+from benchmarks.operator_blocks import add_block
 from netbuilder import ModelHelper, NetBuilderError, Trainer, brew, core, rnn_cell
 from netbuilder import graph as g
 from netbuilder.errors import SizeError

@@ -38,18 +38,20 @@ def example_data(name, module):
     rng = np.random.default_rng(0)
     if name.startswith("fashion"):
         return {"data": rng.integers(0, 256, (7, 1, 28, 28), np.uint8), "label": rng.integers(0, 10, 7)}
-    data = module.make_data("some text to learn from. " * 40) if name == "char_lstm" else module.make_data(8)
+    if name in ("char_lstm", "gpt"):
+        return {"tokens": rng.integers(0, 256, (7, 9), np.int32)}
+    data = module.make_data(8)
     return {key: array[:7] for key, array in data.items()}
 
 
 @pytest.mark.parametrize(
-    "name", ["spirals", "fashion_mlp", "fashion_lenet", "resnet", "char_lstm", "recommender", "transformer", "gan"]
+    "name", ["spirals", "fashion_mlp", "fashion_lenet", "resnet", "char_lstm", "recommender", "gpt", "wgan"]
 )
 def test_every_example_for_any_batch(name, tmp_path):
     module = importlib.import_module(f"examples.{name}")
     trainer, data = Trainer(*module.build_model(), seed=0), example_data(name, module)
     trainer.fit(data, batch_size=7, epochs=1)
-    outputs = ["fake" if name == "gan" else "softmax"]
+    outputs = [{"wgan": "fake", "gpt": "logits", "char_lstm": "logits"}.get(name, "softmax")]
     export_onnx(trainer, tmp_path / "net.onnx", outputs)
     session = session_of(tmp_path / "net.onnx")
     assert [value.name for value in session.get_outputs()] == outputs

@@ -100,6 +100,8 @@ class Predictor:
         self.float_type, self.rewrite = float_type, rewrite
         self.shortcuts: dict[Hashable, BoundRoutine] = {}
         """By the caller's own `outputs`, what the last call for them ran on."""
+        self.idle_streams: dict[Hashable, list[Any]] = {}
+        """By their outputs, what is left of streams that nobody holds any more."""
         self._queries: dict[Hashable, Query] = {}
 
     def query(self, names: Sequence[str], given: Sequence[str] = (), training: bool = False) -> Query:
