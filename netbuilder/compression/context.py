@@ -278,6 +278,7 @@ class UseOverrider(UseModifierBase[Overrider | Sequence[Overrider] | None]):
             for model, info in entry.parameters:
                 if readers := readers_in(model).get(info.name):
                     _serve(model, info, readers)
+                    readers_in.cache_clear()  # Moving operators has copied them.
                 elif _PARAMETERS[info].links is None:
                     _warn(f"Nothing in the block at {choice.location} reads {info.name!r}, so it is not overridden.")
             entry.parameters.clear()

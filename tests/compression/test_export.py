@@ -13,6 +13,7 @@ from netbuilder import compression as c
 from netbuilder import graph as g
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.errors import CheckpointError
+from netbuilder.modeling.initializers import Initializer
 from netbuilder.training.files.container import read_archive, write_archive
 from tests.support.compression import blobs, classifier, mlp
 
@@ -128,6 +129,16 @@ def test_units_go_through_blob_arithmetic(tmp_path):
 
     shapes = exported(trained(build, HALF, blobs()), blobs(), tmp_path / "net")
     assert shapes["gate_w"] == shapes["up_w"] == (shapes["fc_w"][1], 12) and shapes["fc_w"][1] <= 4
+
+
+def test_parameters_that_only_arithmetic_reads_are_overridden(tmp_path):
+    def build(model):
+        first, second = (model.create_param(name, [12, 12], Initializer("XavierFill"), "WEIGHT") for name in "ab")
+        return head(model, g.tanh(model.input("data", [None, 12]) @ first) @ second, 12)
+
+    trainer = trained(build, {"WEIGHT": c.MagnitudePruner(0.5)}, blobs())
+    assert [op.input[0] for op in trainer.forward_net()[0] if op.type == "Override"][:2] == ["a", "b"]
+    exported(trainer, blobs(), tmp_path / "net")
 
 
 def test_an_output_keeps_its_channels_and_a_dead_layer_keeps_one(tmp_path):
