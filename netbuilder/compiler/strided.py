@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from netbuilder.graph.sizes import is_free
 from netbuilder.graph.tensor import Primitive, Shape, Tensor
 from netbuilder.graph.views import Broadcast, Slice, Transpose, inverse
 from netbuilder.runtime.tape import Address, Buffer
@@ -38,7 +39,8 @@ def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Sha
     for size in reversed(shape):
         if size > 1 and left == 1:
             left, stride = axes.pop()
-        while left % size:
+        # That a fixed width divides by a free length is a coincidence, and not worth a plan for each such length.
+        while (axes and is_free(size) and not is_free(left)) or left % size:
             outer, outer_stride = axes.pop()
             if outer_stride != left * stride:
                 return None
