@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -44,6 +44,18 @@ class Measure(Primitive):
 
     def evaluate(self, node: Tensor, /, *arrays: Any) -> np.ndarray:
         return np.array([x.pinned() if type(x) is Size else x for x in self.numbers], node.dtype).reshape(node.shape)
+
+
+@dataclass(frozen=True)
+class Tabulated(Primitive):
+    """An array that NumPy works out for each set of free sizes. Its one input only makes it no leaf."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def evaluate(self, node: Tensor, /, *arrays: Any) -> np.ndarray:
+        plain = [x.pinned() if type(x) is Size else x for x in self.arguments]
+        return np.asarray(self.function(*plain), node.dtype).reshape(node.shape)
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,13 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     except OverflowError as error:
         raise ShapeError(f"{value!r} does not fit in {np.dtype(dtype)}") from error
     return Tensor(Constant(array.tobytes()), (), array.shape, array.dtype)
+
+
+def tabulate(function: Callable[..., Any], arguments: Sequence[Any], shape: Shape, dtype: DTypeLike) -> Tensor:
+    """The constant `function(*arguments)` in `shape`. Free sizes among the hashable arguments stay free."""
+    if not is_free(*arguments):
+        return constant(np.reshape(function(*arguments), shape), dtype)
+    return Tensor(Tabulated(function, tuple(arguments)), [constant(False)], valid_shape(shape), element_type(dtype))
 
 
 def full(shape: Sequence[int], value: float | Tensor, dtype: DTypeLike = np.float32) -> Tensor:

@@ -13,7 +13,7 @@ from netbuilder.graph import Tensor, indexing, ordering, windows
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import MatMul, Reduce
 from netbuilder.graph.sizes import derive
-from netbuilder.graph.sources import Constant, Iota, Measure
+from netbuilder.graph.sources import Constant, Iota, Measure, Tabulated
 from netbuilder.graph.views import Broadcast, Concatenate, Embed, Reshape, Slice, Transpose
 from netbuilder.interop.onnx_file import OnnxError
 from netbuilder.interop.onnx_graph import Draft
@@ -38,6 +38,7 @@ def _register(kind: type) -> Callable[[Callable[..., str]], Any]:
 
 _register(Constant)(lambda p, d, node: d.constant(p.evaluate(node), node.dtype))
 _register(Measure)(lambda p, d, node: d.reshape(d.constant(p.numbers, node.dtype), node.shape))
+_register(Tabulated)(lambda p, d, node, _: d.constant(p.evaluate(node), node.dtype))
 _register(Iota)(lambda p, d, node: d.arange(node.size, node.dtype))
 _register(Reshape)(lambda p, d, node, x: d.reshape(x, node.shape))
 _register(Transpose)(lambda p, d, node, x: d.add("Transpose", x, perm=p.axes))

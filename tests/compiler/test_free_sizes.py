@@ -7,6 +7,7 @@ import pytest
 
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
+from netbuilder.graph.sources import tabulate
 from tests.support.engines import guarded, run
 
 SEEDS = range(int(os.environ.get("NETBUILDER_TEST_SIZES", "1")))
@@ -51,12 +52,17 @@ def recurrent(b, t):
     return inputs, _with_gradients(last.mean() + (all_steps * all_steps).mean(), inputs, y=all_steps)
 
 
+def _every_third_back(count):
+    return np.arange(count)[::-3] // 2
+
+
 def convolutional(b, t):
     inputs = x, w, v = [
         g.placeholder(*each) for each in (("x", (2, b, t, 3)), ("w", (3, 3, 3, 8)), ("v", (1, 2, 8, 4)))
     ]
     hidden = g.max_pool(g.tanh(g.conv(x, w, pads=1)), (2, 2), 2, 1)
     y = g.average_pool(g.conv(hidden - hidden.mean((0, 1, 2)), v, pads=1), (2, 2), 1, 1)
+    y = g.gather(y, tabulate(_every_third_back, [t], ((t + 2) // 3,), np.int64), 2)
     return inputs, _with_gradients((y * y).mean(), inputs, y=y)
 
 

@@ -13,7 +13,7 @@ from benchmarks.operator_blocks import add_block
 from netbuilder import ModelHelper, NetBuilderError, Trainer, brew, core, rnn_cell
 from netbuilder import graph as g
 from netbuilder.errors import SizeError
-from netbuilder.interop import export_onnx, import_onnx
+from netbuilder.interop import export_onnx, import_onnx, load_onnx
 from netbuilder.ops import operator
 from netbuilder.optimizer import AdamOptimizer
 from netbuilder.training import TrainedNet
@@ -128,3 +128,23 @@ def test_an_imported_net_that_slices_a_table_of_positions(tmp_path):
     _assert_same(trainer, _exported(trainer, tmp_path, "y", {"ids": (None, "length")}), "y", batches)
     with pytest.raises(SizeError, match="'ids' has the size 41 along axis 1, but the net takes at most 40"):
         trainer.predict({"ids": np.zeros((2, 41), int)}, "y")
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "attributes"),
+    [
+        ("Resize", {"": None, "scales": np.array([1, 1, 2, 1.5], "f")}, {"mode": "linear"}),
+        ("Resize", {"": None, "scales": np.array([1, 1, 2, 2], "f")}, {"mode": "nearest"}),
+        ("Resize", {"": None, "none": np.zeros(0, "f"), "to": np.array([5, 6])}, {"mode": "cubic", "axes": [2, 3]}),
+        ("Pad", {"pads": np.array([0, 0, 1, 2, 0, 0, 2, 1])}, {"mode": "reflect"}),
+    ],
+)
+def test_imported_images_keep_their_sizes_free(kind, given, attributes, tmp_path):
+    ends = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 4) for name in "xy"]
+    constants = [numpy_helper.from_array(array, name) for name, array in given.items() if name]
+    node = helper.make_node(kind, ["x", *given], ["y"], **attributes)
+    graph = helper.make_graph([node], "net", ends[:1], ends[1:], constants)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9), tmp_path / "in.onnx")
+    net, session = load_onnx(tmp_path / "in.onnx"), onnxruntime.InferenceSession(tmp_path / "in.onnx")
+    _assert_same(net, session, "y", [{"x": _rows(n, 2, n + 4, 2 * n + 3)} for n in (2, 4, 3, 7, 5)])
+    assert len(net._state.store.plans) == 2

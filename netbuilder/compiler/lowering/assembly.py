@@ -1,9 +1,10 @@
-"""Concatenation and embedding are copies into parts of the output."""
+"""Concatenation, embedding and tables are copies into the output, or parts of it."""
 
 from __future__ import annotations
 
 from netbuilder.compiler.emitter import Emitter, lowers
 from netbuilder.compiler.nests import emit_copy
+from netbuilder.graph.sources import Tabulated
 from netbuilder.graph.tensor import Tensor
 from netbuilder.graph.views import Concatenate, Embed
 
@@ -14,6 +15,11 @@ def _concatenate(e: Emitter, node: Tensor, primitive: Concatenate) -> None:
     for x in node.inputs:
         emit_copy(e.program, e.place(x), e.output(node).slice(starts, x.shape))
         starts[primitive.axis] += x.shape[primitive.axis]
+
+
+@lowers(Tabulated)
+def _tabulated(e: Emitter, node: Tensor, primitive: Tabulated) -> None:
+    emit_copy(e.program, e.program.constant(primitive.evaluate(node)), e.output(node))
 
 
 @lowers(Embed, free_sizes=True)

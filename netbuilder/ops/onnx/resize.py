@@ -10,8 +10,10 @@ import numpy as np
 
 from netbuilder import graph as g
 from netbuilder.graph import Tensor
+from netbuilder.graph.sizes import is_free, value_at_hand
+from netbuilder.graph.sources import tabulate
 from netbuilder.limits import reserve
-from netbuilder.ops.onnx.table import defines, known
+from netbuilder.ops.onnx.table import defines, integers, known
 from netbuilder.ops.registry import OpContext
 
 Placement = Literal[
@@ -53,15 +55,59 @@ def _sources(mode: str, old: int, new: int, scale: np.float32, region: Sequence[
     }[mode]
 
 
+def _reach(cubic: float | None, stretch: float) -> int:
+    return math.ceil((1 if cubic is None else 2) * stretch)
+
+
 def _taps(at: np.ndarray, cubic: float | None, stretch: float) -> tuple[np.ndarray, np.ndarray]:
     """The inputs around each place, and their weights under a triangle or Keys' cubic, widened by `stretch`."""
-    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    reach = _reach(cubic, stretch)
     taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
     d = np.abs(taps - at[:, None]) / stretch
     if cubic is None:
         return taps, np.maximum(0, 1 - d)
     near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * cubic
     return taps, np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+def _changes_nothing(*line: Any) -> bool:
+    return np.array_equal(_sources(*line), np.arange(line[1]))
+
+
+def _are_inside(*line: Any) -> np.ndarray:
+    return ((at := _sources(*line)) >= 0) & (at <= line[1] - 1)
+
+
+def _nearest(rounding: str, *line: Any) -> np.ndarray:
+    return np.clip(_ROUNDINGS[rounding](_sources(*line).astype(np.float64)), 0, line[1] - 1)
+
+
+def _taps_or_weights(which: int, cubic: float | None, stretch: float, excludes_outside: int, *line: Any) -> np.ndarray:
+    old, (taps, weights) = line[1], _taps(_sources(*line).astype(np.float64), cubic, stretch)
+    weights = weights * ((taps >= 0) & (taps < old)) if excludes_outside else weights
+    return weights / weights.sum(1, keepdims=True) if which else np.clip(taps, 0, old - 1)
+
+
+def _quotient(new: int, old: int) -> np.float32:
+    return np.float32(new) / np.float32(old)
+
+
+def _rounded_down(old: int, factor: np.float32, extra: float) -> int:
+    return math.floor(factor * np.float32(old) + np.float32(extra))
+
+
+def _scaled(old: int, factor: Any, extra: float = 0) -> int:
+    is_whole = not is_free(factor) and float(factor).is_integer()
+    return old * int(factor) if is_whole else g.derive(_rounded_down, old, factor, extra)
+
+
+def _by_sizes(olds: list[int], news: list[int], policy: str) -> tuple[list[int], list[Any]]:
+    """The new sizes, and the factor of each."""
+    factors = [g.derive(_quotient, new, old) for old, new in zip(olds, news, strict=True)]
+    if policy == "stretch":
+        return news, factors
+    factor = g.derive(min if policy == "not_larger" else max, factors[0], *factors)
+    return [_scaled(old, factor, 0.5) for old in olds], [factor] * len(olds)
 
 
 @defines("Resize", data=(0,))
@@ -87,35 +133,31 @@ def resize(
     if opset < 11:  # It had no region yet, and one placement.
         roi, scales, coordinate_transformation_mode = None, roi, "asymmetric"
     axes = [g.normalize_axis(axis, x.ndim) for axis in axes] or range(x.ndim)
-    olds = np.array([int(x.shape[axis]) for axis in axes], np.float32)
+    olds = [x.shape[axis] for axis in axes]
     if sizes is not None and sizes.size:
-        news = known(op, sizes).astype(np.float32)
-        factors = news / olds
-        if keep_aspect_ratio_policy != "stretch":
-            factors = np.full(len(olds), factors.min() if keep_aspect_ratio_policy == "not_larger" else factors.max())
-            news = np.floor(factors * olds + 0.5)
+        news, factors = _by_sizes(olds, integers(op, sizes), keep_aspect_ratio_policy)
     else:
-        factors = known(op, scales).astype(np.float32)
-        news = np.floor(factors * olds)
+        factors = list(known(op, scales).astype(np.float32))
+        news = [_scaled(old, factor) for old, factor in zip(olds, factors, strict=True)]
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = known(op, roi).reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(olds)
 
     y, inside = (x if mode == "nearest" or x.dtype == np.float64 else x.astype(np.float32)), g.constant(True)
-    for axis, old, new, scale, region in zip(axes, map(int, olds), map(int, news), factors, regions, strict=True):
-        reserve(256 * (new + old), "A resized axis")
-        at = _sources(coordinate_transformation_mode, old, new, scale, region).astype(np.float64)
-        if np.array_equal(at, np.arange(old)) or (np.array_equal(olds, news) and not crops):
+    for axis, old, new, scale, region in zip(axes, olds, news, factors, regions, strict=True):
+        reserve(256 * value_at_hand(new + old), "A resized axis")
+        line, trailing = (coordinate_transformation_mode, old, new, scale, tuple(region)), (1,) * (x.ndim - 1 - axis)
+        if (olds == news and not crops) or (new == old and g.derive(_changes_nothing, *line)):
             continue
-        trailing = (1,) * (x.ndim - 1 - axis)
-        inside = inside & g.constant(((at >= 0) & (at <= old - 1)).reshape(new, *trailing))
+        inside = inside & tabulate(_are_inside, line, (new, *trailing), bool) if crops else inside
         if mode == "nearest":
-            rounding = _ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"]
-            y = g.gather(y, g.constant(np.clip(rounding(at), 0, old - 1), np.int64), axis)
+            rounding = nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"
+            y = g.gather(y, tabulate(_nearest, (rounding, *line), (new,), np.int64), axis)
             continue
-        taps, weights = _taps(at, cubic_coeff_a if mode == "cubic" else None, max(1, 1 / scale) if antialias else 1)
-        weights = weights * ((taps >= 0) & (taps < old)) if exclude_outside else weights
-        weights = (weights / weights.sum(1, keepdims=True)).reshape(*taps.shape, *trailing)
-        y = (g.gather(y, g.constant(np.clip(taps, 0, old - 1), np.int64), axis) * weights).sum(axis + 1)
+        cubic, stretch = cubic_coeff_a if mode == "cubic" else None, g.derive(max, 1, 1 / scale) if antialias else 1
+        kernel, shape = (cubic, stretch, exclude_outside, *line), (new, 2 * _reach(cubic, stretch))
+        taps = tabulate(_taps_or_weights, (0, *kernel), shape, np.int64)
+        weights = tabulate(_taps_or_weights, (1, *kernel), (*shape, *trailing), y.dtype)
+        y = (g.gather(y, taps, axis) * weights).sum(axis + 1)
     y = g.where(inside, y, extrapolation_value) if crops else y
     return (g.rint(y) if y.dtype.kind == "f" and x.dtype.kind != "f" else y).astype(x.dtype)
 

@@ -11,6 +11,8 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
+from netbuilder.graph.sizes import value_at_hand
+from netbuilder.graph.sources import tabulate
 from netbuilder.limits import reserve
 from netbuilder.ops.checks import range_length
 from netbuilder.ops.onnx.table import defines, element_type, integers, numbers
@@ -164,9 +166,14 @@ def pad(
             continue
         x = _cropped(x, axis, before, after)
         if any(added := (max(0, before), max(0, after))):
-            reserve(8 * (x.shape[axis] + sum(added)), "A padded axis")
-            x = g.gather(x, g.constant(np.pad(np.arange(x.shape[axis]), added, mode)), axis)
+            length = x.shape[axis] + sum(added)
+            reserve(8 * value_at_hand(length), "A padded axis")
+            x = g.gather(x, tabulate(_padded_places, (x.shape[axis], *added, mode), (length,), np.int64), axis)
     return x
+
+
+def _padded_places(size: int, before: int, after: int, mode: Any) -> np.ndarray:
+    return np.pad(np.arange(size), (before, after), mode)
 
 
 def _cropped(x: Tensor, axis: int, before: int, after: int) -> Tensor:
