@@ -24,9 +24,10 @@ from netbuilder.graph.blocks import Result
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.measuring import AtSizes, depends_on_sizes
 from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.sizes import is_free
 from netbuilder.graph.sources import Constant, Iota, Measure
 from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
-from netbuilder.graph.views import Concatenate, Reshape, Transpose, View, inverse
+from netbuilder.graph.views import Concatenate, Embed, Reshape, Transpose, View, inverse
 from netbuilder.kernels.chain import Step
 from netbuilder.kernels.jumps import Jump
 from netbuilder.runtime.tape import Buffer, Call
@@ -93,6 +94,13 @@ def _lowering(node: Tensor) -> Lowering:
 
 def _takes_prologue(node: Tensor, position: int) -> bool:
     return type(node.primitive) in _LOWERINGS and _lowering(node).takes_prologue(node, position)
+
+
+def has_fixed_margins(node: Tensor) -> bool:
+    """Whether an `Embed` only pads its input, by widths that no free size changes."""
+    assert isinstance(node.primitive, Embed)
+    margins = (whole - part for whole, part in zip(node.shape, node.inputs[0].shape, strict=True))
+    return set(node.primitive.steps) == {1} and not is_free(*node.primitive.starts, *margins)
 
 
 def _can_be_a_part(x: Tensor) -> bool:
@@ -305,17 +313,22 @@ class Emitter:
         self.program.late.append(Late(row, lower))
 
     def _find_parts(self, nodes: Sequence[Tensor], state: set[Buffer | None]) -> None:
-        """Note the results that only a concatenation reads: they are written in their places in it."""
+        """Note the results that only a concatenation or a padding reads: they are written in their places in it."""
         reads = Counter(x for node in nodes for x in node.inputs)
+
+        def offer(x: Tensor, whole: Tensor, starts: Shape) -> None:
+            if reads[x] == 1 and x not in self._homes and x not in self._steady and _can_be_a_part(x):
+                self._parts[x] = whole, starts
+
         for node in nodes:
             is_state = node in self._homes and self._homes[node].buffer in state
             if isinstance(node.primitive, Concatenate) and not is_state:
                 starts = [0] * node.ndim
                 for x in node.inputs:
-                    is_own = reads[x] == 1 and x not in self._homes and x not in self._steady
-                    if _can_be_a_part(x) and is_own:
-                        self._parts[x] = node, tuple(starts)
+                    offer(x, node, tuple(starts))
                     starts[node.primitive.axis] += x.shape[node.primitive.axis]
+            elif isinstance(node.primitive, Embed) and not is_state and has_fixed_margins(node):
+                offer(node.inputs[0], node, node.primitive.starts)
 
     def _order(self, groups: list[Group], state: set[Buffer | None]) -> tuple[list[Group], dict[Tensor, Strided]]:
         """Schedule the groups. A write that would come before a check or a reader of the old value is postponed."""

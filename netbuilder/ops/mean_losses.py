@@ -82,7 +82,9 @@ def cross_entropy(
         return _against_probabilities(rows, as_matrix(targets, -1).astype(rows.dtype), label_smoothing).mean()
     labels = _labels(_in_shape(targets, logits.shape[:-1], op.inputs[1]), rows.shape[1], ignore, op.inputs[1])
     labels = labels.reshape(rows.shape[0], 1)
-    total = _against_labels(rows, labels, label_smoothing).sum()
+    # The logits keep their shape: if they are a slice, a matrix of them would be a copy.
+    losses = _against_labels(logits, labels.reshape(*logits.shape[:-1], 1), label_smoothing)
+    total = losses.reshape(labels.shape).sum()
     count = max(labels.size, 1) if ignore is None else g.maximum((labels >= 0).astype(rows.dtype).sum(), 1)
     return total / count
 
@@ -98,7 +100,7 @@ def _labels(given: Tensor, classes: int, ignore: int | None, blob: str) -> Tenso
 
 
 def _against_labels(rows: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    logs, is_label = g.log_softmax(rows), g.equal(labels, g.arange(rows.shape[1]))
+    logs, is_label = g.log_softmax(rows), g.equal(labels, g.arange(rows.shape[-1]))
     losses = -g.where(is_label, logs, 0).sum(-1, keepdims=True)
     errors = g.softmax(rows)
     if smoothing:

@@ -7,7 +7,7 @@ from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
 from netbuilder.graph.tensor import toposort
 from netbuilder.graph.views import Embed
-from tests.support.engines import assert_engines_agree, guarded, placeholders
+from tests.support.engines import assert_engines_agree, guarded, placeholders, rows_of
 
 RNG = np.random.default_rng(0)
 
@@ -61,3 +61,12 @@ def test_a_steady_matrix_is_packed_again_on_refresh(rows, depth, columns, order)
             np.testing.assert_allclose(memory["y"], np.maximum(x @ w, 0), atol=1e-3)
             w *= -2
             plan.refresh()
+
+
+def test_a_padded_result_is_written_in_its_place():
+    feeds = {"x": np.random.default_rng(0).standard_normal((3, 5, 20), np.float32)}
+    (x,) = placeholders(feeds)
+    widths = [(0, 0), (1, 2), (3, 0)]
+    results = {"y": g.pad(g.softmax(x), widths, 7), "z": g.concatenate([g.pad(x * 2, widths), g.pad(x, widths)])}
+    assert_engines_agree(results, feeds)
+    assert sum(row.traffic for row in rows_of({"y": g.pad(x * 2, widths)}, feeds)) < 4 * (x.size + 3 * 8 * 23) + 64

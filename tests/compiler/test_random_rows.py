@@ -1,4 +1,4 @@
-"""Random graphs of the forms that are fused by rows, at equal sizes, where a mixed-up axis still has the right shape."""
+"""Random graphs of the forms that are fused by rows. Sizes are equal, so a mixed-up axis still has the right shape."""
 
 import os
 
