@@ -20,7 +20,7 @@ from netbuilder.runtime.resizable import ResizableTape
 from netbuilder.runtime.tape import Buffer, Row
 
 _HEADROOM = 1.25
-_FIT_BYTES, _ANNEX_BYTES = 1 << 21, 1 << 23
+_FIT_BYTES, _ANNEX_BYTES = 1 << 22, 1 << 25
 """How much is kept of the sizes seen before. Those with rows of their own may take as much as the arena."""
 
 

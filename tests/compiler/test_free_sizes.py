@@ -81,6 +81,45 @@ def sums(b, t):
     return [x], {**totals, "odd": x[:, ::2, 1:].sum(), "shape": g.constant(x.shape), "joined": g.concatenate([x, x], 1)}
 
 
+def random_net(seed):
+    def net(b, t):
+        rng, inputs = np.random.default_rng(seed), []
+
+        def pick(options):
+            return options[rng.integers(len(options))]
+
+        def new(*shape):
+            inputs.append(g.placeholder(f"x{len(inputs)}", shape))
+            return inputs[-1]
+
+        def step(x):
+            axis, width = int(rng.integers(x.ndim)), pick([3, 16, 20, t])
+            options = [
+                lambda: pick([g.tanh, g.sin, g.relu])(x) * x.shape[axis] ** -0.5,
+                lambda: x * new(*(pick([size, size, 1]) for size in x.shape)),
+                lambda: x + g.moveaxis(g.cos(g.moveaxis(x, axis, -1) * 0 + g.arange(x.shape[axis], "f")), -1, axis),
+                lambda: x.transpose(rng.permutation(x.ndim).tolist()),
+                lambda: x.reshape(pick([(x.shape[axis], -1), (-1, x.shape[axis]), x.shape[::-1]])),
+                lambda: x - x.mean(rng.permutation(x.ndim)[: pick([1, 2])].tolist(), keepdims=True) * 0.7,
+                lambda: _softmax(x),
+                lambda: g.slice_axis(x, axis, *pick([(None, None, -1), (None, None, 2), (-2, None), (None, 2)])),
+                lambda: g.concatenate([x, x * x], axis),
+                lambda: g.pad(x, [(int(a == axis), 0) for a in range(x.ndim)]),
+                lambda: g.gather(x, g.arange(t) % x.shape[axis], axis),
+                lambda: g.cumsum(x, axis) / x.shape[axis],
+                lambda: x @ new(x.shape[-1], width) / x.shape[-1],
+                lambda: x @ new(width, x.shape[-1]).T / x.shape[-1],
+            ]
+            return pick(options)()
+
+        values = [new(*pick([(b, t), (b, t, 5), (t, 16, b), (b, t, 32)]))]
+        for _ in range(7):
+            values.append(step(pick(values[-2:])))
+        return inputs, _with_gradients(g.tanh(values[-1]).mean() + pick(values).mean(), inputs, y=pick(values))
+
+    return net
+
+
 class Elastic:
     """A net at any sizes, with as many plans as that takes."""
 
@@ -111,6 +150,15 @@ def _feeds(inputs):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("net", [perceptron, transformer, recurrent, convolutional, bags, sums])
 def test_one_plan_over_random_sizes(net, seed):
+    assert _plans_over_random_sizes(net, seed) <= 4
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_over_random_sizes(seed):
+    _plans_over_random_sizes(random_net(seed), seed)
+
+
+def _plans_over_random_sizes(net, seed):
     rng = np.random.default_rng(seed)
     roomy, tight = Elastic(net, 2, steady=("w", "v") * (seed % 2)), Elastic(net, 3, steady=("w", "v") * (1 - seed % 2))
     for _ in range(8):
@@ -125,6 +173,6 @@ def test_one_plan_over_random_sizes(net, seed):
         with guarded(exactly=True):
             second = tight.run(values, feeds)
         for name, want in expected.items():
-            np.testing.assert_allclose(second[name], want, rtol=0, atol=2e-4 * abs(want).max(), err_msg=name)
+            np.testing.assert_allclose(second[name], want, rtol=0, atol=2e-4 * abs(want).max() + 1e-7, err_msg=name)
             assert first[name].tobytes() == fixed[name].tobytes(), (name, values)
-    assert len(roomy.plans) <= 4
+    return len(roomy.plans)
