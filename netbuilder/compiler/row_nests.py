@@ -71,7 +71,7 @@ def emit_rows(
             steps.append(Step(function, node.dtype, inputs))
     plain = {x: target for x, target in outputs.items() if x not in group.totals}
     wanted = [*map(place, group.operands), *plain.values()]
-    shape = group.extent if all(_as_rows(x, group.extent) for x in wanted) else group.shape
+    shape = group.extent if all(_as_rows(x, group.extent) for x in wanted) or len(group.shape) < 2 else group.shape
     sources = [x if _as_rows(x, shape) else dense(program, x) for x in wanted[: len(group.operands)]]
     targets = [x if _as_rows(x, shape) else program.temporary(x.shape, x.dtype) for x in plain.values()]
     totals = [Output(numbers[x], outputs[x], x.primitive.kind) for x in outputs if x in group.totals]  # type: ignore[attr-defined]

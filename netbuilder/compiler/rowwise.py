@@ -82,7 +82,8 @@ class RowGroup(Group):
             return None
         columns = row_length(group.shape, group.axes)
         leading, columns = (group.shape[: group.axes[0]], columns) if columns else (group.shape[:-1], group.shape[-1])
-        if is_free(columns) and math.prod(leading) == 1:  # Such as a mean over the batch.
+        # One free row, such as a mean over the batch, stays a plain loop. Only along one axis are its bits the same.
+        if math.prod(leading) == 1 and (is_free(columns) or len(group.axes) > 1):
             return None
         if columns > _LONG_ROW and (columns > _LONGEST_ROW or math.prod(leading) < _LEAST_LONG_ROWS):
             return None

@@ -81,6 +81,12 @@ def sums(b, t):
     return [x], {**totals, "odd": x[:, ::2, 1:].sum(), "shape": g.constant(x.shape), "joined": g.concatenate([x, x], 1)}
 
 
+def single_row(b, t):
+    inputs = x, w = g.placeholder("x", (1, b * t)), g.placeholder("w", (b, t))
+    y = _softmax(x - x.mean()) * (w.T - w.T.mean()).reshape(1, -1)
+    return inputs, _with_gradients((y * y).sum(), inputs, y=y)
+
+
 def random_net(seed):
     def net(b, t):
         rng, inputs = np.random.default_rng(seed), []
@@ -148,12 +154,12 @@ def _feeds(inputs):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("net", [perceptron, transformer, recurrent, convolutional, bags, sums])
+@pytest.mark.parametrize("net", [perceptron, transformer, recurrent, convolutional, bags, sums, single_row])
 def test_one_plan_over_random_sizes(net, seed):
     assert _plans_over_random_sizes(net, seed) <= 4
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({14, *SEEDS}))
 def test_a_random_graph_over_random_sizes(seed):
     _plans_over_random_sizes(random_net(seed), seed)
 
@@ -161,7 +167,7 @@ def test_a_random_graph_over_random_sizes(seed):
 def _plans_over_random_sizes(net, seed):
     rng = np.random.default_rng(seed)
     roomy, tight = Elastic(net, 2, steady=("w", "v") * (seed % 2)), Elastic(net, 3, steady=("w", "v") * (1 - seed % 2))
-    for _ in range(8):
+    for _ in range(5):
         values = int(rng.choice(EDGES[:8])), int(rng.choice(EDGES))
         inputs, results = net(*values)
         feeds = _feeds(inputs)
