@@ -198,7 +198,7 @@ def transformer(units: int = 128, depth: int = 2, length: int = 64) -> Workload:
 
 
 def long(units: int = 128, depth: int = 2, length: int = 1024) -> Workload:
-    return replace(transformer(units, depth, length), optimizer="adamw", batch=2, steps=2)
+    return replace(transformer(units, depth, length), optimizer="adamw", batch=2, steps=4)
 
 
 def gpt(units: int = 192, depth: int = 4, length: int = 128, words: int = 4096) -> Workload:
@@ -208,7 +208,7 @@ def gpt(units: int = 192, depth: int = 4, length: int = 128, words: int = 4096) 
         RmsNorm("norm", units),
         TokenLogits("logits", units, words, length),
     ]
-    return Workload(_tokens(length, words), layers, "adamw", rate=1e-3, batch=16, steps=2)
+    return Workload(_tokens(length, words), layers, "adamw", rate=1e-3, batch=16, steps=4)
 
 
 def vit(units: int = 192, depth: int = 4, side: int = 32) -> Workload:
@@ -218,7 +218,7 @@ def vit(units: int = 192, depth: int = 4, side: int = 32) -> Workload:
         *(EncoderBlock(f"block{number}", units, _heads(units, 64), patches.length, True) for number in range(depth)),
         *(LayerNorm("norm", units), FirstToken("token"), Dense("fc", units, 10)),
     ]
-    return Workload(_labelled((3, side, side), 10), layers, "adamw", rate=1e-5, batch=32, steps=2)
+    return Workload(_labelled((3, side, side), 10), layers, "adamw", rate=1e-5, batch=32, steps=4)
 
 
 def _bert(units: int, depth: int, length: int, words: int, rank: int) -> Workload:
@@ -228,7 +228,7 @@ def _bert(units: int, depth: int, length: int, words: int, rank: int) -> Workloa
         *(FirstToken("token"), *_perceptron([units, units, 2], Tanh)),
     ]
     inputs = {"data": Input((length,), range(words)), "label": Input(values=range(2))}
-    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
+    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=4)
 
 
 def minilm(units: int = 384, depth: int = 6, length: int = 64, words: int = 30522) -> Workload:
@@ -265,7 +265,7 @@ def mobilenet(channels: int = 32, side: int = 96) -> Workload:
             width, side = wider, -(-side // stride)
     layers += [*_normalised_conv("head", width, 40 * channels, 1, side), Relu6("head_relu")]
     layers += [GlobalAveragePool("pool"), Dense("fc", 40 * channels, 10)]
-    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
+    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=4)
 
 
 def resnet18(channels: int = 64, side: int = 128) -> Workload:
@@ -277,7 +277,7 @@ def resnet18(channels: int = 64, side: int = 128) -> Workload:
         layers += _basic_block(f"block{number}", channels, side, stride)
         channels *= stride
     layers += [GlobalAveragePool("pool"), Dense("fc", channels, 10)]
-    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=2)
+    return Workload(inputs, layers, "adamw", rate=1e-5, batch=16, steps=4)
 
 
 def _at_sizes(workload: Workload, cuts: Sequence[tuple[int, int | None]]) -> Workload:
