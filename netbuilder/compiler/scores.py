@@ -120,7 +120,8 @@ def find_scores(nodes: Sequence[Tensor]) -> list[Scores]:
     taken: set[Tensor] = set()
     for scores in dict.fromkeys(candidates[node] for node in nodes if node in candidates):
         sources = {node for node in scores.wide if isinstance(node.primitive, MatMul)}
-        if any(node.inputs[0].shape[-1] > _DEEPEST_HEAD for node in sources):
+        has_one_type = len({node.dtype for node in (*sources, *scores.sinks)}) == 1
+        if not has_one_type or any(node.inputs[0].shape[-1] > _DEEPEST_HEAD for node in sources):
             continue
         is_apart = taken.isdisjoint([*sources, *scores.sinks]) and sources.isdisjoint(scores.sinks)
         if (

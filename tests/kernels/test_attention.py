@@ -77,6 +77,13 @@ def test_gradients_of_gradients_and_weights_that_are_fetched():
     assert_engines_agree(results, feeds, threads=(2,))
 
 
+def test_products_of_two_types_and_heads_of_one_unit():
+    feeds = random_feeds(2, 2, 20, 20, 1)
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in placeholders(feeds)[:3])
+    mixed = g.softmax(q @ v.T).astype(np.float64) @ k.astype(np.float64)
+    assert_engines_agree([mixed, g.attention(q, k, v, causal=True)], feeds, threads=(2,))
+
+
 @pytest.mark.parametrize("attend", [causal, padded, spelt_out])
 def test_masked_keys_are_skipped_and_memory_is_linear_in_the_length(attend):
     sizes = []
