@@ -25,6 +25,7 @@ from netbuilder.compression.folding import FoldedNet, fold, restore_names, split
 from netbuilder.compression.packing import pack, unpack
 from netbuilder.compression.subject import Data, Model, Outputs, Subject
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, NetBuilderWarning
+from netbuilder.execution.trust import without_file_access
 from netbuilder.limits import reserve
 from netbuilder.ops import UnknownOperatorError
 from netbuilder.proto import from_plain, to_plain
@@ -167,7 +168,7 @@ def _read(archive: Archive, path: str, threads: int | None) -> TrainedNet:
         outputs, metadata = manifest["outputs"], dict(manifest["metadata"])
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError, zlib.error) as error:
         raise CheckpointError(f"{path!r} is not a whole exported net: {error!r:.200}") from error
-    operators = loading.without_file_access(operators, path)
+    operators = without_file_access(operators, path)
     try:
         net = TrainedNet(operators, arrays, outputs=outputs, threads=threads, metadata=metadata)
     except (ArgumentError, UnknownOperatorError) as error:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 
-from netbuilder.errors import ArgumentError
+from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
 from netbuilder.proto.values import arguments_of, nested_operators
 
-FILE_OPERATORS = frozenset({"Checkpoint", "CreateDB", "DBExists", "Load", "Save", "Snapshot"})
-_OUTWARD = FILE_OPERATORS | {"CreateBlobsQueue", "ImageInput", "Python", "TensorProtosDBInput"}
-
-
-def prints_to_file(op: OperatorDef) -> bool:
-    return any(arg.name == "to_file" for arg in op.arg) and bool(arguments_of(op)["to_file"])
+_FILE_OPERATORS = frozenset({"Checkpoint", "CreateDB", "DBExists", "Load", "Save", "Snapshot"})
+_OTHER_OUTWARD = frozenset({"CreateBlobsQueue", "ImageInput", "Python", "TensorProtosDBInput"})
 
 
 def require_self_contained(nets: Iterable[NetDef], reader: str | None = None) -> None:
@@ -29,10 +26,26 @@ def require_self_contained(nets: Iterable[NetDef], reader: str | None = None) ->
             )
 
 
+def without_file_access(operators: Iterable[OperatorDef], path: str) -> list[OperatorDef]:
+    """A net from a file must not reach other files: whoever wrote it chose their names."""
+    kept = []
+    for op in operators:
+        if any(map(_reaches_files, (op, *nested_operators(op)))):
+            message = f"The net in {path!r} has a {op.type} operator that reads or writes files. It is left out."
+            warnings.warn(message, NetBuilderWarning, stacklevel=4)
+        else:
+            kept.append(op)
+    return kept
+
+
+def _reaches_files(op: OperatorDef) -> bool:
+    prints_to_file = any(arg.name == "to_file" for arg in op.arg) and bool(arguments_of(op)["to_file"])
+    return prints_to_file or op.type.removesuffix("Gradient") in _FILE_OPERATORS
+
+
 def _reaches_out(op: OperatorDef, reader: str | None) -> bool:
-    names = {arg.name for arg in op.arg}
     if reader in op.output:
         return True
-    if op.type == "Load" and op.input == [reader] and "load_all" not in names:
+    if op.type == "Load" and op.input == [reader] and all(arg.name != "load_all" for arg in op.arg):
         return False
-    return op.type in _OUTWARD or prints_to_file(op)
+    return op.type in _OTHER_OUTWARD or _reaches_files(op)

@@ -5,15 +5,12 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import os
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from netbuilder.errors import ArgumentError, CheckpointError, NetBuilderWarning
-from netbuilder.execution.trust import FILE_OPERATORS, prints_to_file
+from netbuilder.errors import ArgumentError, CheckpointError
+from netbuilder.execution.trust import without_file_access
 from netbuilder.ops.registry import UnknownOperatorError
-from netbuilder.proto.caffe2_pb2 import OperatorDef
-from netbuilder.proto.values import nested_operators
 from netbuilder.training.archive import Archive, PathLike
 from netbuilder.training.files import checkpoint
 from netbuilder.training.files.container import read_archive
@@ -36,25 +33,6 @@ def _read_checkpoint(archive: Archive, path: str, threads: int | None) -> Traine
         raise CheckpointError(
             f"The net in {path!r} cannot run here: {error} If the operator is your own, import it before loading."
         ) from error
-
-
-def without_file_access(operators: Iterable[OperatorDef], path: str) -> list[OperatorDef]:
-    """A net from a file must not reach other files: whoever wrote it chose their names."""
-    kept = []
-    for op in operators:
-        if _reaches_files(op):
-            message = f"The net in {path!r} has a {op.type} operator that reads or writes files. It is left out."
-            warnings.warn(message, NetBuilderWarning, stacklevel=4)
-        else:
-            kept.append(op)
-    return kept
-
-
-def _reaches_files(op: OperatorDef) -> bool:
-    return any(
-        each.type.removesuffix("Gradient") in FILE_OPERATORS or prints_to_file(each)
-        for each in (op, *nested_operators(op))
-    )
 
 
 READERS: dict[str, Callable[[Archive, str, int | None], Any]] = {checkpoint.KIND: _read_checkpoint}

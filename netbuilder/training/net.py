@@ -14,12 +14,12 @@ from netbuilder.errors import ArgumentError, ShapeError, whole_number
 from netbuilder.limits import available_cores
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.feeding.inputs import find_inputs
-from netbuilder.training.feeding.reader import Reader
+from netbuilder.training.feeding.reader import TableReader
 from netbuilder.training.feeding.tables import checked_pad, is_stream, is_table, tables_of
 from netbuilder.training.metrics import Metric
 from netbuilder.training.predicting.predictor import Predictor, Rewrite, Totals
 from netbuilder.training.predicting.stream import Stream
-from netbuilder.training.state import AVERAGE, State, View
+from netbuilder.training.state import AVERAGE, SharedState, State
 from netbuilder.training.step.averaging import evaluation_weights
 from netbuilder.training.step.bound import BoundRoutine, Routine
 from netbuilder.training.step.definition import NetDefinition, is_many, names_of
@@ -165,7 +165,7 @@ class TrainedNet:
         if all(view.is_fresh for view in state.views):
             if len(spares) >= available_cores():
                 return first
-            state.views.append(view := View(state.threads))
+            state.views.append(view := SharedState(state.threads))
             spares.append(Predictor(first.definition, view, first.inputs, first.float_type, first.rewrite))
         try:
             predictor, view = next(pair for pair in zip(spares, state.views, strict=True) if not pair[1].is_fresh)
@@ -192,7 +192,7 @@ class TrainedNet:
         batch_size: int | None,
         pad: Any,
         key: Any = None,
-        read: Reader | None = None,
+        read: TableReader | None = None,
     ) -> Any:
         if (outputs := self.outputs if outputs is None else outputs) is None:
             raise ArgumentError('Name the blob to predict, as in predict(data, "softmax").')
@@ -220,9 +220,9 @@ class TrainedNet:
             pieces = [[_joined(*pair) for pair in zip(names, zip(*pieces, strict=True), strict=True)]]
         return pieces[0] if is_many(outputs) else pieces[0][0]
 
-    def _reader(self, pad: Any = None, extra: Collection[str] = (), is_training: bool = False) -> Reader:
+    def _reader(self, pad: Any = None, extra: Collection[str] = (), is_training: bool = False) -> TableReader:
         known = dict.fromkeys([*self._inputs, *extra])
-        return Reader(known, checked_pad(pad, known), self.input_types, self.metadata, self._inputs, is_training)
+        return TableReader(known, checked_pad(pad, known), self.input_types, self.metadata, self._inputs, is_training)
 
     def evaluate(
         self, data: Any, metrics: Any = None, *, batch_size: int | None = None, pad: Mapping[Any, float] | None = None
@@ -244,7 +244,7 @@ class TrainedNet:
         data: Any,
         blobs: Sequence[str],
         functions: Sequence[Metric],
-        read: Reader,
+        read: TableReader,
         batch_size: int | None,
         turn: int = 0,
         turns: int = 1,
@@ -254,7 +254,9 @@ class TrainedNet:
         totals = add_up(self._predictor.totals(reported, data, read, batch_size, turn, turns)) if reported else {}
         return {name: merged(name, totals) for name in reported} | self._measured(functions, data, read, batch_size)
 
-    def _measured(self, metrics: Sequence[Metric], data: Any, read: Reader, batch_size: int | None) -> dict[str, float]:
+    def _measured(
+        self, metrics: Sequence[Metric], data: Any, read: TableReader, batch_size: int | None
+    ) -> dict[str, float]:
         names = list(dict.fromkeys(name for metric in metrics for name in metric.blobs))
         results = self._predict(self._predictor, data, names, 0, False, batch_size, None, read=read) if names else []
         arrays = {name: np.concatenate(x) if isinstance(x, list) else x for name, x in zip(names, results, strict=True)}

@@ -62,7 +62,7 @@ class State:
         self.threads = threads
         self.names = dict.fromkeys(values)
         self.lock = threading.RLock()
-        self.views: list[View] = []
+        self.views: list[SharedState] = []
         _STATES.add(self)
         self.revision = 0
         """Rises with every change, so that what was derived from the arrays knows when it is stale."""
@@ -136,7 +136,7 @@ class State:
             self.memory.put(name, array)
 
 
-class View(State):
+class SharedState(State):
     """The arrays of another state where they lie, with plans of its own, so that a second thread can predict."""
 
     def __init__(self, threads: int | None) -> None:

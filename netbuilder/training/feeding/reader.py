@@ -16,7 +16,7 @@ FRAME_COLUMNS = "frame_columns"
 
 
 @dataclass(frozen=True)
-class Reader:
+class TableReader:
     known: Collection[str]
     """The keys that a table may have without a warning."""
     pad: Mapping[str, Any]

@@ -11,7 +11,7 @@ from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError
 from netbuilder.limits import reserve
 from netbuilder.training.feeding.checks import DataChecker
-from netbuilder.training.feeding.reader import Reader
+from netbuilder.training.feeding.reader import TableReader
 from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, is_stream, row_columns, whole
 from netbuilder.training.feeding.weights import ROW_WEIGHTS, RowWeights
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
@@ -40,7 +40,7 @@ def row_weights(builder: StepBuilder, class_weights: Any, sample_weights: Any) -
 def epochs_of(
     stepper: Stepper,
     data: Any,
-    read: Reader,
+    read: TableReader,
     batch_size: int | None,
     shuffle: bool,
     weights: RowWeights | None,
@@ -77,7 +77,7 @@ def epochs_of(
     return StreamEpochs(stepper, data, lambda table: whole(columns_of(table), inputs), batch_size)
 
 
-def check_validation(stepper: Stepper, data: Any, read: Reader, inputs: Inputs, batch_size: int | None) -> None:
+def check_validation(stepper: Stepper, data: Any, read: TableReader, inputs: Inputs, batch_size: int | None) -> None:
     """A slip must not wait for the end of a long epoch."""
     try:
         if not is_stream(data):

@@ -14,7 +14,7 @@ from netbuilder.errors import NetBuilderWarning, ShapeError
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.feeding.checks import RowNumbers
 from netbuilder.training.feeding.inputs import find_inputs
-from netbuilder.training.feeding.reader import Reader
+from netbuilder.training.feeding.reader import TableReader
 from netbuilder.training.feeding.tables import Columns, Inputs, tables_of, whole
 from netbuilder.training.predicting.cuts import Cut
 from netbuilder.training.predicting.lengths import ResultLengths
@@ -164,7 +164,13 @@ class Predictor:
             return None
 
     def totals(
-        self, blobs: Mapping[str, str], data: Any, read: Reader, batch_size: int | None, turn: int = 0, turns: int = 1
+        self,
+        blobs: Mapping[str, str],
+        data: Any,
+        read: TableReader,
+        batch_size: int | None,
+        turn: int = 0,
+        turns: int = 1,
     ) -> Totals:
         """Of the `blobs`, under their keys, from one batch in `turns`."""
         query, totals = self.query(list(blobs.values())), Totals()
@@ -182,7 +188,7 @@ class Predictor:
 
 
 def _batches(
-    query: Query, data: Any, read: Reader, batch_size: int | None
+    query: Query, data: Any, read: TableReader, batch_size: int | None
 ) -> Iterator[tuple[RowNumbers, Columns, RowFacts, bool]]:
     """Those to evaluate. Each comes with whether it is known to give its part of what one run on all rows would."""
     for table in tables_of(data):

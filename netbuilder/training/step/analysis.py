@@ -35,7 +35,7 @@ class Sum(NamedTuple):
     """Where the rows lie in what is added up."""
 
 
-class Value(NamedTuple):
+class BlobFacts(NamedTuple):
     """What one blob has to do with the rows."""
 
     has_rows: bool = False
@@ -58,7 +58,7 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RowFacts:
-    values: Mapping[str, Value]
+    values: Mapping[str, BlobFacts]
     """A blob is missing if only a run could tell."""
     is_general: bool = False
     """Whether sums and means can be told apart: no code has taken the number of rows as an int, or run in Python."""
@@ -68,8 +68,8 @@ class RowFacts:
     error: NetBuilderError | None = None
     """Why the net could not be traced."""
 
-    def __getitem__(self, name: str) -> Value:
-        return self.values.get(name, Value())
+    def __getitem__(self, name: str) -> BlobFacts:
+        return self.values.get(name, BlobFacts())
 
 
 class RowAnalysis:
@@ -174,17 +174,17 @@ class RowAnalysis:
         is_stateful = isinstance(node.origin, ex.Instruction) and bool(node.origin.schema.state)
         return not self.for_cutting and (is_stateful or node.primitive == Map("draw"))
 
-    def _value(self, flow: RowFlow, x: g.Tensor, sums: Mapping[g.Tensor, tuple[int | None, int]]) -> Value:
+    def _value(self, flow: RowFlow, x: g.Tensor, sums: Mapping[g.Tensor, tuple[int | None, int]]) -> BlobFacts:
         def found(nodes: Iterable[g.Tensor | None]) -> tuple[Sum, ...]:
             known = dict.fromkeys(node for node in nodes if node is not None and node in sums)
             return tuple(sorted((Sum(*sums[node], flow.place(node.inputs[0])) for node in known), key=lambda s: s[:2]))
 
         if (own := flow[x]) is None:
-            return Value(is_mean=True)
+            return BlobFacts(is_mean=True)
         last, other = flow.sums_behind(x)
         misplaced = (y for y in last if y not in sums or 1 not in (flow.place(y.inputs[0]) or (0,))[1:])
         other = next(misplaced, None) if other is None else other
-        value = Value(own.unit is not None, flow.keeps_apart(x), flow.keeps_apart(x), _origin(own.tie))
+        value = BlobFacts(own.unit is not None, flow.keeps_apart(x), flow.keeps_apart(x), _origin(own.tie))
         value = value._replace(last_sums=found(last), unweighable=_origin(other))
         terms = [term for term in own.terms or () if term != (None, None, 0)]
         counts = {term.divisor for term in terms} - {None}

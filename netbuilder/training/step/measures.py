@@ -10,7 +10,7 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.training.state import hidden
-from netbuilder.training.step.analysis import Sum, Value
+from netbuilder.training.step.analysis import BlobFacts, Sum
 from netbuilder.training.step.bound import ROWS
 from netbuilder.training.step.rewriting import AddUp, shadowed, with_sum_shown, with_sums
 
@@ -60,7 +60,7 @@ def _weighed_count(count: g.Tensor, weight: g.Tensor, rows: g.Tensor) -> g.Tenso
 
 
 def measured(
-    forward: Sequence[ex.Instruction], label: str, blob: str, value: Value, weight: str
+    forward: Sequence[ex.Instruction], label: str, blob: str, value: BlobFacts, weight: str
 ) -> tuple[list[ex.Instruction], list[Part]]:
     """The forward pass with the mean of `blob` in `last(label)`, and its parts. The counts must be there already."""
     forward = [*forward, ex.inline(mean_of, [blob], [last(label)])]
