@@ -55,8 +55,12 @@ def from_torch(
         raise ArgumentError('examples maps the arguments of forward to tensors, as in {"x": torch.randn(2, 16)}.')
     examples = {name: torch.tensor(x) if isinstance(x, np.ndarray) else x for name, x in examples.items()}
     weights, found = _weights(module), _tags(module)
+    if nested := [name for name, x in examples.items() if not torch.is_tensor(x) and torch_tracing.tensors_in(x)]:
+        raise ArgumentError(f"{nested[0]!r} holds several tensors. Wrap the module in one that takes each by name.")
     with torch_tracing.evaluating(module), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        state = torch.get_rng_state()
         result = module(**{name: x.clone() if torch.is_tensor(x) else x for name, x in examples.items()})
+        is_random = not torch.equal(state, torch.get_rng_state())
     chosen = torch_tracing.chosen_outputs(result, [outputs] if isinstance(outputs, str) else outputs)
     expected = {name: torch_tracing.tensors_in(result)[key] for name, key in chosen.items()}
     if taken := sorted(chosen.keys() & {*examples, *weights}):
@@ -69,7 +73,8 @@ def from_torch(
     read = source.readers()
     source.weights = {name: x for name, x in {**weights, **source.weights}.items() if name in found or name in read}
     source.require_supported(allowed=[node.kind for node in source.nodes if node.kind.startswith(OWN_DOMAIN + ".")])
-    _unseen(_require_same_results, source, examples, expected)
+    if not is_random:
+        _unseen(_require_same_results, source, examples, expected)
 
     own = {id(x): name for name, x in module.named_parameters()}
     aliases = {name: own[id(x)] for name, x in module.named_parameters(remove_duplicate=False)}
@@ -199,17 +204,12 @@ def _require_same_results(source: Source, examples: Mapping[str, Any], expected:
     model = ModelHelper("check")
     record_nodes(model, source)
     values = {**source.weights, **{name: examples[name].detach().numpy() for name in source.inputs}}
-    steps = ex.instructions_of(model.net.Proto().op)
-    random: set[str] = set()
-    for step in steps:
-        values.update(ex.evaluate(step, values))
-        kind = step.arguments.get("kind", "")
-        if kind.startswith(("Random", "Bernoulli")) or random.intersection(step.inputs[step.type == "WhileTraining" :]):
-            random.update(step.outputs)
+    for instruction in ex.instructions_of(model.net.Proto().op):
+        values.update(ex.evaluate(instruction, values))
     for name, tensor in expected.items():
         got, want = values[name].astype(np.float64), tensor.detach().numpy().astype(np.float64)
         bound = _TOLERANCE * abs(want[np.isfinite(want)]).max(initial=1e-30)
-        if name not in random and not (got.shape == want.shape and np.allclose(got, want, 0, bound, equal_nan=True)):
+        if not (got.shape == want.shape and np.allclose(got, want, 0, bound, equal_nan=True)):
             raise ModelError(
                 f"{source.label} gives another {name!r} in eval mode than its trace does. If its forward looks at "
                 "self.training, call eval() on it first, and then train() on its dropout and batch norm layers."

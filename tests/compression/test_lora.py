@@ -41,6 +41,15 @@ def test_it_starts_as_no_change_and_trains_alone():
     np.testing.assert_allclose(trainer.gradients(DATA)["y_w_lora_up"], 3 * full @ after["y_w_lora_down"].T, atol=1e-5)
 
 
+def test_a_file_of_the_adapters_alone_moves_them_to_another_trainer(tmp_path):
+    trainer, other = built(LoRA(2)), built(LoRA(2))
+    trainer.fit(DATA, batch_size=32, epochs=3)
+    trainer.save(tmp_path / "adapters", names="LORA")
+    assert sum(name.encode() in (tmp_path / "adapters").read_bytes() for name in [*ADAPTERS, 'y_w"']) == 4
+    other.load(tmp_path / "adapters", names="LORA")
+    np.testing.assert_array_equal(other.predict(DATA, "y"), trainer.predict(DATA, "y"))
+
+
 def test_an_export_merges_it_and_it_can_be_switched_off(tmp_path):
     trainer = built(LoRA(2))
     first = trainer.predict(DATA, "y")
