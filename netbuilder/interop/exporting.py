@@ -172,9 +172,11 @@ def _model(
     types = [type_number(expansion.blobs[name].dtype) for name in outputs]
     used = set(translation.names.values())
     weights = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name in used]
+    read = draft.read_by(nodes)
     constants = [
         onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(value))
         for name, value in draft.constants.items()
+        if name in read  # Runtimes warn of each other one.
     ]
     if sum(array.nbytes for array in (*arrays.values(), *draft.constants.values())) > _LARGEST_FILE:
         raise OnnxError("The weights are larger than the 2 GiB that one ONNX file can hold.")

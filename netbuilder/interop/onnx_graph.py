@@ -72,6 +72,10 @@ class Draft:
                 self.renamed(attribute.g.node)
         return nodes
 
+    def read_by(self, nodes: Sequence[Any]) -> set[str]:
+        inner = (self.read_by(attribute.g.node) for node in nodes for attribute in node.attribute)
+        return {name for node in nodes for name in node.input}.union(*inner)
+
     def cast(self, name: str, dtype: Any) -> str:
         return self.add("Cast", name, to=type_number(dtype))
 

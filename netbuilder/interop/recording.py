@@ -46,7 +46,7 @@ def record_nodes(model: ModelHelper, source: Source, train_batch_norm: bool = Fa
                 model.input(name, value.sizes, dtype)
                 continue
             model.net.AddExternalInput(name)
-            if dtype != np.float32 and dtype in DTYPES.values():  # Data would otherwise be taken as float32.
+            if dtype in DTYPES.values():  # ONNX's operators mix no types, whatever the data's.
                 model.net.Cast(name, name, to=data_type_of(dtype))
         for node in source.nodes:
             _record_node(model, source, node, train_batch_norm)

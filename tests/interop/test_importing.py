@@ -70,6 +70,11 @@ def test_it_predicts_as_onnx_does(path, engine):
     np.testing.assert_allclose(load_onnx(path).predict(data), want, rtol=1e-5)
 
 
+def test_data_is_taken_in_the_files_types(tmp_path, reference_engine):
+    onnx.save(model_of("net (float[n] x) => (float[n] y) { y = Mul (x, w) }", w=np.float32(0.5)), tmp_path / "net.onnx")
+    assert load_onnx(tmp_path / "net.onnx").predict({"x": np.uint8([3])}) == [1.5]
+
+
 def test_the_open_contexts_apply_by_tag(path):
     with UseOptimizer(
         {"DEFAULT": Frozen(), "BIAS": SgdOptimizer(0.1), "EMBEDDING": AdamOptimizer(0.1), "NORM": Frozen()}
