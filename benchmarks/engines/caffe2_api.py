@@ -148,7 +148,11 @@ class Recorder(Interpreter):
                 a = self._parameter(f"{name}_lora_a", layer.rank, inputs)
                 change = net.MatMul([self._parameter(f"{name}_lora_b", outputs, layer.rank), a])
                 weight = net.Add([weight, net.Scale(change, scale=transformer_layers.ADAPTER_SCALE)])
-            return net.FC([x, weight, self._parameter(f"{name}_b", outputs)], name, axis=2)
+            read = [x, weight, self._parameter(f"{name}_b", outputs)]
+            if self.package != "netbuilder":
+                return net.FC(read, name, axis=2)
+            # As a helper does, so that overriders of inputs see it.
+            return import_module("netbuilder.brew.layer").record(self.model, "FC", read, name, axis=2)[0]
 
         def attend(x: Any) -> Any:
             heads = (net.Reshape(linear(x, part), 2, shape=[0, 0, layer.heads, size])[0] for part in "qkv")

@@ -8,6 +8,7 @@ from benchmarks.suites.compression import compression
 from benchmarks.suites.distributed import servers, workers
 from benchmarks.suites.estimators import estimators
 from benchmarks.suites.examples import examples
+from benchmarks.suites.int8 import int8
 from benchmarks.suites.latency import latency
 from benchmarks.suites.predict import predict
 from benchmarks.suites.scaling import growth, threads
@@ -28,6 +29,7 @@ SUITES: dict[str, Callable[[Settings], Report]] = {
         estimators,
         examples,
         compression,
+        int8,
         workers,
         servers,
     )

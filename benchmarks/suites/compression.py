@@ -44,7 +44,7 @@ def compression(settings: Settings) -> Report:
         epochs = {label: functools.partial(engine.train, 1) for label, engine in engines.items()}
         predictions = {label: _predictor(_engine(workload, chain, settings)) for label, chain in _EXPORTED.items()}
         for action, calls, count in (("train a step", epochs, workload.steps), ("predict a batch", predictions, 1)):
-            times = _time_in_turns(calls, settings)
+            times = time_in_turns(calls, settings)
             for label, seconds in times.items():
                 figures = {"microseconds": seconds / count * 1e6, "ratio": seconds / times["nothing"]}
                 report.rows.append({"workload": settings.title_of(name), "action": action, "label": label, **figures})
@@ -67,7 +67,7 @@ def _predictor(engine: NetbuilderTrainer) -> Callable[[], Any]:
     return functools.partial(net.predict, batch, str(engine.net.logits))
 
 
-def _time_in_turns(calls: Mapping[str, Callable[[], Any]], settings: Settings) -> dict[str, float]:
+def time_in_turns(calls: Mapping[str, Callable[[], Any]], settings: Settings) -> dict[str, float]:
     """The median seconds of each call. They take turns, so that a noisy moment hits them alike."""
     times: dict[str, list[float]] = {label: [] for label in calls}
     for call in calls.values():
