@@ -48,16 +48,13 @@ def sink_quantizers(net: FoldedNet) -> None:
     """Round just before the next layer, where its kernel can take the codes. That changes no result."""
     for place, node in enumerate(net.nodes):
         is_fixed = node.op.type == QUANTIZE and "scale" in node.arguments and node.op.input == node.op.output
-        if is_fixed and (later := _sole_reader(net, place)) is not None:
-            reader = net.nodes[later]
-            if kind_of(reader.op.type, reader.arguments) in _KEEP_GRIDS and not any(
-                map(_reads(net).get, reader.op.output[1:])
-            ):
-                result = reader.op.output[0]
-                net.nodes.insert(
-                    later + 1, Node(make_operator(QUANTIZE, [result], result, **node.arguments), node.layer)
-                )
-                node.op = make_operator("Copy", node.op.input, node.op.output[0])
+        if not is_fixed or (later := _sole_reader(net, place)) is None:
+            continue
+        reader = net.nodes[later]
+        result, *sides = reader.op.output
+        if kind_of(reader.op.type, reader.arguments) in _KEEP_GRIDS and _reads(net).keys().isdisjoint(sides):
+            net.nodes.insert(later + 1, Node(make_operator(QUANTIZE, [result], result, **node.arguments), node.layer))
+            node.op = make_operator("Copy", node.op.input, node.op.output[0])
     net.nodes = [node for node in net.nodes if not (node.op.type == "Copy" and node.op.input == node.op.output)]
 
 
