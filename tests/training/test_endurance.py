@@ -1,7 +1,6 @@
 """Ctrl-C, threads, long runs and large nets, on the compiled engine."""
 
 import gc
-import os
 import signal
 import sys
 import threading
@@ -42,7 +41,7 @@ def test_ctrl_c_lands_between_two_steps_and_the_epoch_goes_on(default_sigint):
         while trainer.steps < 100 and not finished.wait(0.001):
             pass
         if not finished.is_set():
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
     presser = threading.Thread(target=press_once_it_runs)
     try:

@@ -231,6 +231,7 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(fate, tmp_pat
     assert os.listdir(tmp_path) == ["run"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and modes")
 def test_saving_follows_a_link_keeps_the_mode_and_refuses_what_is_no_file(tmp_path):
     trainer = classifier_trainer()
     trainer.save(tmp_path / "run")
