@@ -160,7 +160,7 @@ def test_any_cut_or_flipped_file_is_refused_by_name(tmp_path):
     assert_same_bits(trainer.get_state(), before)
 
 
-def test_foreign_newer_missing_and_huge_files_are_refused(tmp_path):
+def test_foreign_newer_missing_and_huge_files_are_refused(tmp_path, monkeypatch):
     save_file({"fc1_w": np.zeros(3)}, tmp_path / "foreign")
     write_archive(tmp_path / "newer", Archive("checkpoint", 99, {}, {}))
     write_archive(tmp_path / "hollow", Archive("checkpoint", 1, {}, {}))
@@ -175,8 +175,9 @@ def test_foreign_newer_missing_and_huge_files_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         netbuilder.load(tmp_path / "absent")
     with open(tmp_path / "huge", "wb") as file:
-        file.truncate(2**42)
-    with pytest.raises(MemoryLimitError, match=r"huge.*4\.0 TiB"):
+        file.truncate(2**25)  # Windows writes every byte, so it is the memory that is made small.
+    monkeypatch.setattr("netbuilder.limits.available_memory", lambda: 2**24)
+    with pytest.raises(MemoryLimitError, match=r"huge.*32\.0 MiB"):
         netbuilder.load(tmp_path / "huge")
     (tmp_path / "huge").unlink()
 
