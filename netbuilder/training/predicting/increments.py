@@ -7,6 +7,7 @@ which is what `graph.rows` proves of rows.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -105,15 +106,10 @@ class Increments:
             if settings.get("rope"):
                 q, k = rotated(q, heads, position), rotated(k, kv_heads, position)
             steps, news = g.arange(q.shape[1]) + position, [k, v, *(key_mask(x, k).astype(np.int32) for x in mask)]
-            # A scatter of rows is done in place. The rows that are not written yet are masked.
-            caches = tuple(
-                g.scatter(x, steps, g.moveaxis(new, 1, 0), "set") for x, new in zip(caches, news, strict=True)
-            )
-            k, v, *real = (g.moveaxis(cache, 0, 1) for cache in caches)
-            seen = g.arange(k.shape[1]) <= steps[:, None]
-            seen = seen & (real[0][:, None, None] > 0) if real else seen
-            y = g.attention(split_heads(q, heads), split_heads(k, kv_heads), split_heads(v, kv_heads), mask=seen)
-            return [joined_heads(y), *caches]
+            # The old caches are read first, so that the scatter of rows may then be done in place.
+            y = _attend_one_step(q, news, caches, position, heads, kv_heads) if q.shape[1] == 1 else None
+            after = [g.scatter(x, steps, g.moveaxis(new, 1, 0), "set") for x, new in zip(caches, news, strict=True)]
+            return [_attend_steps(q, after, steps, heads, kv_heads) if y is None else y, *after]
 
         return _Change(attend, kept)
 
@@ -161,6 +157,8 @@ class Increments:
         self, instructions: Sequence[ex.Instruction], position: str, name_of: Callable[[int], str]
     ) -> tuple[list[ex.Instruction], dict[str, Kept]]:
         """`instructions` for the steps from the blob `position` on, and the blobs that they keep."""
+        if not self._changes.keys() <= set(instructions):
+            raise ModelError("A net whose tables lie on parameter servers cannot stream. Save it, and load it alone.")
         changed, kept = [], dict[str, Kept]()
         for instruction in instructions:
             if (change := self._changes.get(instruction)) is None:
@@ -180,6 +178,34 @@ def _of_any_length(instruction: ex.Instruction, series: Collection[str]) -> ex.I
     first, length, *rest = instruction.keywords["shape"]
     shape = (first, "time" if length.isdecimal() else length, *rest)
     return dataclasses.replace(instruction, keywords={**instruction.keywords, "shape": shape})
+
+
+def _attend_steps(queries: Tensor, caches: Sequence[Tensor], steps: Tensor, heads: int, kv_heads: int) -> Tensor:
+    """The caches hold `steps` already. Their rows that are not written yet are masked as the future is."""
+    k, v, *real = (g.moveaxis(cache, 0, 1) for cache in caches)
+    seen = g.arange(k.shape[1]) <= steps[:, None]
+    seen = seen & (real[0][:, None, None] > 0) if real else seen
+    q, k, v = split_heads(queries, heads), split_heads(k, kv_heads), split_heads(v, kv_heads)
+    return joined_heads(g.attention(q, k, v, mask=seen))
+
+
+def _attend_one_step(
+    query: Tensor, news: Sequence[Tensor], caches: Sequence[Tensor], position: Tensor, heads: int, kv_heads: int
+) -> Tensor:
+    """Reads the caches as they were, and the new step beside them.
+
+    The compiler writes state only after the last check and loop, so to read the new caches would often copy them.
+    """
+    size = query.shape[2] // heads
+    q = query.reshape(query.shape[0], kv_heads, heads // kv_heads, size) * size**-0.5
+    key, value = (split_heads(x, kv_heads) for x in news[:2])
+    keys, values = (split_heads(g.moveaxis(x, 0, 1), kv_heads) for x in caches[:2])
+    is_past, own = g.arange(keys.shape[2]) < position, (q * key).sum(-1, keepdims=True)
+    if len(news) > 2:
+        is_past = is_past & (caches[2].T[:, None, None] > 0)
+        own = g.where(news[2][:, None, None] > 0, own, -math.inf)
+    weights = g.softmax(g.concatenate([g.where(is_past, q @ keys.T, -math.inf), own], -1))
+    return (weights[..., :-1] @ values + weights[..., -1:] * value).reshape(query.shape)
 
 
 def _require_apart(flow: RowFlow, x: Tensor, axis: int | None) -> None:

@@ -100,7 +100,7 @@ class _Session:
             self._proof = self._proved(self._example, self._proof.series, total)
         if not self.length or total > self._capacity:
             self._make_room(total)
-        elif self._revision != self.state.revision:
+        if self.length and self._revision != self.state.revision:
             message = "The net has changed during this stream, which remembers what the old weights gave. Call reset()."
             warnings.warn(message, NetBuilderWarning, stacklevel=3)
         self._revision, memory = self.state.revision, self.state.memory

@@ -8,6 +8,7 @@ import pytest
 import netbuilder
 from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, Trainer, brew
 from netbuilder import graph as g
+from netbuilder.compiler.profiler import profile
 from netbuilder.optimizer import SgdOptimizer
 
 RANDOM = np.random.default_rng(0)
@@ -44,7 +45,11 @@ def test_a_stream_equals_predict_through_growth_resets_and_files(engine, tmp_pat
     assert stream.length == 70
     stream.reset()
     np.testing.assert_allclose(streamed(stream, [5], TOKENS[:, :6]), whole[:, :6], atol=1e-5)
-    if engine == "reference":
+    if engine == "jit":
+        kernels = profile(stream._session._bound.runner.plan(), 1).kernels
+        moved = [x.bytes for x in kernels if "BrewAttention" in str(x.operators) and x.kernel == "Nest"]
+        assert moved and max(moved) < 2 * 64 * 3 * 4 * 4  # A copy would read and write a whole cache.
+    else:
         loaded = netbuilder.load(tmp_path / "net").stream("y")
         np.testing.assert_allclose(streamed(loaded, range(1, 20), TOKENS[1:2, :20]), whole[1:2, :20], atol=1e-5)
 
