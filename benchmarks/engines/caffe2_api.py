@@ -45,7 +45,7 @@ class Recorder(Interpreter):
 
     def _parameter(self, name: str, *shape: int) -> Any:
         zeros = import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
-        return self.model.create_param(name, list(shape), zeros)
+        return self.model.create_param(name, list(shape), zeros, "WEIGHT" if name.endswith("_w") else None)
 
     def dense(self, layer: layers.Dense, x: Any) -> Any:
         return self.brew.fc(self.model, x, layer.name, layer.inputs, layer.units, weight_init=_ZEROS)

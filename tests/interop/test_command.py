@@ -58,6 +58,7 @@ def test_a_net_of_plain_layers_needs_no_shape(caffe2_files):
     ("words", "message"),
     [
         (["--out", "init.pb"], "init.pb"),
+        (["--out", "net.tflite"], "writes no .tflite files"),
         (["--out", "net.onnx", "--shape", "data=1x2"], "1x2"),
         (["--out", "net.safetensors", "--shape", "data=1"], "--shape is for ONNX"),
     ],
