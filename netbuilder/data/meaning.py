@@ -25,7 +25,8 @@ _NEARLY_ALL = 0.9
 _ROW_NAME = re.compile(r"id|index|rowid|rownumber|#|unnamed:\d+")
 _CODE_NAME = re.compile(
     r"(?i:(?:.*[\s_.\-])?(?:id|code|zip|zipcode|postcode|plz|sku|ean|isbn|phone))|.*[a-z](?:I[dD]|Code|Zip)"
-    r"|(?i:(?:account|customer|client|order|invoice|item|product|shop|store|phone)[\s_.\-]?(?:no|nr|number)\.?)"
+    r"|(?i:account|customer|client|shop|store|postalcode)"
+    r"|(?i:(?:account|customer|client|order|invoice|item|product|serial|shop|store|phone)[\s_.\-]?(?:no|nr|number)\.?)"
 )
 _DATE_NAME = re.compile(r"(?i:(?:^|[\s_.\-])date)$|[a-z]Date$")
 _LEADING_ZERO = r"\x000\d+\0"
@@ -104,16 +105,16 @@ class Reader:
         is_whole = known.size > 0 and (known == np.round(known)).all()
         if is_whole and _counts_rows(known, distinct, is_first=name == self.table.columns[0]):
             return COUNTS_ROWS
-        is_code = is_whole and len(known) >= _ROWS_TO_JUDGE and distinct[0] >= 0
-        if is_code and (_CODE_NAME.fullmatch(name) or _are_serials(known, distinct)):
-            return self._text(name, may_be_words=False)
-        return self._text(name, False) if self._is_spelt_as_code(name, distinct) else self._amount(name, values)
+        return self._text(name, False) if self._are_codes(name, known, distinct) else self._amount(name, values)
 
-    def _is_spelt_as_code(self, name: str, distinct: np.ndarray) -> bool:
-        """Whether it has digits that an amount would not need: those of 007, or of 3.10 beside 3.1."""
+    def _are_codes(self, name: str, values: np.ndarray, distinct: np.ndarray) -> bool:
+        """By their name, by how they repeat, or by digits that no amount needs: those of 007, or of 3.10 beside 3.1."""
         cells = self.table._column(name)
         if (distinct == np.round(distinct)).all():
-            return cells.holds(_LEADING_ZERO) and not cells.holds(r"[^\d\0][\d]")
+            may_be_keys = len(values) >= _ROWS_TO_JUDGE and distinct[0] >= 0
+            if may_be_keys and (_CODE_NAME.fullmatch(name) or _are_serials(values, distinct)):
+                return True
+            return cells.holds(_LEADING_ZERO) and not cells.holds(r"[^\d\0]\d")
         if len(distinct) > _MAX_GUESSED_CLASSES and not _CODE_NAME.fullmatch(name) and "version" not in name.lower():
             return False
         fractions = {cell for cell in cells.distinct()[0] if re.fullmatch(r"\d+\.\d*[1-9]0*", cell)}
@@ -121,7 +122,7 @@ class Reader:
 
     def _are_classes(self, name: str, values: np.ndarray) -> bool:
         distinct = np.unique(values)
-        if 2 * len(distinct) <= len(values) and self._is_spelt_as_code(name, distinct):
+        if 2 * len(distinct) <= len(values) and self._are_codes(name, values, distinct):
             return True
         is_few = len(distinct) <= max(2, min(_MAX_GUESSED_CLASSES, len(values) // 2))
         return bool((distinct == np.round(distinct)).all()) and (is_few or name_key(name) in ("label", "class"))
@@ -172,6 +173,7 @@ def _counts_rows(values: np.ndarray, distinct: np.ndarray, is_first: bool) -> bo
 
 def _are_serials(values: np.ndarray, distinct: np.ndarray) -> bool:
     """Whether long numbers of one length repeat exactly, though they are far apart and not round: no amount does."""
-    lengths = {len(f"{value:.0f}") for value in (distinct[0], distinct[-1])}
+    shortest, longest = (len(f"{value:.0f}") for value in (distinct[0], distinct[-1]))
     is_sparse = distinct[-1] - distinct[0] > 20 * len(distinct) and np.mean(distinct % 5 == 0) < 0.5
-    return len(lengths) == 1 and min(lengths) >= 5 and 20 <= len(distinct) <= len(values) / 3 and bool(is_sparse)
+    is_telling = shortest >= 8 or (shortest >= 5 and len(distinct) >= 20)
+    return shortest == longest and is_telling and 3 * len(distinct) <= len(values) and bool(is_sparse)

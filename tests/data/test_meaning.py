@@ -79,6 +79,12 @@ def test_any_moment_is_its_days_since_1970(moment):
     assert parse_date(str(moment)) == pytest.approx(days, abs=1e-8)
 
 
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.sampled_from([*"019:-/., T+²٣", "12", "2024", "Jan", "Mon", "pm", "UTC", "nan", "inf", "h"])))
+def test_any_text_is_a_date_or_none(pieces):
+    assert not np.isinf(parse_date("".join(pieces), serials=True))
+
+
 @pytest.mark.parametrize("cell", ["may", "12", "1.5", "10-20", "1.2.10", "SEPT2", "MAR-12", "12345678", "45:10", ""])
 def test_these_are_no_dates(cell):
     assert np.isnan(parse_date(cell))
@@ -114,6 +120,8 @@ def test_a_cell_that_is_no_date_is_a_gap():
         ("ZipCode", drawn([10001, 94110]), "2 categories"),
         ("python", drawn(["3.1", "3.10", "3.9"]), "3 categories"),
         ("tag", list(range(100_003, 999_999, 30_001)) * 4, "30 categories"),
+        ("Store", drawn(range(1, 40)), "categories"),
+        ("card", drawn([4000123412341234, 5100987698769876]), "2 categories"),
         ("grade", drawn(["2", "2.0", "2.50", "3"]), "a number"),
         ("salary", list(range(20_000, 95_000, 2500)) * 4, "a number"),
         ("lipid", drawn(range(50)), "a number"),
@@ -126,7 +134,7 @@ def test_a_cell_that_is_no_date_is_a_gap():
     ],
 )
 def test_what_a_column_becomes(name, cells, becomes):
-    assert fit(**{name: cells}).describe()[name].startswith(becomes)
+    assert becomes in fit(**{name: cells}).describe()[name]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +166,10 @@ def test_codes_stay_apart_and_survive_a_spreadsheet():
     encoding = TableEncoding.fit(table(x=NOISE, y=codes * (ROWS // 5)), "y")
     assert sorted(encoding.classes) == sorted(codes)
     assert encoding.decode(encoding.targets(table(y=[*codes, "42"]))).tolist() == [*codes, "0042"]
+
+
+def test_a_target_of_ids_is_classes_however_many():
+    assert len(TableEncoding.fit(table(x=NOISE, shop_id=list(range(30)) * 4), "shop_id").classes) == 30
 
 
 def test_labels_keep_both_of_wekas_quotes(tmp_path):
