@@ -33,9 +33,12 @@ def _embedding_layers(data: Data, has_optimizer: bool) -> dict[str, Any]:
         embed["regularizer"] = {"EMBEDDING": prior("L2Norm", 8, 2000)}
         if not has_optimizer:
             embed["optimizer"] = {"EMBEDDING": {**_ADAMW, "lr": 0.01}}
+    width = 256 if data.rows >= _SMALL else 128
+    if data.members > 1:  # the ensemble makes up for narrower members
+        width = 192 if data.rows >= 3 * _SMALL else 128
     layers = {"embed": embed}
     for number in (1, 2):
-        layers[f"fc{number}"] = {"type": "fc", "dim_out": 256 if data.rows >= _SMALL else 128}
+        layers[f"fc{number}"] = {"type": "fc", "dim_out": width}
         layers[f"relu{number}"] = {"type": "relu"}
         if data.classes:
             layers[f"dropout{number}"] = {"type": "dropout", "ratio": 0.15}

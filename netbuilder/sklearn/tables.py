@@ -28,7 +28,7 @@ class TableEstimator(BaseEstimator):
     """What `TableClassifier` and `TableRegressor` share.
 
     Args:
-        folds: Train an ensemble over so many folds, such as 5. It is more accurate, and takes that many times as long.
+        folds: Train an ensemble over so many folds, such as 5. It is more accurate, and takes a few times as long.
         categorical: Columns to treat as categories. `numeric`, `dates`, `text` and `ignore` overrule likewise.
         day_first: Whether 01/02/2024 is the first of February, where no date in its column shows.
         overrides: Changes to the default config, such as "train.epochs=20" or "model.layers.fc1.dim_out=64".
