@@ -106,6 +106,8 @@ def _conv(conv: Conv, x: Tensor, w: Tensor) -> Tensor | None:
     window, depth, filters = conv.window, math.prod(w.shape[:-1]), w.shape[-1]
     if conv.groups > 1 or (b := _weights(w, range(w.ndim - 1))) is None or not _suits(depth, filters):
         return None
+    if x.shape[-1] < _LEAST_DEPTH:  # Copying the windows in such short runs costs more than the product saves.
+        return None
     a = codes.coded(x, range(1, x.ndim))
     if a is None or (kernel := _code_kernel(a, b)) is None or winograd.applies(window, x.shape[-1] * filters):
         return None
