@@ -51,7 +51,7 @@ class Templates:
         return results
 
 
-def _key(op: Context, inputs: Sequence[Tensor]) -> Hashable | None:
+def _key(op: Context, inputs: Sequence[Tensor]) -> tuple[Any, ...] | None:
     """All that a body can see, but for the names of its blobs."""
     instruction = op.instruction
     if instruction.nested or not getattr(instruction.schema.body, "__module__", "").startswith("netbuilder.ops."):
@@ -65,7 +65,7 @@ def _key(op: Context, inputs: Sequence[Tensor]) -> Hashable | None:
 
 
 def _plain(shape: Sequence[Any]) -> Hashable:
-    return tuple(n.key if type(n) is Size else n for n in shape) if is_free(*shape) else shape  # type: ignore[return-value]
+    return tuple(n.key if type(n) is Size else n for n in shape) if is_free(*shape) else shape
 
 
 def _template(inputs: Sequence[Tensor], results: Sequence[Any], since: int) -> _Template | None:

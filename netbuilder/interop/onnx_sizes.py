@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _TESTS = {operator.lt: "Less", operator.le: "LessOrEqual", operator.gt: "Greater", operator.ge: "GreaterOrEqual"}
 _NODES = {operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul", min: "Min", max: "Max", operator.eq: "Equal"}
-_NODES |= _TESTS | {operator.truediv: "Div", operator.pow: "Pow", math.floor: "Floor", math.ceil: "Ceil"}  # type: ignore[dict-item]
+_NODES |= _TESTS | {operator.truediv: "Div", operator.pow: "Pow", math.floor: "Floor", math.ceil: "Ceil"}
 _ON_FLOATS = (operator.truediv, operator.pow, math.floor, math.ceil)
 _NO_REAL_LIMIT = 2**31
 

@@ -178,8 +178,9 @@ class Message:
         message = cls.__new__(cls)
         values, message._clock, message._marked = dict(other._values), clock, True
         for name, value in other._values.items():
-            if type(value) is Repeated or isinstance(value, Message):
-                if value._items if type(value) is Repeated else value._is_present():
+            field = cls.FIELDS[name]
+            if field.repeated or field.kind == "message":
+                if value._items if field.repeated else value._is_present():
                     values[name] = value._copy_of(value, clock)
                 else:
                     del values[name]
