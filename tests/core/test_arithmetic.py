@@ -114,10 +114,11 @@ def test_shapes_follow_caffe2s_helpers_and_fill_in_dim_in():
     assert (x.shape, x.dtype, model.params[-1].shape) == (("batch", 2), np.float32, (2, 8))
 
 
-def test_a_short_table_of_positions_suits_a_free_length():
+@pytest.mark.parametrize("rows", [2, 4, 8])
+def test_a_short_table_of_positions_suits_a_free_length(rows):
     model = ModelHelper("positions")
     x = model.input("x", ["batch", "time", 2])
-    assert (x + g.slice_axis(model.net.Const(np.ones((8, 2))), 0, 0, x.shape[1])).shape == x.shape
+    assert (x + g.slice_axis(model.net.Const(np.ones((rows, 2))), 0, 0, x.shape[1])).shape == x.shape
 
 
 @pytest.mark.parametrize(
