@@ -43,9 +43,9 @@ class Recorder(Interpreter):
             merge = "sum" if merge_ids else None
             optimizer.build_adagrad(self.model, workload.rate, epsilon=ADAGRAD_EPSILON, sparse_dedup_aggregator=merge)
 
-    def _parameter(self, name: str, *shape: int) -> Any:
+    def _parameter(self, name: str, *shape: int, tag: str | None = None) -> Any:
         zeros = import_module(f"{self.package}.modeling.initializers").Initializer("ConstantFill")
-        return self.model.create_param(name, list(shape), zeros, "WEIGHT" if name.endswith("_w") else None)
+        return self.model.create_param(name, list(shape), zeros, tag)
 
     def dense(self, layer: layers.Dense, x: Any) -> Any:
         return self.brew.fc(self.model, x, layer.name, layer.inputs, layer.units, weight_init=_ZEROS)
@@ -143,7 +143,7 @@ class Recorder(Interpreter):
 
         def linear(x: Any, part: str, inputs: int = units, outputs: int = units) -> Any:
             name = f"{layer.name}_{part}"
-            weight = self._parameter(f"{name}_w", outputs, inputs)
+            weight = self._parameter(f"{name}_w", outputs, inputs, tag="WEIGHT")
             if layer.rank and part in transformer_layers.ADAPTED:
                 a = self._parameter(f"{name}_lora_a", layer.rank, inputs)
                 change = net.MatMul([self._parameter(f"{name}_lora_b", outputs, layer.rank), a])
