@@ -24,6 +24,7 @@ from netbuilder.data.text import read_content, text_of
 from netbuilder.errors import ArgumentError, DataError, NetBuilderWarning
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+_ROWS_FOR_A_FAULT = 200
 
 
 def read_csv(
@@ -49,13 +50,13 @@ def read_csv(
     """
     check_options(delimiter, decimal, header, day_first)
     text = text_of(read_content(path), path, encoding)
-    return parse_csv(text, path, delimiter, header, columns, decimal=decimal, day_first=day_first)
+    return parse_csv(text, path, delimiter, header, columns, strict=True, decimal=decimal, day_first=day_first)
 
 
 def parse_csv(
     text: str, path: FilePath, delimiter: str | None, header: bool | None, columns: Collection[str], **formats: Any
 ) -> Table:
-    """The table in a file's text. `formats` go to `Table`."""
+    """The table in a file's text. `formats` go to `table_of`."""
     expected = [columns] if isinstance(columns, str) else columns
     if hint := _EXCEL_HINT.match(text):
         text, delimiter = text[hint.end() :], delimiter or hint[1]
@@ -65,17 +66,25 @@ def parse_csv(
     return table_of(_records(text, delimiter, first.line, path), has_header, path, delimiter=delimiter, **formats)
 
 
-def table_of(rows: Iterator[Row], has_header: bool, path: FilePath, **formats: Any) -> Table:
-    """Gather rows, from the table's first on, into the columns that have a name or a cell."""
+def table_of(rows: Iterator[Row], has_header: bool, path: FilePath, strict: bool = False, **formats: Any) -> Table:
+    """Gather rows, from the table's first on, into the columns that have a name or a cell.
+
+    Unless `strict`, a rare row with too few or too many cells is all gaps, since no cell of it can be placed.
+    """
+    faults: list[str] = []
     first = next(rows)
     names = _names(first) if has_header else [""] * len(first.cells)
     columns, lines = [Cells() for _ in names], array("i")
-    for block in in_blocks(_body(first, rows, has_header, path)):
+    for block in in_blocks(_body(first, rows, has_header, path, faults)):
         lines.extend(row.line for row in block)
         # Rows may end in more or fewer empty cells than the header.
         transposed = zip_longest(*(row.cells for row in block), fillvalue="")
         for column in columns:
             column.add_block(next(transposed, ("",) * len(block)))
+    if faults and (strict or len(faults) * _ROWS_FOR_A_FAULT > len(lines)):
+        raise DataError(faults[0])
+    if faults:
+        warn(f"{faults[0]} Until then, all its values count as missing (such rows: {len(faults):,}).")
     if not lines:
         raise DataError(f"{path} has a header on line {first.line}, and no rows below it.")
     if len(names) == 1:
@@ -165,8 +174,8 @@ def _names(header: Row) -> list[str]:
     return names
 
 
-def _body(first: Row, rows: Iterator[Row], has_header: bool, path: FilePath) -> Iterator[Row]:
-    """The rows of data: no comments, and no header repeated where files were joined."""
+def _body(first: Row, rows: Iterator[Row], has_header: bool, path: FilePath, faults: list[str]) -> Iterator[Row]:
+    """The rows of data: no comments, and no repeated header. One of the wrong width is emptied, and adds a fault."""
     width, opening = first.extent, first.cells[0].casefold()
     may_repeat = has_header and width > 1 and not all(map(is_number, filter(None, first.cells)))
     for row in rows if has_header else chain([first], rows):
@@ -181,8 +190,10 @@ def _body(first: Row, rows: Iterator[Row], has_header: bool, path: FilePath) -> 
                 if found < width
                 else "Put quotes around a cell that holds the delimiter, such as a number with a decimal comma."
             )
-            raise DataError(f"{path}, line {row.line} has {found} cells, but line {first.line} has {width}. {advice}")
-        yield row
+            faults.append(f"{path}, line {row.line} has {found} cells, but line {first.line} has {width}. {advice}")
+            yield Row(row.line, [""] * width)
+        else:
+            yield row
 
 
 def _warn_of_blank_line(lines: Iterable[int], cells: Cells, path: FilePath) -> None:

@@ -35,6 +35,7 @@ def read_table(
     """Read a CSV, Parquet or .xlsx file, whatever its name. The last two need the `tables` extra.
 
     The arguments are those of `read_csv`. `sheet` names a workbook's sheet; by default it is the first that shows.
+    Up to one row in 200 may have the wrong number of cells: its values count as missing, with a warning.
     """
     check_options(delimiter, decimal, header, day_first)
     formats: dict[str, Any] = {"decimal": decimal, "day_first": day_first}

@@ -52,6 +52,16 @@ def test_gaps_and_totals_are_skipped_in_training_and_stay_in_place_in_prediction
     assert [value is None for value in predicted] == [False] * 30 + [True]
 
 
+def test_a_rare_damaged_row_is_not_learnt_and_keeps_its_place():
+    rows = ["5,a" if row == 7 else f"{row % 9},{row % 5},{'ab'[row % 2]}" for row in range(200)]
+    Path("bank.csv").write_text("\n".join(["u,v,y", *rows]))
+    outcome = run(f"train bank.csv --target y data.validation=0 --epochs 1 {SMALL} --out run")
+    assert "line 9 has 2 cells" in outcome.err and "199 train" in outcome.err
+    assert len(result_of("predict run bank.csv")["predictions"]) == 200
+    Path("bank.csv").write_text("\n".join(["u,v,y", *rows[:100]]))
+    assert "error: bank.csv, line 9 has 2 cells" in run("predict run bank.csv").err
+
+
 def test_flags_overrule_what_columns_become():
     flags = "--numeric id --text coat --categorical weight --ignore price --keep-totals"
     described = result_of(f"train pets.csv --target kind --epochs 1 {SMALL} {flags} --out run")["columns"]
