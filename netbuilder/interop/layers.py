@@ -52,7 +52,7 @@ def _fc(layer: Layer) -> Write | None:
             return d.add("Add", product, *bias) if bias else product
 
         return write
-    if axis not in (1, 1 - x.ndim):
+    if x.ndim < 2 or axis not in (1, 1 - x.ndim):
         return None
     return lambda d, name, *weights: d.add("Gemm", name if x.ndim == 2 else d.add("Flatten", name), *weights, transB=1)
 

@@ -86,7 +86,7 @@ def test_the_cases_reach_every_primitive_with_a_gradient():
     for function, shapes in CASES.values():
         y = function(*(g.placeholder("x", shape, np.float64) for shape in shapes))
         reached |= {type(node.primitive) for node in toposort([y])}
-    kinds, tested_apart = Primitive.__subclasses__(), ("autodiff", "control", "regions")
+    kinds, tested_apart = Primitive.__subclasses__(), ("autodiff", "control", "recurrence", "regions")
     for kind in kinds:
         kinds += kind.__subclasses__()
         if "gradient" in vars(kind) and kind.__module__.startswith("netbuilder.graph"):
