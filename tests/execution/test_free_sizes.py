@@ -1,5 +1,6 @@
 """A runner frees the axes whose sizes change, and plans for each size only where an operator needs that."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -167,7 +168,9 @@ def test_memory_stays_flat_over_many_shapes(monkeypatch):
     for count, shape in enumerate([(2, 16, 4), (11, 65, 4), *shapes]):
         _run(runner, store, x=np.zeros(shape, "f"))
         if count == 200:
+            gc.collect()
             early = tracemalloc.get_traced_memory()[0]
+    gc.collect()
     late = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert late - early < 50_000

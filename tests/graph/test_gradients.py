@@ -46,6 +46,8 @@ CASES = {
     "conv gradients": (second_order(lambda x, w: g.conv(x, w, 2, 1)), [(1, 4, 4, 2), (3, 3, 2, 2)]),
     "max pool": (lambda x: g.max_pool(x, (3, 2), 2, 1), [(2, 5, 6, 2)]),
     "average pool": (lambda x: g.average_pool(x, (3, 2), (1, 2), 1), [(2, 5, 6, 2)]),
+    "max pool gradient": (second_order(lambda x: g.max_pool(x, (3, 2), 2, 1) ** 2), [(2, 5, 6, 2)]),
+    "average pool gradient": (second_order(lambda x: g.average_pool(x, (3, 2), (1, 2), 1) ** 2), [(2, 5, 6, 2)]),
     "gather": (lambda x: g.gather(x, IDS) + g.gather(x * x, IDS), [(4, 3)]),
     "gather on an axis": (lambda x: g.gather(x, IDS.reshape(5, 1), axis=1), [(2, 4, 3)]),
     "sparse and dense": (lambda x: g.gather(x, IDS).sum() * x, [(4, 3)]),
