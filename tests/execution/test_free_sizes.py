@@ -173,7 +173,7 @@ def test_memory_stays_flat_over_many_shapes(monkeypatch):
     gc.collect()
     late = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert late - early < 50_000
+    assert late - early < 100_000  # What the cache may hold. Without its bounds, it grows five times as much.
     grown = store.memory._arena.space.nbytes
     fixed, _ = _runner(body, ("x", "w"), w=store["w"], x=np.zeros((11, 65, 4), "f"))
     assert grown <= 2 * fixed.plan().prepare().arena_bytes
