@@ -108,10 +108,18 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def real_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
-    """`value` as a float, if it is positive (or 0, with `zero`) and under `below`."""
+def real_number(
+    name: str,
+    value: object,
+    *,
+    zero: bool = False,
+    below: float = math.inf,
+    closed: bool = False,
+    error: type[NetBuilderError] = ArgumentError,
+) -> float:
+    """`value` as a float, if it is positive (or 0, with `zero`) and under `below` (or equal, with `closed`)."""
     number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-    if not (0 < number < below or (zero and number == 0)):
-        upper = "" if below == math.inf else f" and below {below:g}"
-        raise ArgumentError(f"{name} must be a finite number {'from' if zero else 'above'} 0{upper}, not {value!r}.")
+    if not (0 < number < below or (zero and number == 0) or (closed and number == below)):
+        upper = "" if below == math.inf else f" and {'at most' if closed else 'below'} {below:g}"
+        raise error(f"{name} must be a finite number {'from' if zero else 'above'} 0{upper}, not {value!r}.")
     return number

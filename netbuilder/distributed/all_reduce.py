@@ -75,7 +75,7 @@ class AllReduceStepper(SharedStepper):
             return 0
         rows, (start, stop) = epochs.order[cursor : cursor + count * size].reshape(count, size), self._own_span(size)
         self._choose_share(data, rows[0])
-        if not Sprint.suits(self.share):
+        if not self.share.may_merge_late:
             return 0
         if self._sprint is None or self._sprint.picker.data is not data:
             if (picker := epochs.picker()) is None:

@@ -19,7 +19,7 @@ from netbuilder.distributed.prefetch import prefetching
 from netbuilder.distributed.server import Gradients, Updated
 from netbuilder.distributed.stepping import SharedStepper
 from netbuilder.distributed.strategies import ParameterServer
-from netbuilder.distributed.transpiler import RECEIVE, SEND, Transpiled, split
+from netbuilder.distributed.transpiler import Transpiled, split
 from netbuilder.errors import DistributedError, NetBuilderError, NetBuilderWarning
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto.caffe2_pb2 import OperatorDef
@@ -33,7 +33,7 @@ from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import State
 from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind
-from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.definition import BACKWARD, FORWARD, NetDefinition
 from netbuilder.training.step.measures import last
 from netbuilder.training.step.recording import initial_state
 
@@ -141,8 +141,8 @@ class ServedPeers(SharedPeers):
         job.keep_for(self, self._client.close, at_exit=True)
         if self._client.server is not None:
             self._client.server.state.threads = threads
-        operators = [op for op in programs.trainer.blocks[0].op if op.type not in (SEND, RECEIVE)]  # Steppers do that.
-        self.running = dataclasses.replace(definition, operators=operators)
+        passes = self.rewrite(definition.operators_in(FORWARD, BACKWARD), ())  # Steppers send and receive.
+        self.running = dataclasses.replace(definition, operators=passes)
         return ServedState(self._client, values, seed, threads)
 
     def rewrite(self, operators: list[OperatorDef], outputs: Sequence[str]) -> list[OperatorDef]:

@@ -68,6 +68,8 @@ class Share:
     counts: list[Sum]
     counting: Routine | None
     """Gives the `counts` of a batch, and computes nothing else."""
+    may_merge_late: bool
+    """Whether no step needs the merged tallies of the one before, nor anything else from the whole batch."""
 
     def factors(self, state: State, data: Dataset, rows: np.ndarray, start: int, stop: int) -> dict[str, Any]:
         """The scalars that the routine reads, for a worker that has `rows[start:stop]`."""
@@ -115,6 +117,7 @@ def share_of(builder: StepBuilder, kind: StepKind) -> Share:
             instructions.append(ex.inline(_flat_rows, [values, indices, _SHARE], outputs))
             keep += [runs_blob(name)] if runs_blob(name) in written else []
         keep += instructions[-1].outputs
+    touching = [x for x in builder.definition.forward_instructions if {*x.inputs, *x.outputs} & {*statistics}]
     return Share(
         dataclasses.replace(builder.make_routine(instructions, keep), clock=_CLOCK),
         [part.label for part in parts],
@@ -122,6 +125,7 @@ def share_of(builder: StepBuilder, kind: StepKind) -> Share:
         2 * len(parts) + sum(held[name].size for name in statistics),
         counts or [],
         _counting(builder, kind, counts) if counts else None,
+        not counts and all(x.schema.state_is_mean for x in touching),
     )
 
 

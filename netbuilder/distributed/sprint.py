@@ -23,12 +23,6 @@ class Sprint:
         self.state, self.builder, self.window, self.picker = builder.state, builder, window, picker
         picker.open()
 
-    @staticmethod
-    def suits(share: shares.Share) -> bool:
-        """Batch norm does not read its running statistics, and they are linear: so they can be averaged late."""
-        writers = [x for x in share.routine.instructions if not set(x.outputs).isdisjoint(share.statistics)]
-        return not share.counts and all(instruction.type == "SpatialBN" for instruction in writers)
-
     def run(self, share: shares.Share, rows: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
         """Step on the first of the `rows`, which has this worker's for each batch.
 

@@ -18,6 +18,7 @@ from netbuilder.distributed.prefetch import SERVERS, only_looked_up, prefetching
 from netbuilder.distributed.program import Program, block_of, describe
 from netbuilder.errors import ArgumentError, NetBuilderError, whole_number
 from netbuilder.graph.rows import ROWS, RowFlow
+from netbuilder.graph.sizes import value_at_hand
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import make_argument
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
@@ -126,16 +127,17 @@ class Updates:
         self.definition, self.held = definition, held
         self.entries: list[tuple[OperatorDef, str | None]] = []
         self.terms: dict[int, list[str]] = {}
-        """For each sum of squares over all gradients, the parameter of each term."""
+        """For each sum of one number from each parameter, as in a global norm, the parameter of each term."""
         owners = {
             blob: name
             for name, blobs in definition.gradients.items()
             for blob in (name, blobs.values, *definition.slots[name])
         }
-        squares: set[str] = set()
+        writers: dict[str, OperatorDef] = {}
         for op in definition.operators_in(UPDATE):
             found = list(dict.fromkeys(owners[blob] for blob in op.input if blob in owners))
-            if op.type == "Sum" and squares.issuperset(op.input):
+            is_owned = all(blob in owners and blob in writers for blob in op.input)
+            if op.type == "Sum" and is_owned and all(self._is_number(writers[x], owners[x]) for x in op.input):
                 self.terms[id(op)], found = [owners[blob] for blob in op.input], []
             elif len(found) > 1:
                 raise ArgumentError(
@@ -143,7 +145,7 @@ class Updates:
                     f"updates of {found[0]!r} and {found[1]!r} together. Use AllReduce."
                 )
             found = found or [owners[blob] for blob in op.output if blob in owners and blob in held]
-            squares.update(op.output if op.type == "SumSqrElements" and found else ())
+            writers.update(dict.fromkeys(op.output, op))
             for blob in op.output:
                 owners.pop(blob, None)
                 owners.update((blob, name) for name in found[:1])
@@ -155,14 +157,24 @@ class Updates:
             return True
         own = [op for op, owner in self.entries if owner == name]
         update = next((place for place, op in enumerate(own) if name in op.output), len(own))
-        others = [op for place, op in enumerate(own) if place > update or op.role != Role.UPDATE]
+        others = [op for at, op in enumerate(own) if at > update or op.role != Role.UPDATE or self._is_term(op)]
         splits = getattr(optimizer, "splits_by_rows", None)
         return splits is not None and splits(self.held[name].shape) and all(self._may_split(op, name) for op in others)
 
     def _may_split(self, op: OperatorDef, name: str) -> bool:
         """Decay or a projection beside the optimizer's operators. One that takes ids acts on the rows of those."""
-        is_term = any(blob in op.output for total, _ in self.entries if id(total) in self.terms for blob in total.input)
-        return is_term or bool(ex.instructions_of([op])[0].index_places) or self._keep_apart([op], name, 0)
+        if self._is_term(op):  # The pieces' numbers must add up.
+            flow, results = self._follow([op], name, 0)
+            return bool(flow and all(flow.is_total(x) for x in results))
+        return bool(ex.instructions_of([op])[0].index_places) or self._keep_apart([op], name, 0)
+
+    def _is_term(self, op: OperatorDef) -> bool:
+        readers = [other for other, _ in self.entries if self.terms and not set(op.output).isdisjoint(other.input)]
+        return bool(readers) and all(id(other) in self.terms for other in readers)
+
+    def _is_number(self, op: OperatorDef, name: str) -> bool:
+        flow, results = self._follow([op], name, 0)
+        return flow is not None and all(value_at_hand(x.size) == 1 for x in results)
 
     def is_element_wise(self, name: str) -> bool:
         """Whether a dense update treats each element alone, so that the parameter can be cut along any axis."""
@@ -170,24 +182,31 @@ class Updates:
         return all(self._keep_apart(operators, name, axis) for axis in range(len(self.held[name].shape)))
 
     def _keep_apart(self, operators: Sequence[OperatorDef], name: str, axis: int) -> bool:
-        """Blobs that no init net makes are like the parameter if they are its own, and else numbers such as a rate."""
+        flow, results = self._follow(operators, name, axis)
+        return flow is not None and all(flow[x] is None or flow.keeps_apart(x, axis) for x in results)
+
+    def _follow(self, operators: Sequence[OperatorDef], name: str, axis: int) -> tuple[RowFlow | None, list[g.Tensor]]:
+        """Where the parameter's slices along `axis` go, if a trace can tell, and all that the operators write.
+
+        Blobs that no init net makes are like the parameter if they are its own, and else numbers such as a rate.
+        """
         like, instructions = self.held[name], ex.instructions_of(operators)
         own = {blob for op, owner in self.entries if owner == name for blob in op.output}
         own |= {name, self.definition.gradients[name].values, *self.definition.slots[name]}
-        sizes = g.FreeSizes({ROWS: max(like.shape[axis], 2)})
+        sizes = g.FreeSizes({ROWS: max((2, *like.shape[axis:][:1]))})
         shape, blobs = (*like.shape[:axis], sizes[ROWS], *like.shape[axis + 1 :]), {}
         for blob in ex.free_inputs(instructions):
             x = self.held.get(blob, like if blob in own else np.ones(1, like.dtype))
             if blob in own and x.shape != like.shape and math.prod(x.shape) > 1:
-                return False
+                return None, []
             blobs[blob] = g.placeholder(blob, shape if blob in own and x.shape == like.shape else x.shape, x.dtype)
         try:
             traced = ex.trace(instructions, blobs)
         except NetBuilderError:
-            return False
-        results = [traced.get(blob) for instruction in instructions for blob in instruction.outputs]
-        flow = RowFlow([x for x in results if x is not None], sizes)
-        return all(x is not None and (flow[x] is None or flow.keeps_apart(x, axis)) for x in results)
+            return None, []
+        written = [blob for instruction in instructions for blob in instruction.outputs]
+        results = [traced[blob] for blob in written if blob in traced]
+        return RowFlow(results, sizes) if len(results) == len(written) else None, results
 
     def of(self, names: Sequence[str], is_first: bool) -> list[OperatorDef]:
         """The updates of `names`, and the counters and rates that they need. The first server keeps all counters."""

@@ -33,7 +33,7 @@ class HostInstruction(Context):
             instruction.remembers and bool(instruction.nested) and runner.training and instruction.derivation is None
         )
         # What a user's own function raises is theirs to catch, so it passes unchanged.
-        is_ours = instruction.schema is registry.find(instruction.schema.name) and instruction.schema.name != "Python"
+        is_ours = instruction.schema is registry.find(instruction.schema.name) and instruction.schema.reaches != "code"
         self._faults = reporting.BODY_FAULTS if is_ours else ()
 
     @property

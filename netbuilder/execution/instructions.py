@@ -9,6 +9,7 @@ from typing import Any
 
 from netbuilder.ops.derived import Derivation
 from netbuilder.ops.registry import OperatorSchema
+from netbuilder.ops.uses import Use
 from netbuilder.proto.caffe2_pb2 import Role
 from netbuilder.proto.dependencies import needed_places
 
@@ -82,10 +83,13 @@ def inline(
     outputs: Iterable[str],
     host: bool = False,
     role: Role = Role.FORWARD,
+    uses: Use | None = None,
 ) -> Instruction:
     """An instruction that calls an unregistered function of tensors, or on the host of arrays."""
     names = (tuple(inputs), tuple(outputs))
-    schema = OperatorSchema(getattr(function, "__name__", "inline"), function, host=host, differentiable=False)
+    schema = OperatorSchema(
+        getattr(function, "__name__", "inline"), function, host=host, differentiable=False, uses=uses
+    )
     return Instruction(schema.name, *names, schema, role, host=host, recorded=names)
 
 
@@ -95,7 +99,7 @@ def keep(*values: Any) -> tuple[Any, ...]:
 
 def aliases(names: Mapping[str, str], role: Role = Role.FORWARD) -> Instruction:
     """An instruction that gives each value's name the value of its key, at no cost within a segment."""
-    return inline(keep, names, names.values(), role=role)
+    return inline(keep, names, names.values(), role=role, uses=Use.MOVED)
 
 
 def with_writers(instructions: Iterable[Instruction]) -> list[Instruction]:

@@ -111,7 +111,7 @@ class _Linker:
         if _nets_among(arguments):
             arguments = copy.deepcopy(arguments)
         nested = {id(net): instructions_of(net.op, depth=depth + 1) for net in _nets_among(arguments)}
-        if type in ("If", "While") and not arguments.get("own_scope"):
+        if "own_scope" in schema.arguments and not arguments.get("own_scope"):
             inputs, outputs = names = _with_nested_blobs(inputs, outputs, list(nested.values()))
         return Instruction(
             type,

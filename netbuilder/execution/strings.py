@@ -10,26 +10,28 @@ from netbuilder.execution.expansion import Mode, expand
 from netbuilder.execution.instructions import Instruction, visible
 from netbuilder.execution.reporting import missing_input
 from netbuilder.execution.store import Store
+from netbuilder.ops.uses import Use
 
 _CODE = np.dtype(np.uint32)
 """Caffe2 has no such element type, so a result of this type stands for strings."""
-_MOVERS = frozenset(
-    {"Alias", "BatchGather", "Concat", "Copy", "EQ", "EnsureCPUOutput", "ExpandDims", "Flatten", "FlattenToVec"}
-    | {"Gather", "NE", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "keep"}
-)
+_SUITS_STRINGS = Use.MOVED | Use.SHAPE | Use.COMPARED
 
 
 def run_on_objects(instruction: Instruction, store: Store) -> None:
     """Run an instruction of which some input is no tensor of numbers."""
     codes: dict[bytes, int] = {}
     feeds = {}
-    for name in instruction.inputs:
+    for place, name in enumerate(instruction.inputs):
         value = store.get(name)
         if value is None:
             raise missing_input(instruction, name, store)
         if name in store.memory:
             feeds[name] = value
-        elif isinstance(value, np.ndarray) and instruction.type in _MOVERS:
+        elif (
+            isinstance(value, np.ndarray)
+            and not instruction.derivation
+            and instruction.schema.use_of(place) & _SUITS_STRINGS
+        ):
             feeds[name] = np.array([codes.setdefault(x, len(codes)) for x in value.flat], _CODE).reshape(value.shape)
         else:
             held = "strings" if isinstance(value, np.ndarray | bytes) else f"a {type(value).__name__}"

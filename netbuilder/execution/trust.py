@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Iterable
 
 from netbuilder.errors import ArgumentError, NetBuilderWarning
+from netbuilder.ops import derived, registry
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef
 from netbuilder.proto.values import arguments_of, nested_operators
-
-_FILE_OPERATORS = frozenset({"Checkpoint", "CreateDB", "DBExists", "Load", "Save", "Snapshot"})
-_OTHER_OUTWARD = frozenset({"CreateBlobsQueue", "ImageInput", "Python", "TensorProtosDBInput"})
 
 
 def require_self_contained(nets: Iterable[NetDef], reader: str | None = None) -> None:
@@ -38,9 +36,15 @@ def without_file_access(operators: Iterable[OperatorDef], path: str) -> list[Ope
     return kept
 
 
+def _reach(op: OperatorDef) -> str | None:
+    """That of a gradient is its forward operator's."""
+    schema = registry.find(op.type.removesuffix(derived.SUFFIX))
+    return None if schema is None else schema.reaches
+
+
 def _reaches_files(op: OperatorDef) -> bool:
     prints_to_file = any(arg.name == "to_file" for arg in op.arg) and bool(arguments_of(op)["to_file"])
-    return prints_to_file or op.type.removesuffix("Gradient") in _FILE_OPERATORS
+    return prints_to_file or _reach(op) == "files"
 
 
 def _reaches_out(op: OperatorDef, reader: str | None) -> bool:
@@ -48,4 +52,4 @@ def _reaches_out(op: OperatorDef, reader: str | None) -> bool:
         return True
     if op.type == "Load" and op.input == [reader] and all(arg.name != "load_all" for arg in op.arg):
         return False
-    return op.type in _OTHER_OUTWARD or _reaches_files(op)
+    return _reach(op) is not None or _reaches_files(op)

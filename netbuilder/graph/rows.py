@@ -119,6 +119,12 @@ class RowFlow:
         is_own = flow is not None and (flow.unit, flow.tie, flow.terms) == (ROWS, None, PLAIN)
         return self.is_general and is_own and self.place(x) == (axis, 1, 1)
 
+    def is_total(self, x: Tensor) -> bool:
+        """Whether `x` for all rows is the sum of its values for any parts of them."""
+        flow = self._flows[x]
+        is_added_up = self.is_general and flow is not None and flow.unit is None and flow.tie is None
+        return is_added_up and all(term.is_sum for term in (flow and flow.terms) or ())
+
     def sums_behind(self, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """The last sums over rows on the way to `x`, and a node that gets there from the rows in any other way."""
         sums, other = [], None

@@ -42,5 +42,6 @@ from netbuilder.ops import (  # noqa: F401
     updates,
 )
 from netbuilder.ops.registry import OpContext, OperatorSchema, UnknownOperatorError, lookup, operator, operator_names
+from netbuilder.ops.uses import Use
 
-__all__ = ["OpContext", "OperatorSchema", "UnknownOperatorError", "lookup", "operator", "operator_names"]
+__all__ = ["OpContext", "OperatorSchema", "UnknownOperatorError", "Use", "lookup", "operator", "operator_names"]

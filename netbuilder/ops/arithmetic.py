@@ -23,6 +23,7 @@ from netbuilder.ops.checks import (
 from netbuilder.ops.layout import BREW_ARGUMENTS, Order
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.signatures import argument_group
+from netbuilder.ops.uses import Use
 
 _HINTS = ("allow_broadcast_fastpath", "use_grad_hack")
 
@@ -61,12 +62,13 @@ class Alignment:
         return shape
 
 
-def _register(name: str, function: Callable[[Tensor, Tensor], Tensor], doc: str, differentiable: bool = False) -> None:
+def _register(name: str, function: Callable[[Tensor, Tensor], Tensor], doc: str, uses: Use = Use.EXACT) -> None:
     def body(a: Tensor, b: Tensor, *, alignment: Alignment) -> Tensor:
         return function(a, alignment.align(a, b))
 
     body.__doc__ = doc
-    operator(name, differentiable=differentiable, ignored=_HINTS)(argument_group("alignment", Alignment)(body))
+    register = operator(name, differentiable=uses is Use.ARITHMETIC, ignored=_HINTS, uses=uses)
+    register(argument_group("alignment", Alignment)(body))
 
 
 def _logical(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -88,11 +90,11 @@ def _subtract(a: Tensor, b: Tensor) -> Tensor:
     return a - b
 
 
-_register("Add", g.add, "a + b.", differentiable=True)
-_register("Sub", _subtract, "a - b.", differentiable=True)
-_register("Mul", g.multiply, "a * b.", differentiable=True)
-_register("EQ", g.equal, "a == b.")
-_register("NE", g.not_equal, "a != b.")
+_register("Add", g.add, "a + b.", Use.ARITHMETIC)
+_register("Sub", _subtract, "a - b.", Use.ARITHMETIC)
+_register("Mul", g.multiply, "a * b.", Use.ARITHMETIC)
+_register("EQ", g.equal, "a == b.", Use.EXACT | Use.COMPARED)
+_register("NE", g.not_equal, "a != b.", Use.EXACT | Use.COMPARED)
 _register("LT", g.less, "a < b.")
 _register("LE", g.less_equal, "a <= b.")
 _register("GT", lambda a, b: a > b, "a > b.")
@@ -131,7 +133,8 @@ def _fold(function: Callable[[Tensor, Tensor], Tensor], *xs: Tensor) -> Tensor:
     return functools.reduce(function, xs)
 
 
-@operator("Sum", "SumInt", ignored=BREW_ARGUMENTS)
+@operator("Sum", ignored=BREW_ARGUMENTS, uses=Use.ARITHMETIC)
+@operator("SumInt", ignored=BREW_ARGUMENTS, uses=Use.EXACT)
 def sum_(x: Tensor, *others: Tensor) -> Tensor:
     """The sum of inputs of one shape."""
     return _fold(g.bitwise_or if x.dtype == bool else g.add, x, *others)
@@ -149,19 +152,19 @@ def mean(x: Tensor, *others: Tensor) -> Tensor:
     return sum_(x, *others) / (1 + len(others))
 
 
-@operator("Max")
+@operator("Max", uses=Use.ARITHMETIC)
 def max_(x: Tensor, *others: Tensor) -> Tensor:
     """The greatest of inputs of one shape, element by element."""
     return _fold(g.maximum, x, *others)
 
 
-@operator("Min")
+@operator("Min", uses=Use.ARITHMETIC)
 def min_(x: Tensor, *others: Tensor) -> Tensor:
     """The least of inputs of one shape, element by element."""
     return _fold(g.minimum, x, *others)
 
 
-@operator("Where", differentiable=(1, 2))
+@operator("Where", differentiable=(1, 2), uses=(Use.EXACT, Use.ARITHMETIC))
 def where(condition: Tensor, a: Tensor, b: Tensor, *, broadcast_on_rows: bool = False) -> Tensor:
     """a where the condition holds, else b."""
     require_alike(a, b)
@@ -169,7 +172,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor, *, broadcast_on_rows: bool = 
     return g.where(per_row(condition, a), a, b)
 
 
-@operator("Conditional", differentiable=(1, 2))
+@operator("Conditional", differentiable=(1, 2), uses=(Use.EXACT, Use.ARITHMETIC))
 def conditional(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The row of a where the condition holds, else that of b."""
     return where(condition, a, b, broadcast_on_rows=True)
@@ -197,7 +200,7 @@ def elementwise_linear(x: Tensor, scale: Tensor, bias: Tensor, *, axis: int = 1)
     return x * sized(scale, "The scale", *shape) + sized(bias, "The bias", *shape)
 
 
-@operator("SumReduceLike", differentiable=(0,))
+@operator("SumReduceLike", differentiable=(0,), uses=(Use.FLOATS, Use.SHAPE))
 @argument_group("alignment", Alignment)
 def sum_reduce_like(x: Tensor, like: Tensor, *, alignment: Alignment) -> Tensor:
     """Sums x down to the shape of the second input: the reverse of `broadcast=1`."""

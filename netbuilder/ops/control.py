@@ -66,13 +66,19 @@ def _gradient(inputs: Sequence[Any], outputs: Sequence[Any], seeds: Sequence[Any
     return _pull_back(op, seeds, {})
 
 
-@operator(
-    "If", outputs=0, differentiable=_after_the_condition, gradient=_gradient, ignored=("no_gradient", "own_scope")
-)
+@operator("If", outputs=0, differentiable=_after_the_condition, gradient=_gradient, ignored=("no_gradient",))
 def branch(
-    condition: Tensor, *inputs: Tensor, then_net: NetDef, else_net: NetDef | None = None, op: OpContext
+    condition: Tensor,
+    *inputs: Tensor,
+    then_net: NetDef,
+    else_net: NetDef | None = None,
+    own_scope: bool = False,
+    op: OpContext,
 ) -> list[Tensor | None]:
-    """Runs `then_net` if the single boolean holds, and else `else_net`. Record it with `ops.IfNet` or `brew.cond`."""
+    """Runs `then_net` if the single boolean holds, and else `else_net`. Record it with `ops.IfNet` or `brew.cond`.
+
+    Without `own_scope`, the nets share all blobs with the net around them, listed or not.
+    """
     blobs = dict(zip(op.inputs, (_condition(op, condition), *inputs), strict=True))
 
     def take(net: NetDef | None, certain: bool) -> list[Any]:
@@ -90,15 +96,18 @@ def branch(
     return take(then_net if _holds(op, condition, obstacle) else else_net, True)
 
 
-@operator(
-    "While", outputs=0, differentiable=_after_the_condition, gradient=_gradient, ignored=("no_gradient", "own_scope")
-)
+@operator("While", outputs=0, differentiable=_after_the_condition, gradient=_gradient, ignored=("no_gradient",))
 def loop(
-    condition: Tensor, *inputs: Tensor, loop_net: NetDef, cond_net: NetDef | None = None, op: OpContext
+    condition: Tensor,
+    *inputs: Tensor,
+    loop_net: NetDef,
+    cond_net: NetDef | None = None,
+    own_scope: bool = False,
+    op: OpContext,
 ) -> list[Tensor | None]:
     """Runs `loop_net` while the single boolean holds; `cond_net` runs before each test of it.
 
-    Record it with `ops.WhileNet` or `brew.loop`.
+    Record it with `ops.WhileNet` or `brew.loop`. `own_scope` is as for If.
     """
 
     def test(blobs: Blobs, trip: Tensor | int, certain: bool) -> Blobs:

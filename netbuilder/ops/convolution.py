@@ -15,6 +15,7 @@ from netbuilder.ops.checks import require_at_least, require_floats, require_rank
 from netbuilder.ops.layout import Order, from_channels_last, to_channels_last
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.signatures import argument_group
+from netbuilder.ops.uses import Use
 from netbuilder.ops.window_arguments import DilatedWindow, Window, per_axis
 
 # Whether there is a bias shows in the number of inputs.
@@ -127,7 +128,7 @@ def im2col(x: Tensor, *, window: DilatedWindow, op: OpContext) -> Tensor:
     return from_channels_last(_patches(image_of(x, window.order, op), window), window.order)
 
 
-@operator("Col2Im", differentiable=(0,))
+@operator("Col2Im", differentiable=(0,), uses=(Use.FLOATS, Use.SHAPE))
 @argument_group("window", DilatedWindow)
 def col2im(columns: Tensor, like: Tensor, *, window: DilatedWindow, op: OpContext) -> Tensor:
     """The adjoint of Im2Col: adds the windows back into an image of the second input's shape."""

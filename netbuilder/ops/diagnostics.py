@@ -18,6 +18,7 @@ from netbuilder.ops.checks import host_check, require_at_least, require_floats
 from netbuilder.ops.normalization import moments
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.strings import as_text
+from netbuilder.ops.uses import Use
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long int", "object": "string"}
 _DEFAULT_LIMIT = 1000
@@ -44,7 +45,7 @@ def _log_path(suffix: str, op: OpContext) -> str:
     return str(path)
 
 
-@operator("Print", outputs=0, host=True, differentiable=False)
+@operator("Print", outputs=0, host=True, differentiable=False, uses=Use.CONVERTED)
 def print_(x: Any, *, to_file: bool = False, limit: int = 0, every_n: int = 1, op: OpContext) -> None:
     """Prints a blob to standard error, or with `to_file` to BLOB.log in the workspace's folder."""
     require_at_least(1, every_n=every_n)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +14,15 @@ from netbuilder.graph import Tensor
 from netbuilder.ops.checks import as_matrix, integers, require_booleans, require_floats, require_rank, sized
 from netbuilder.ops.element_types import element_type
 from netbuilder.ops.registry import operator
+from netbuilder.ops.uses import Use
 
 
-def _register(name: str, function: Callable[[Tensor], Tensor], doc: str, differentiable: bool = True) -> None:
+def _register(name: str, function: Callable[[Tensor], Tensor], doc: str, **options: Any) -> None:
     def body(x: Tensor) -> Tensor:
         return function(x)
 
     body.__doc__ = doc
-    operator(name, differentiable=differentiable)(body)
+    operator(name, **options)(body)
 
 
 _register("Abs", g.absolute, "The absolute value.")
@@ -45,7 +47,13 @@ _register("Tan", g.tan, "The tangent.")
 _register("Ceil", g.ceil, "Rounds up.", differentiable=False)
 _register("Floor", g.floor, "Rounds down.", differentiable=False)
 _register("Sign", g.sign, "-1, 0 or 1.", differentiable=False)
-_register("IsNaN", lambda x: g.isnan(x).astype(np.uint8), "1 for NaN and 0 otherwise, as uint8.", differentiable=False)
+_register(
+    "IsNaN",
+    lambda x: g.isnan(x).astype(np.uint8),
+    "1 for NaN and 0 otherwise, as uint8.",
+    differentiable=False,
+    uses=Use.NAN,
+)
 
 
 @operator("Reciprocal")
@@ -55,7 +63,7 @@ def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
 
-@operator("Not", differentiable=False)
+@operator("Not", differentiable=False, uses=Use.EXACT)
 def logical_not(x: Tensor) -> Tensor:
     """The logical negation."""
     require_booleans(x, "The input")
@@ -81,7 +89,7 @@ def clamp(x: Tensor, low: float, high: float) -> Tensor:
     return g.custom_gradient(y, [x], lambda dy: [g.where((y <= low) | (y >= high), 0, dy)])
 
 
-@operator("Clip")
+@operator("Clip", uses=Use.ARITHMETIC)
 def clip(x: Tensor, *, min: float = -math.inf, max: float = math.inf) -> Tensor:
     """Limits x to [min, max]."""
     return clamp(x, min, max)
@@ -100,13 +108,13 @@ def scale_blobs(x: Tensor, *others: Tensor, scale: float = 1.0) -> list[Tensor]:
     return [scale_(each, scale=scale) for each in (x, *others)]
 
 
-@operator("ReplaceNaN")
+@operator("ReplaceNaN", uses=Use.NAN)
 def replace_nan(x: Tensor, *, value: float = 0.0) -> Tensor:
     """Replaces NaN by a constant."""
     return g.where(g.isnan(x), value, x)
 
 
-@operator("Mod", differentiable=False)
+@operator("Mod", differentiable=False, uses=Use.EXACT | Use.ARITHMETIC)
 def mod(x: Tensor, *, divisor: int, sign_follow_divisor: bool = False) -> Tensor:
     """The remainder of integers, with the sign of x or of the divisor."""
     if divisor == 0:
@@ -114,7 +122,7 @@ def mod(x: Tensor, *, divisor: int, sign_follow_divisor: bool = False) -> Tensor
     return (g.mod if sign_follow_divisor else g.fmod)(integers(x, "The inputs"), divisor)
 
 
-@operator("Cast", ignored=("from_type",))
+@operator("Cast", ignored=("from_type",), uses=Use.CONVERTED)
 def cast(x: Tensor, *, to: int | str = 1) -> Tensor:
     """Converts to another element type. Floats become integers by truncation."""
     return x.astype(element_type(to))
@@ -128,7 +136,7 @@ def float_to_half(x: Tensor, *, clip: bool = False) -> Tensor:
     return (g.clip(x, -largest, largest) if clip else x).astype(np.float16)
 
 
-@operator("HalfToFloat")
+@operator("HalfToFloat", uses=Use.CONVERTED)
 def half_to_float(x: Tensor) -> Tensor:
     """Widens float16 to float32."""
     require_floats(x)
@@ -150,7 +158,7 @@ def bucketize(x: Tensor, *, boundaries: Sequence[float]) -> Tensor:
     return (x[..., None] > g.constant(boundaries, x.dtype)).astype(np.int32).sum(-1)
 
 
-@operator("IsMemberOf", differentiable=False, ignored=("dtype",))
+@operator("IsMemberOf", differentiable=False, ignored=("dtype",), uses=Use.EXACT)
 def is_member_of(x: Tensor, *, value: Sequence[int] = ()) -> Tensor:
     """Whether each integer is one of `value`."""
     x = (x if x.dtype.kind == "b" else integers(x, "The inputs")).astype(np.int64)

@@ -23,6 +23,7 @@ from netbuilder.ops.checks import (
 )
 from netbuilder.ops.ragged import positions_in_segments
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
 def _columns(indices: Tensor, width: int, blob: str) -> Tensor:
@@ -105,7 +106,7 @@ def percentile(x: Tensor, table: Tensor, lengths: Tensor, *, op: OpContext) -> T
     return g.where(g.isnan(x), x, g.where(x > x1, 1, g.where(g.equal(x, x1), y1, between)))
 
 
-@operator("BatchSparseToDense", differentiable=(2,))
+@operator("BatchSparseToDense", differentiable=(2,), uses=(Use.EXACT, Use.EXACT, Use.FLOATS, Use.SHAPE))
 def batch_sparse_to_dense(
     lengths: Tensor,
     indices: Tensor,
@@ -173,7 +174,7 @@ def weighted_sample(weights: Tensor, values: Tensor | None = None, *, op: OpCont
     return [columns, g.take_along_axis(values, columns)]
 
 
-@operator("WeightedMultiSampling", differentiable=False)
+@operator("WeightedMultiSampling", differentiable=False, uses=(Use.FLOATS, Use.SHAPE))
 def weighted_multi_sampling(
     totals: Tensor, like: Tensor | None = None, *, num_samples: int = 0, op: OpContext
 ) -> Tensor:

@@ -17,6 +17,7 @@ from netbuilder.graph.symbols import RECORDABLE
 from netbuilder.ops.array_syntax import SYNTAX
 from netbuilder.ops.control import inputs_with_gradient
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 from netbuilder.proto.caffe2_pb2 import NetDef
 
 SIZE_ARITHMETIC = {
@@ -41,7 +42,7 @@ def declared_input(x: Tensor, *, shape: Sequence[str] = (), dtype: str = "float3
     return g.check(y, g.equal(y.astype(x.dtype), x), message, x)
 
 
-@operator("Apply", differentiable=inputs_with_gradient, ignored=("no_gradient",))
+@operator("Apply", differentiable=inputs_with_gradient, ignored=("no_gradient",), uses=Use.EXACT)
 def apply(*inputs: Tensor, function: str, call: str, syntax: bool = False, arrays: Sequence[Any] = ()) -> Any:
     """Calls a function of `netbuilder.graph`, or with `syntax` one of Python's operators. Blob arithmetic records it.
 

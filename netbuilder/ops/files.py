@@ -34,7 +34,7 @@ def _require_distinct(names: Sequence[str]) -> None:
         raise ArgumentError(f"it names the blob {repeated[0]!r} twice")
 
 
-@operator("Save", outputs=0, host=True, differentiable=False, ignored=("db_options",))
+@operator("Save", outputs=0, host=True, differentiable=False, ignored=("db_options",), reaches="files")
 def save(
     *blobs: Any,
     db: str,
@@ -65,7 +65,9 @@ def save(
     databases.write(db_type, _path(db, absolute_path, op), records())
 
 
-@operator("Checkpoint", "Snapshot", outputs=0, host=True, differentiable=False, ignored=("db_options",))
+@operator(
+    "Checkpoint", "Snapshot", outputs=0, host=True, differentiable=False, ignored=("db_options",), reaches="files"
+)
 def checkpoint(
     iteration: np.ndarray,
     *blobs: Any,
@@ -85,7 +87,7 @@ def checkpoint(
         save(iteration, *blobs, db=name, op=op, **settings)
 
 
-@operator("Load", host=True, differentiable=False, ignored=("keep_device", "db_options", "shape"))
+@operator("Load", host=True, differentiable=False, ignored=("keep_device", "db_options", "shape"), reaches="files")
 def load(
     *readers: databases.Reader,
     db: str = "",
@@ -131,13 +133,13 @@ def load(
     return [found.get(name) for name in wanted]
 
 
-@operator("DBExists", host=True, differentiable=False, ignored=("db_type",))
+@operator("DBExists", host=True, differentiable=False, ignored=("db_type",), reaches="files")
 def db_exists(*, db_name: str, absolute_path: bool = False, op: OpContext) -> np.ndarray:
     """Whether the database's file or folder exists."""
     return np.array(os.path.exists(_path(db_name, absolute_path, op)))
 
 
-@operator("CreateDB", host=True, differentiable=False)
+@operator("CreateDB", host=True, differentiable=False, reaches="files")
 def create_db(*, db: str, db_type: str = "leveldb", num_shards: int = 1, shard_id: int = 0) -> databases.Reader:
     """A reader of an LMDB or minidb database, for `TensorProtosDBInput` or `Load`."""
     reader = databases.Reader(db_type, db, num_shards, shard_id)
@@ -151,7 +153,7 @@ def checked_reader(value: Any) -> databases.Reader:
     return value
 
 
-@operator("TensorProtosDBInput", host=True, differentiable=False, ignored=("no_prefetch",))
+@operator("TensorProtosDBInput", host=True, differentiable=False, ignored=("no_prefetch",), reaches="readers")
 def tensor_protos_db_input(reader: databases.Reader, *, batch_size: int = 0, op: OpContext) -> list[np.ndarray]:
     """The next `batch_size` records, stacked, one output for each of their tensors; with 0, one record as it is."""
     source = checked_reader(reader).source

@@ -28,6 +28,7 @@ from netbuilder.ops.checks import (
 from netbuilder.ops.element_types import element_type
 from netbuilder.ops.registry import OpContext, operator
 from netbuilder.ops.signatures import argument_group
+from netbuilder.ops.uses import Use
 
 
 @dataclass
@@ -54,9 +55,9 @@ class Extent:
         return require_size((*sizes, *self.extra_shape))
 
 
-def fill(*names: str, host: bool = False) -> Any:
-    """Register a body that receives its shape as an `Extent`."""
-    register = operator(*names, differentiable=False, host=host, ignored=("run_once",))
+def fill(*names: str, host: bool = False, values: Use = Use.FLOATS) -> Any:
+    """Register a body that receives its shape as an `Extent`. `values` is the use of the inputs after the first."""
+    register = operator(*names, differentiable=False, host=host, ignored=("run_once",), uses=(Use.SHAPE, values))
     return lambda body: register(argument_group("extent", Extent)(body))
 
 
@@ -79,7 +80,7 @@ def _exactly(values: Any, dtype: np.dtype) -> np.ndarray:
     return converted
 
 
-@fill("ConstantFill")
+@fill("ConstantFill", values=Use.CONVERTED)
 def constant_fill(
     like: Tensor | None = None,
     fill_value: Tensor | None = None,
@@ -126,7 +127,7 @@ def range_fill(like: Tensor | None = None, *, extent: Extent, op: OpContext) -> 
     return g.arange(math.prod(shape), np.float32).reshape(shape)
 
 
-@operator("Range", differentiable=False)
+@operator("Range", differentiable=False, uses=Use.EXACT)
 def range_(first: Tensor, second: Tensor | None = None, step: Tensor | None = None, *, op: OpContext) -> Tensor:
     """Like `numpy.arange`: the inputs are stop, or start, stop and perhaps step."""
     given = [known_numbers(op, sized(x, "Each input"))[0] for x in (first, second, step) if x is not None]
@@ -168,7 +169,7 @@ def given_strings(
     return _shaped(np.array(values, object), extent.of(like, op))
 
 
-@operator("GivenTensorByteStringToUInt8Fill", differentiable=False, ignored=("dtype",))
+@operator("GivenTensorByteStringToUInt8Fill", differentiable=False, ignored=("dtype",), uses=Use.SHAPE)
 @argument_group("extent", Extent)
 def given_bytes(like: Tensor | None = None, *, values: Sequence[bytes], extent: Extent, op: OpContext) -> Tensor:
     """The bytes of the given string."""
@@ -252,7 +253,7 @@ def uniform_int_fill(
     return (g.floor((coarse + fine * 2.0**-24) * float(max - min + 1)) + min).astype(np.int32)
 
 
-@fill("UniqueUniformFill", host=True)
+@fill("UniqueUniformFill", host=True, values=Use.EXACT)
 def unique_uniform_fill(
     like: np.ndarray | None = None,
     avoid: np.ndarray | None = None,

@@ -22,9 +22,10 @@ from netbuilder.ops.checks import (
     sized,
 )
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
-@operator("Gather", differentiable=(0,), sparse_gradient={0: 1})
+@operator("Gather", differentiable=(0,), sparse_gradient={0: 1}, uses=(Use.MOVED, Use.EXACT))
 def gather(
     table: Tensor,
     indices: Tensor,
@@ -51,7 +52,7 @@ def gather(
     return g.gather(rows, per_row(starts, indices) + indices.astype(np.int64))
 
 
-@operator("BatchGather", differentiable=(0,))
+@operator("BatchGather", differentiable=(0,), uses=(Use.MOVED, Use.EXACT))
 def batch_gather(table: Tensor, indices: Tensor, *, match_outer: bool = False, op: OpContext) -> Tensor:
     """Gather along the second axis."""
     return gather(table, indices, axis=1, match_outer=match_outer, op=op)
@@ -100,7 +101,7 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 1, op: O
     return g.scatter(x.reshape(x.size), places, updates, "set").reshape(x.shape)
 
 
-@operator("SparseToDense", differentiable=(1,))
+@operator("SparseToDense", differentiable=(1,), uses=(Use.EXACT, Use.FLOATS, Use.SHAPE))
 def sparse_to_dense(
     indices: Tensor, rows: Tensor, like: Tensor | None = None, *, output_first_dim: int = 0, op: OpContext
 ) -> Tensor:

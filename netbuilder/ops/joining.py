@@ -12,6 +12,7 @@ from netbuilder.graph import Tensor
 from netbuilder.ops.checks import host_lengths, known_integers
 from netbuilder.ops.layout import Order
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
 def _axis(axis: int | None, order: Order, rank: int) -> int:
@@ -19,7 +20,7 @@ def _axis(axis: int | None, order: Order, rank: int) -> int:
     return g.normalize_axis((1 if order.upper() == "NCHW" else -1) if axis is None else axis, rank)
 
 
-@operator("Concat", "DepthConcat", outputs=2)
+@operator("Concat", "DepthConcat", outputs=2, uses=Use.MOVED)
 def concat(
     x: Tensor, *others: Tensor, axis: int | None = None, add_axis: bool = False, order: Order = "NCHW"
 ) -> tuple[Tensor, Tensor]:
@@ -32,7 +33,11 @@ def concat(
 
 
 @operator(
-    "Split", "DepthSplit", outputs=lambda inputs, arguments: len(arguments.get("split", ())) or 1, differentiable=(0,)
+    "Split",
+    "DepthSplit",
+    outputs=lambda inputs, arguments: len(arguments.get("split", ())) or 1,
+    differentiable=(0,),
+    uses=(Use.MOVED, Use.EXACT),
 )
 def split_(
     x: Tensor,
@@ -88,7 +93,7 @@ def _bound(position: int, size: int) -> int:
     return min(position, size) if position >= 0 else size + 1 + position
 
 
-@operator("Slice", differentiable=(0,))
+@operator("Slice", differentiable=(0,), uses=(Use.MOVED, Use.EXACT))
 def slice_(
     x: Tensor,
     first: Tensor | None = None,

@@ -20,6 +20,7 @@ from netbuilder.ops.checks import (
 )
 from netbuilder.ops.ragged import known_total, positions_in_segments, starts_of
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
 def _any_lengths(lengths: Tensor, blob: str) -> Tensor:
@@ -29,39 +30,39 @@ def _any_lengths(lengths: Tensor, blob: str) -> Tensor:
     return g.check(lengths, total < 2**31, f"The lengths in {blob!r} add up to {{value}}, beyond int32.", total)
 
 
-@operator("LengthsToOffsets", differentiable=False)
+@operator("LengthsToOffsets", differentiable=False, bags=())
 def lengths_to_offsets(lengths: Tensor, *, include_last_offset: bool = False, op: OpContext) -> Tensor:
     """The first row of each segment, and perhaps the end of the last."""
     return starts_of(g.pad(_any_lengths(lengths, op.inputs[0]), [(0, int(include_last_offset))]))
 
 
-@operator("LengthsToRanges", differentiable=False)
+@operator("LengthsToRanges", differentiable=False, bags=())
 def lengths_to_ranges(lengths: Tensor, *, op: OpContext) -> Tensor:
     """The first row and the length of each segment."""
     lengths = _any_lengths(lengths, op.inputs[0])
     return g.stack([starts_of(lengths), lengths], 1)
 
 
-@operator("LengthsToSegmentIds", differentiable=False)
+@operator("LengthsToSegmentIds", differentiable=False, bags=())
 def lengths_to_segment_ids(lengths: Tensor, *, op: OpContext) -> Tensor:
     """The segment of each row."""
     return g.segment_ids(lengths, known_total(op, lengths, op.inputs[0]))
 
 
-@operator("LengthsRangeFill", differentiable=False)
+@operator("LengthsRangeFill", differentiable=False, bags=())
 def lengths_range_fill(lengths: Tensor, *, op: OpContext) -> Tensor:
     """The place of each row within its segment."""
     total = known_total(op, lengths, op.inputs[0])
     return positions_in_segments(lengths.astype(np.int32), total)
 
 
-@operator("LengthsToWeights", differentiable=False)
+@operator("LengthsToWeights", differentiable=False, bags=())
 def lengths_to_weights(lengths: Tensor, *, power: float = 0.5, op: OpContext) -> Tensor:
     """For each row, the length of its segment to the power of minus `power`."""
     return g.gather(lengths.astype(np.float32), lengths_to_segment_ids(lengths, op=op)) ** -power
 
 
-@operator("LengthsToShape", differentiable=False)
+@operator("LengthsToShape", differentiable=False, bags=())
 def lengths_to_shape(lengths: Tensor, *, op: OpContext) -> Tensor:
     """The number of segments, and the length that they all have."""
     lengths = _any_lengths(lengths, op.inputs[0]).astype(np.int32)
@@ -73,7 +74,7 @@ def lengths_to_shape(lengths: Tensor, *, op: OpContext) -> Tensor:
     )
 
 
-@operator("LengthsSplit", differentiable=False)
+@operator("LengthsSplit", differentiable=False, bags=())
 def lengths_split(lengths: Tensor, parts: Tensor | None = None, *, n_split: int = 0, op: OpContext) -> Tensor:
     """Cuts each segment into `n_split` nearly equal ones. That number may be an input."""
     n_split = n_split if parts is None else known_integer(op, parts, "The number of parts")
@@ -84,7 +85,7 @@ def lengths_split(lengths: Tensor, parts: Tensor | None = None, *, n_split: int 
     return (lengths / n_split + has_one_more.astype(lengths.dtype)).reshape(has_one_more.size)
 
 
-@operator("SegmentIdsToLengths", differentiable=False)
+@operator("SegmentIdsToLengths", differentiable=False, uses=Use.SHAPE)
 def segment_ids_to_lengths(segment_ids: Tensor, like: Tensor | None = None, *, op: OpContext) -> Tensor:
     """The length of each segment, from ascending segment ids. A second input has a row for each segment."""
     blob = op.inputs[0]
@@ -103,7 +104,7 @@ def segment_ids_to_lengths(segment_ids: Tensor, like: Tensor | None = None, *, o
     return g.Rows(ids, g.full(ids.shape, 1, np.int32)).dense((count,))
 
 
-@operator("SegmentIdsToRanges", differentiable=False)
+@operator("SegmentIdsToRanges", differentiable=False, uses=Use.SHAPE)
 def segment_ids_to_ranges(segment_ids: Tensor, like: Tensor | None = None, *, op: OpContext) -> Tensor:
     """The first row and the length of each segment, from ascending segment ids. Those after the last are (0, 0)."""
     lengths = segment_ids_to_lengths(segment_ids, like, op=op)
@@ -111,7 +112,7 @@ def segment_ids_to_ranges(segment_ids: Tensor, like: Tensor | None = None, *, op
     return g.stack([g.where(starts < segment_ids.size, starts, 0), lengths], 1)
 
 
-@operator("LengthsTile", differentiable=(0,))
+@operator("LengthsTile", differentiable=(0,), bags=())
 def lengths_tile(x: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
     """Repeats each row as often as its length says."""
     require_rank(x, "The data", 1)
@@ -124,7 +125,7 @@ def _runs(x: Tensor, starts: Tensor, lengths: Tensor, total: int) -> Tensor:
     return g.gather(x, g.gather(starts, g.segment_ids(lengths, total)) + positions_in_segments(lengths, total))
 
 
-@operator("LengthsGather", differentiable=(0,))
+@operator("LengthsGather", differentiable=(0,), bags=(0,))
 def lengths_gather(x: Tensor, lengths: Tensor, indices: Tensor, *, op: OpContext) -> Tensor:
     """The rows of the segments that the indices name."""
     require_rank(x, "The data", 1)

@@ -25,6 +25,7 @@ from netbuilder.ops.checks import (
 )
 from netbuilder.ops.layout import BREW_ARGUMENTS
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 SMALLEST_PROBABILITY = 1e-20
 IGNORED_PIXEL = -1
@@ -37,15 +38,25 @@ def label_mask(labels: Tensor, scores: Tensor, blob: str) -> Tensor:
     return g.equal(sized(labels, f"With one label for each row, {blob!r}", rows, 1), g.arange(classes))
 
 
-def smoothed_targets(targets: Tensor, is_possible: Tensor, amount: float) -> Tensor:
-    """Distributions along the last axis. One whose classes are all masked out stays as it is."""
-    possible = is_possible.astype(targets.dtype)
+def _is_smoothed(amount: float) -> bool:
+    if not 0 <= amount <= 1:
+        raise ArgumentError(f"label_smoothing must lie between 0 and 1, not {amount}.")
+    return amount > 0
+
+
+def smoothed_targets(targets: Tensor, scores: Tensor, amount: float, masked: float = -math.inf) -> Tensor:
+    """Distributions along the last axis. A class whose score is `masked` gets no share."""
+    if not _is_smoothed(amount):
+        return targets
+    targets, possible = targets.astype(scores.dtype), (scores > masked).astype(scores.dtype)
     count = possible.sum(-1, keepdims=True)
     return g.where(count > 0, targets * (1 - amount) + possible * (amount / count), targets)
 
 
 def smoothed_coins(targets: Tensor, logits: Tensor, amount: float) -> Tensor:
     """Targets from 0 to 1, moved towards a half unless an infinite logit masks them."""
+    if not _is_smoothed(amount):
+        return targets
     return g.where(g.isfinite(logits), targets * (1 - amount) + amount / 2, targets)
 
 
@@ -88,6 +99,8 @@ def _checked_distributions(targets: Tensor, logits: Tensor, blob: str) -> Tensor
     differentiable=(0,),
     ignored=(*BREW_ARGUMENTS, "only_loss"),
     indices=lambda inputs, arguments: () if arguments.get("label_prob") else (1,),
+    uses=(Use.FLOATS, Use.PROBABILITIES, Use.FLOATS),
+    first_output=lambda arguments: [("Softmax", {"axis": arguments.get("axis", 1)})],
 )
 def softmax_with_loss(
     logits: Tensor,
@@ -98,21 +111,39 @@ def softmax_with_loss(
     scale: float = 1.0,
     label_prob: bool = False,
     average_by_batch_size: bool = False,
+    label_smoothing: float = 0.0,
     op: OpContext,
 ) -> tuple[Tensor, Tensor]:
     """The softmax, and its mean cross-entropy with class numbers or, under `label_prob`, with distributions."""
     require_floats(logits, "The logits")
     rows = as_matrix(logits, g.normalize_axis(axis, logits.ndim))
     targets = (_checked_distributions if label_prob else label_mask)(labels, rows, op.inputs[1])
+    targets = smoothed_targets(targets, rows, label_smoothing)
     if weights is not None:
         weights = sized(weights, "With one weight for each row, the weights", rows.shape[0], 1)
     probabilities, loss = _softmax_loss(rows, targets, weights, scale, average_by_batch_size)
     return probabilities.reshape(logits.shape), loss
 
 
-@operator("SpatialSoftmaxWithLoss", outputs=2, differentiable=(0,), refused={"order": "NCHW"})
+@operator(
+    "SpatialSoftmaxWithLoss",
+    outputs=2,
+    differentiable=(0,),
+    refused={"order": "NCHW"},
+    first_output=lambda arguments: [
+        ("Transpose", {"axes": [0, 2, 3, 1]}),
+        ("Softmax", {"axis": 3}),
+        ("Transpose", {"axes": [0, 3, 1, 2]}),
+    ],
+)
 def spatial_softmax_with_loss(
-    logits: Tensor, labels: Tensor, weights: Tensor | None = None, *, scale: float = 1.0, op: OpContext
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    label_smoothing: float = 0.0,
+    op: OpContext,
 ) -> tuple[Tensor, Tensor]:
     """The softmax over the channels of each pixel, and the mean loss. Pixels with the label -1 do not count."""
     require_rank(logits, "The logits", 4, 4)
@@ -124,7 +155,8 @@ def spatial_softmax_with_loss(
     labels = sized(labels, "With one for each pixel, the labels", *shape, 1).astype(np.int32)
     counted = g.not_equal(labels, IGNORED_PIXEL).astype(logits.dtype)
     weights = counted if weights is None else counted * sized(weights, "The weights", *shape, 1)
-    probabilities, loss = _softmax_loss(pixels, g.equal(labels, g.arange(classes)), weights, scale)
+    targets = smoothed_targets(g.equal(labels, g.arange(classes)), pixels, label_smoothing)
+    probabilities, loss = _softmax_loss(pixels, targets, weights, scale)
     return g.moveaxis(probabilities, -1, 1), loss
 
 
@@ -141,18 +173,24 @@ def _as_rows(p: Tensor) -> Tensor:
 
 
 @operator("LabelCrossEntropy", differentiable=(0,))
-def label_cross_entropy(probabilities: Tensor, labels: Tensor, *, op: OpContext) -> Tensor:
+def label_cross_entropy(
+    probabilities: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, op: OpContext
+) -> Tensor:
     """For each row, minus the logarithm of the probability of its label."""
     rows = _as_rows(probabilities)
-    return -_log_probability(g.where(label_mask(labels, rows, op.inputs[1]), rows, 0).sum(1))
+    is_label = label_mask(labels, rows, op.inputs[1])
+    if label_smoothing:
+        return cross_entropy(rows, is_label, label_smoothing=label_smoothing)
+    return -_log_probability(g.where(is_label, rows, 0).sum(1))
 
 
 @operator("CrossEntropy", differentiable=(0,))
-def cross_entropy(probabilities: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy(probabilities: Tensor, targets: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
     """For each row, the cross-entropy with a target distribution."""
     rows = _as_rows(probabilities)
     require_shape(targets, "The targets", probabilities.shape, rows.shape)
-    return -(targets.reshape(rows.shape) * _log_probability(rows)).sum(1)
+    targets = smoothed_targets(targets.reshape(rows.shape), rows, label_smoothing, masked=0)
+    return -(targets * _log_probability(rows)).sum(1)
 
 
 def binary_losses(logits: Tensor, targets: Tensor) -> Tensor:
@@ -171,10 +209,16 @@ def _mean_of_last_axis(x: Tensor) -> Tensor:
 
 @operator("SigmoidCrossEntropyWithLogits", differentiable=(0,))
 def sigmoid_cross_entropy(
-    logits: Tensor, targets: Tensor, *, log_D_trick: bool = False, unjoined_lr_loss: bool = False
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    log_D_trick: bool = False,
+    unjoined_lr_loss: bool = False,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """The binary cross-entropy of logits, averaged over the last axis."""
     require_alike(logits, targets)
+    targets = smoothed_coins(targets, logits, label_smoothing)
     if log_D_trick and unjoined_lr_loss:
         raise ArgumentError("log_D_trick and unjoined_lr_loss exclude each other.")
     if log_D_trick:
@@ -185,10 +229,12 @@ def sigmoid_cross_entropy(
 
 
 @operator("WeightedSigmoidCrossEntropyWithLogits", differentiable=(0,))
-def weighted_sigmoid_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def weighted_sigmoid_cross_entropy(
+    logits: Tensor, targets: Tensor, weights: Tensor, *, label_smoothing: float = 0.0
+) -> Tensor:
     """SigmoidCrossEntropyWithLogits with a weight for each element."""
     require_alike(logits, targets, weights)
-    return _mean_of_last_axis(_sigmoid_losses(logits, targets) * weights)
+    return _mean_of_last_axis(_sigmoid_losses(logits, smoothed_coins(targets, logits, label_smoothing)) * weights)
 
 
 @operator("AveragedLoss")

@@ -24,9 +24,10 @@ from netbuilder.ops.checks import (
     split_axis,
 )
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
-@operator("BooleanMask", differentiable=(0,))
+@operator("BooleanMask", differentiable=(0,), uses=(Use.MOVED, Use.EXACT))
 def boolean_mask(x: Tensor, mask: Tensor, *, op: OpContext) -> tuple[Tensor, Tensor]:
     """The rows where the mask holds, and their positions."""
     require_rank(x, "The data", 1)
@@ -37,7 +38,7 @@ def boolean_mask(x: Tensor, mask: Tensor, *, op: OpContext) -> tuple[Tensor, Ten
     return g.gather(x, positions), positions.astype(np.int64)
 
 
-@operator("BooleanMaskLengths", differentiable=False)
+@operator("BooleanMaskLengths", differentiable=False, uses=Use.EXACT)
 def boolean_mask_lengths(lengths: Tensor, mask: Tensor, *, op: OpContext) -> Tensor:
     """The lengths of the segments after BooleanMask."""
     require_booleans(mask, "The mask")

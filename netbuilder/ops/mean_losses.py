@@ -12,6 +12,7 @@ from netbuilder.graph import Tensor
 from netbuilder.ops.checks import as_matrix, range_message, require_floats, require_rank
 from netbuilder.ops.losses import binary_losses, smoothed_coins, smoothed_targets
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
 def _in_shape(targets: Tensor, shape: g.Shape, blob: str) -> Tensor:
@@ -25,11 +26,6 @@ def _in_shape(targets: Tensor, shape: g.Shape, blob: str) -> Tensor:
 def _paired(prediction: Tensor, targets: Tensor, op: OpContext) -> Tensor:
     require_floats(prediction, "The prediction")
     return _in_shape(targets, prediction.shape, op.inputs[1]).astype(prediction.dtype)
-
-
-def _require_share(label_smoothing: float) -> None:
-    if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}.")
 
 
 @operator("BrewMse")
@@ -50,19 +46,17 @@ def huber_loss(prediction: Tensor, targets: Tensor, *, delta: float = 1.0, op: O
 @operator("BrewBinaryCrossEntropy")
 def binary_cross_entropy(logits: Tensor, targets: Tensor, *, label_smoothing: float = 0.0, op: OpContext) -> Tensor:
     """The mean over all elements of the cross-entropy of `sigmoid(logits)` with targets from 0 to 1."""
-    _require_share(label_smoothing)
     targets = _paired(logits, targets, op)
     message = f"{op.inputs[1]!r} has the value {{value}} at position {{index}}, but a target lies between 0 and 1."
     targets = g.check(targets, (targets >= 0) & (targets <= 1), message)
-    if label_smoothing:
-        targets = smoothed_coins(targets, logits, label_smoothing)
+    targets = smoothed_coins(targets, logits, label_smoothing)
     losses = binary_losses(logits, targets)
     return g.custom_gradient(
         losses, [logits, targets], lambda dy: [dy * (g.sigmoid(logits) - targets), -dy * logits]
     ).mean()
 
 
-@operator("BrewCrossEntropy")
+@operator("BrewCrossEntropy", uses=Use.EXACT)
 def cross_entropy(
     logits: Tensor, targets: Tensor, *, ignore: int | None = None, label_smoothing: float = 0.0, op: OpContext
 ) -> Tensor:
@@ -72,7 +66,6 @@ def cross_entropy(
     """
     require_floats(logits, "The logits")
     require_rank(logits, "The logits", 1)
-    _require_share(label_smoothing)
     rows = as_matrix(logits, -1)
     if targets.shape == logits.shape:
         if ignore is not None:
@@ -104,7 +97,7 @@ def _against_labels(rows: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     losses = -g.where(is_label, logs, 0).sum(-1, keepdims=True)
     errors = g.softmax(rows)
     if smoothing:
-        spread = smoothed_targets(g.zeros_like(rows), rows > -math.inf, smoothing)
+        spread = smoothed_targets(g.zeros_like(rows), rows, smoothing)
         evenly = g.where(spread > 0, spread * logs, 0).sum(-1, keepdims=True)
         losses, errors = g.where(labels >= 0, (1 - smoothing) * losses - evenly, 0), errors - spread
     errors = g.where(is_label, errors - (1 - smoothing), errors)
@@ -112,8 +105,7 @@ def _against_labels(rows: Tensor, labels: Tensor, smoothing: float) -> Tensor:
 
 
 def _against_probabilities(rows: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    if smoothing:
-        targets = smoothed_targets(targets, rows > -math.inf, smoothing)
+    targets = smoothed_targets(targets, rows, smoothing)
     logs = g.log_softmax(rows)
     is_masked = g.equal(logs, -math.inf) & g.equal(targets, 0)
     return -(targets * g.where(is_masked, 0, logs)).sum(-1)

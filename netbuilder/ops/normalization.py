@@ -72,6 +72,7 @@ def _channel_vectors(image: Tensor, **vectors: Tensor) -> list[Tensor]:
     differentiable=(0, 1, 2),
     state=(1, 2),
     refused={"num_batches": 1},
+    state_is_mean=True,
 )
 def spatial_bn(
     x: Tensor,

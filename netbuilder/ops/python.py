@@ -112,7 +112,7 @@ def _gradient(
     return [found.get(place) for place in range(len(inputs))]
 
 
-@operator("Python", host=True, differentiable=_differentiable, gradient=_gradient)
+@operator("Python", host=True, differentiable=_differentiable, gradient=_gradient, reaches="code")
 def python(
     *inputs: Any,
     token: str,

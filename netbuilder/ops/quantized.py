@@ -84,13 +84,14 @@ def _bag_sums(rows: np.ndarray, lengths: np.ndarray, op: OpContext) -> np.ndarra
     *(f"SparseLengths{kind}Fused{bits}BitRowwise" for kind in ("Sum", "Mean") for bits in _WIDTHS),
     host=True,
     differentiable=False,
+    bags=(1,),
 )
 def quantized_bags(table: np.ndarray, indices: np.ndarray, lengths: np.ndarray, *, op: OpContext) -> np.ndarray:
     """The sum or the mean of each bag of a quantized table's rows."""
     return _bag_sums(gather_quantized(table, indices, op=op), lengths, op)
 
 
-@operator(*(f"SparseLengthsSum{bits}BitRowwiseSparse" for bits in _WIDTHS), host=True, differentiable=False)
+@operator(*(f"SparseLengthsSum{bits}BitRowwiseSparse" for bits in _WIDTHS), host=True, differentiable=False, bags=(1,))
 def pruned_quantized_bags(
     table: np.ndarray, indices: np.ndarray, lengths: np.ndarray, mapping: np.ndarray, *, op: OpContext
 ) -> np.ndarray:

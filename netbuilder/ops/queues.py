@@ -91,7 +91,13 @@ def _queue(value: Any, blobs: int | None = None) -> BlobsQueue:
     return value
 
 
-@operator("CreateBlobsQueue", host=True, differentiable=False, ignored=("enforce_unique_name", "field_names"))
+@operator(
+    "CreateBlobsQueue",
+    host=True,
+    differentiable=False,
+    ignored=("enforce_unique_name", "field_names"),
+    reaches="readers",
+)
 def create_blobs_queue(*, capacity: int = 1, num_blobs: int = 1, op: OpContext) -> BlobsQueue:
     """A queue of up to `capacity` records, each of `num_blobs` blobs. One that it replaces is closed."""
     require_at_least(1, capacity=capacity, num_blobs=num_blobs)

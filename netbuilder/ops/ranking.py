@@ -13,6 +13,7 @@ from netbuilder.ops.checks import bounded_lengths, checked_lengths, known_intege
 from netbuilder.ops.layout import BREW_ARGUMENTS
 from netbuilder.ops.ragged import known_total, packed_positions, unpacked
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
 @operator("ArgMax", differentiable=False, ignored=BREW_ARGUMENTS)
@@ -33,7 +34,7 @@ def _require_k(k: int, others: int) -> None:
     require_size((others, k))
 
 
-@operator("TopK", outputs=2, differentiable=(0,))
+@operator("TopK", outputs=2, differentiable=(0,), uses=(Use.FLOATS, Use.EXACT))
 def top_k(
     x: Tensor, count: Tensor | None = None, *, k: int = -1, axis: int = -1, op: OpContext
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,7 +65,7 @@ def flexible_top_k(x: Tensor, lengths: Tensor, *, op: OpContext) -> tuple[Tensor
     return unpacked(g.take_along_axis(rows, order), lengths, total), unpacked(order, lengths, total).astype(np.int64)
 
 
-@operator("LengthsTopK", outputs=2, differentiable=(0,))
+@operator("LengthsTopK", outputs=2, differentiable=(0,), bags=(0,))
 def lengths_top_k(x: Tensor, lengths: Tensor, *, k: int, op: OpContext) -> tuple[Tensor, Tensor]:
     """The k greatest elements of each segment and their positions in it, filled up with 0 and -1."""
     require_rank(x, "The input", 1, 1)

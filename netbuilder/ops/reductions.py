@@ -13,6 +13,7 @@ from netbuilder.graph import Tensor
 from netbuilder.ops.checks import as_matrix, bounded_lengths, per_row, require_floats, require_rank, sized
 from netbuilder.ops.layout import BREW_ARGUMENTS
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 _IGNORED = (*BREW_ARGUMENTS, "allow_broadcast_fastpath")
 
@@ -103,7 +104,7 @@ def sum_elements(x: Tensor, *, average: bool = False) -> Tensor:
     return x.mean() if average else x.sum()
 
 
-@operator("SumElementsInt", differentiable=False)
+@operator("SumElementsInt", differentiable=False, uses=Use.EXACT)
 def sum_elements_int(x: Tensor) -> Tensor:
     """The sum of all integers."""
     return (x.astype(np.int32) if x.dtype == bool else x).sum()

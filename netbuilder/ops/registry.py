@@ -15,11 +15,12 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from netbuilder.errors import ArgumentError, NetBuilderError, NetBuilderWarning, did_you_mean
 from netbuilder.ops.arguments import Parameter, parameters_of
 from netbuilder.ops.counterparts import name_hint
+from netbuilder.ops.uses import Use
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,6 +31,7 @@ __all__ = ["OpContext", "OperatorSchema", "UnknownOperatorError", "lookup", "ope
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 SparseInputs = Mapping[int, int] | Callable[[int, Mapping[str, Any]], Mapping[int, int]]
+Chain = Callable[[Mapping[str, Any]], Sequence[tuple[str, Mapping[str, Any]]]]
 
 # Every operator accepts these, and they change nothing: they chose among Caffe2's implementations.
 ENGINE_HINTS = frozenset(
@@ -142,6 +144,11 @@ class OperatorSchema:
     refused: Sequence[str] | Mapping[str, Any] = ()
     to_file: Callable[..., None] | None = None
     indices: Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] | None = None
+    uses: Use | Sequence[Use] | None = None
+    bags: Sequence[int] | None = None
+    state_is_mean: bool = False
+    first_output: Chain | None = None
+    reaches: Literal["files", "readers", "code"] | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -196,6 +203,13 @@ class OperatorSchema:
             return [place for place, x in enumerate(self.input_names(inputs)) if x.rpartition("_")[2] in INDEX_WORDS]
         places = self.indices(inputs, arguments) if callable(self.indices) else self.indices
         return [place for place in places if place < inputs]
+
+    def use_of(self, place: int) -> Use:
+        """What the body does with the input at `place`, unless that holds indices."""
+        if self.uses is None:
+            is_library = (getattr(self.body, "__module__", None) or "").startswith("netbuilder.")
+            return Use.FLOATS if is_library and not self.host else Use.EXACT
+        return self.uses if isinstance(self.uses, Use) else self.uses[min(place, len(self.uses) - 1)]
 
     def sparse_inputs(self, inputs: int, arguments: Mapping[str, Any]) -> Mapping[int, int]:
         """The places of the inputs that get a sparse gradient, each with the place of its indices."""
@@ -259,6 +273,11 @@ def operator(
     refused: Sequence[str] | Mapping[str, Any] = (),
     to_file: Callable[..., None] | None = None,
     indices: Sequence[int] | Callable[[int, Mapping[str, Any]], Iterable[int]] | None = None,
+    uses: Use | Sequence[Use] | None = None,
+    bags: Sequence[int] | None = None,
+    state_is_mean: bool = False,
+    first_output: Chain | None = None,
+    reaches: Literal["files", "readers", "code"] | None = None,
 ) -> Callable[[Body], Body]:
     """Register a function as an operator under each of `names`. The function is returned unchanged.
 
@@ -289,11 +308,21 @@ def operator(
             result. That waits for the end of the segment, so the operator cuts none.
         indices: The places of the inputs that hold labels, indices or lengths, which `Trainer` feeds as integers. It
             may be a function too. By default, those whose names end in the word labels, indices, ids or lengths.
+        uses: What it does with its other inputs, from which `Trainer` knows how to feed them: one `Use`, or one for
+            each place, of which the last repeats. Your own operators get integers as they come, and else floats.
+        bags: The places of the inputs that its input `lengths` divides into one bag for each row, so that `Trainer`
+            can cut them into batches. It is `()` if the operator only turns the lengths into something else.
+        state_is_mean: The `state` is moving averages that training does not read, so workers may average it late.
+        first_output: For a loss that also gives predictions. From the arguments, the `(type, arguments)` of a chain
+            of operators that makes the first output from the first input alone, so that `predict` needs no labels.
+        reaches: What it touches outside the net. A model from a file may not hold such an operator.
     """
     if not names or not all(isinstance(name, str) and name for name in names):
         raise ArgumentError('Name the operator, as in @operator("Swish").')
 
     def register(body: Body) -> Body:
+        if bags and "lengths" not in inspect.signature(body).parameters:
+            raise ArgumentError(f"{names[0]} declares bags, so one of its inputs must be called lengths.")
         for name in names:
             if name in _SCHEMAS and _home(_SCHEMAS[name].body) != _home(body):
                 raise ArgumentError(f"The operator {name!r} exists already, as {_home(_SCHEMAS[name].body)}.")
@@ -312,6 +341,11 @@ def operator(
                 refused=refused,
                 to_file=to_file,
                 indices=indices,
+                uses=uses,
+                bags=bags,
+                state_is_mean=state_is_mean,
+                first_output=first_output,
+                reaches=reaches,
             )
         return body
 

@@ -69,19 +69,25 @@ def _bags(table: Tensor, indices: Tensor, lengths: Tensor, op: OpContext) -> tup
     return widened(rows), checked_lengths(lengths, indices.size, lengths_blob, count)
 
 
-@operator("SparseLengthsSum", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,))
+@operator("SparseLengthsSum", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,), bags=(1,))
 def sparse_lengths_sum(table: Tensor, indices: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
     """The sum of each bag of a table's rows."""
     return g.segment_sum(*_bags(table, indices, lengths, op))
 
 
-@operator("SparseLengthsMean", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,))
+@operator("SparseLengthsMean", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,), bags=(1,))
 def sparse_lengths_mean(table: Tensor, indices: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
     """The mean of each bag of a table's rows."""
     return _averaged(g.segment_sum(*_bags(table, indices, lengths, op)), lengths)
 
 
-@operator("SparseLengthsWeightedSum", differentiable=_data_and_perhaps_weights, sparse_gradient={0: 2}, ragged=(1, 2))
+@operator(
+    "SparseLengthsWeightedSum",
+    differentiable=_data_and_perhaps_weights,
+    sparse_gradient={0: 2},
+    ragged=(1, 2),
+    bags=(1, 2),
+)
 def sparse_lengths_weighted_sum(
     table: Tensor, weights: Tensor, indices: Tensor, lengths: Tensor, *, grad_on_weights: bool = False, op: OpContext
 ) -> Tensor:
@@ -90,7 +96,7 @@ def sparse_lengths_weighted_sum(
     return g.segment_sum(_weighted(rows, weights), lengths)
 
 
-@operator("SparseLengthsPositionalWeightedSum", differentiable=(0, 1), sparse_gradient={0: 2})
+@operator("SparseLengthsPositionalWeightedSum", differentiable=(0, 1), sparse_gradient={0: 2}, bags=(2,))
 def sparse_lengths_positional_sum(
     table: Tensor, weights: Tensor, indices: Tensor, lengths: Tensor, *, op: OpContext
 ) -> Tensor:
@@ -100,19 +106,19 @@ def sparse_lengths_positional_sum(
     return g.segment_sum(_weighted(rows, g.gather(weights, positions_in_segments(lengths, indices.size))), lengths)
 
 
-@operator("LengthsSum", differentiable=(0,))
+@operator("LengthsSum", differentiable=(0,), bags=(0,))
 def lengths_sum(x: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
     """The sum of each run of rows."""
     return g.segment_sum(x, checked_lengths(lengths, _rows(x), op.inputs[-1]))
 
 
-@operator("LengthsMean", differentiable=(0,))
+@operator("LengthsMean", differentiable=(0,), bags=(0,))
 def lengths_mean(x: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
     """The mean of each run of rows."""
     return _averaged(lengths_sum(x, lengths, op=op), lengths)
 
 
-@operator("LengthsWeightedSum", differentiable=_data_and_perhaps_weights)
+@operator("LengthsWeightedSum", differentiable=_data_and_perhaps_weights, bags=(0, 1))
 def lengths_weighted_sum(
     x: Tensor, weights: Tensor, lengths: Tensor, *, grad_on_weights: bool = False, op: OpContext
 ) -> Tensor:
@@ -127,7 +133,7 @@ def _scattered(x: Tensor, segment_ids: Tensor, count: int, mode: str = "add") ->
     return g.scatter(start, segment_ids, x, mode)
 
 
-@operator("LengthsMax", differentiable=(0,))
+@operator("LengthsMax", differentiable=(0,), bags=(0,))
 def lengths_max(x: Tensor, lengths: Tensor, *, op: OpContext) -> Tensor:
     """The maximum of each run of rows; that of an empty one is zero."""
     lengths = checked_lengths(lengths, _rows(x), op.inputs[1])

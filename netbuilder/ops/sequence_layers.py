@@ -14,6 +14,7 @@ from netbuilder.graph import Tensor
 from netbuilder.ops.checks import bounded_lengths, require_floats, require_rank, require_shape
 from netbuilder.ops.fills import first_position
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 ROPE_BASE = 10000.0
 
@@ -52,7 +53,7 @@ def key_mask(mask: Tensor, keys: Tensor) -> Tensor:
     return g.check(g.not_equal(mask, 0), g.equal(mask, 0) | g.equal(mask, 1), message, mask)
 
 
-@operator("BrewAttention", differentiable=(0, 1, 2))
+@operator("BrewAttention", differentiable=(0, 1, 2), uses=Use.EXACT)
 def multi_head_attention(
     queries: Tensor,
     keys: Tensor,

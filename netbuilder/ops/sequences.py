@@ -39,7 +39,7 @@ def _packed(x: Tensor, lengths: Tensor, blob: str, width: int, fill: float = 0) 
     return g.where(per_row(places >= 0, rows), rows, fill) if fill else rows, places >= 0
 
 
-@operator("PackSegments", differentiable=(1,))
+@operator("PackSegments", differentiable=(1,), bags=(1,))
 def pack_segments(
     lengths: Tensor,
     x: Tensor,
@@ -71,7 +71,7 @@ def unpack_segments(lengths: Tensor, x: Tensor, *, max_length: int = -1, op: OpC
     return _unpack(x, lengths, op.inputs[0], op)
 
 
-@operator("LengthsPad", differentiable=(0,))
+@operator("LengthsPad", differentiable=(0,), bags=(0,))
 def lengths_pad(x: Tensor, lengths: Tensor, *, target_length: int, padding_value: float = 0.0, op: OpContext) -> Tensor:
     """Pads each segment at its end to `target_length` rows."""
     require_size([target_length])

@@ -13,9 +13,10 @@ from netbuilder.graph import Tensor
 from netbuilder.ops.checks import as_matrix, known_integer, known_integers, require_rank, require_size
 from netbuilder.ops.layout import BREW_ARGUMENTS
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 
-@operator("Reshape", outputs=2, differentiable=(0,))
+@operator("Reshape", outputs=2, differentiable=(0,), uses=(Use.MOVED | Use.REGROUPED, Use.EXACT))
 def reshape(
     x: Tensor, new_shape: Tensor | None = None, *, shape: Sequence[int] | None = None, op: OpContext
 ) -> tuple[Tensor, Tensor]:
@@ -31,13 +32,13 @@ def reshape(
     return x.reshape(sizes), g.constant(x.shape, np.int64 if new_shape is None else new_shape.dtype)
 
 
-@operator("Flatten")
+@operator("Flatten", uses=Use.MOVED)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     """A matrix, whose rows are the axes before `axis`."""
     return as_matrix(x, axis)
 
 
-@operator("FlattenToVec")
+@operator("FlattenToVec", uses=Use.MOVED | Use.REGROUPED)
 def flatten_to_vec(x: Tensor) -> Tensor:
     """A vector of all elements."""
     return x.reshape(x.size)
@@ -49,7 +50,7 @@ def _distinct_axes(dims: Sequence[int], rank: int) -> list[int]:
     return sorted({g.normalize_axis(axis, rank) for axis in dims})
 
 
-@operator("ExpandDims")
+@operator("ExpandDims", uses=Use.MOVED)
 def expand_dims(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     """Inserts axes of size 1, at the given places of the result."""
     for axis in _distinct_axes(dims, x.ndim + len(set(dims))):
@@ -57,7 +58,7 @@ def expand_dims(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     return x
 
 
-@operator("Squeeze")
+@operator("Squeeze", uses=Use.MOVED)
 def squeeze(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     """Removes the given axes, of size 1."""
     axes = _distinct_axes(dims, x.ndim)
@@ -66,7 +67,7 @@ def squeeze(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-@operator("PrependDim")
+@operator("PrependDim", uses=Use.MOVED)
 def prepend_dim(x: Tensor, *, dim_size: int) -> Tensor:
     """Splits the first axis in two, the first of which has `dim_size`."""
     require_rank(x, "The input", 1)
@@ -75,44 +76,44 @@ def prepend_dim(x: Tensor, *, dim_size: int) -> Tensor:
     return x.reshape(dim_size, x.shape[0] // dim_size, *x.shape[1:])
 
 
-@operator("MergeDim")
+@operator("MergeDim", uses=Use.MOVED | Use.REGROUPED)
 def merge_dim(x: Tensor) -> Tensor:
     """Merges the first two axes."""
     require_rank(x, "The input", 2)
     return x.reshape(math.prod(x.shape[:2]), *x.shape[2:])
 
 
-@operator("ResizeLike", differentiable=(0,))
+@operator("ResizeLike", differentiable=(0,), uses=(Use.MOVED, Use.SHAPE))
 def resize_like(x: Tensor, like: Tensor) -> Tensor:
     """x in the shape of the second input."""
     return x.reshape(like.shape)
 
 
-@operator("Transpose", ignored=BREW_ARGUMENTS)
+@operator("Transpose", ignored=BREW_ARGUMENTS, uses=Use.MOVED)
 def transpose(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     """Permutes the axes; by default, reverses them."""
     return g.transpose(x, axes or None)
 
 
-@operator("Shape", differentiable=False)
+@operator("Shape", differentiable=False, uses=Use.SHAPE)
 def shape_(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     """The sizes of all axes, or of the given ones."""
     return g.constant([x.shape[g.normalize_axis(axis, x.ndim)] for axis in axes or range(x.ndim)], np.int64)
 
 
-@operator("Size", differentiable=False)
+@operator("Size", differentiable=False, uses=Use.SHAPE)
 def size_(x: Tensor) -> Tensor:
     """The number of elements."""
     return g.constant(x.size, np.int64)
 
 
-@operator("IsEmpty", differentiable=False)
+@operator("IsEmpty", differentiable=False, uses=Use.SHAPE)
 def is_empty(x: Tensor) -> Tensor:
     """Whether x has no elements."""
     return g.constant(x.size == 0)
 
 
-@operator("HasElements", differentiable=False)
+@operator("HasElements", differentiable=False, uses=Use.SHAPE)
 def has_elements(x: Tensor, *others: Tensor) -> Tensor:
     """Whether any input has elements."""
     return g.constant(any(each.size for each in (x, *others)))
@@ -125,7 +126,7 @@ def _tiled(x: Tensor, counts: Sequence[int]) -> Tensor:
     return copies.reshape([count * size for count, size in pairs])
 
 
-@operator("Tile", differentiable=(0,))
+@operator("Tile", differentiable=(0,), uses=(Use.MOVED, Use.EXACT))
 def tile(
     x: Tensor, count: Tensor | None = None, along: Tensor | None = None, *, tiles: int = 1, axis: int = 0, op: OpContext
 ) -> Tensor:
@@ -135,7 +136,7 @@ def tile(
     return _tiled(x, [tiles if each == axis else 1 for each in range(x.ndim)])
 
 
-@operator("NumpyTile", differentiable=(0,))
+@operator("NumpyTile", differentiable=(0,), uses=(Use.MOVED, Use.EXACT))
 def numpy_tile(x: Tensor, repeats: Tensor, *, op: OpContext) -> Tensor:
     """Repeats x along each axis."""
     if repeats.shape != (x.ndim,):
@@ -143,20 +144,20 @@ def numpy_tile(x: Tensor, repeats: Tensor, *, op: OpContext) -> Tensor:
     return _tiled(x, known_integers(op, repeats, "The repeats"))
 
 
-@operator("Expand", differentiable=(0,), ignored=("allow_broadcast_fastpath",))
+@operator("Expand", differentiable=(0,), ignored=("allow_broadcast_fastpath",), uses=(Use.MOVED, Use.EXACT))
 def expand(x: Tensor, shape: Tensor, *, op: OpContext) -> Tensor:
     """Broadcasts x against a shape, in which -1 keeps a size."""
     sizes = require_size([1 if size == -1 else size for size in known_integers(op, shape, "The sizes")])
     return g.broadcast_to(x, require_size(g.broadcast_shapes(x.shape, sizes)))
 
 
-@operator("Copy", "Alias", "CopyFromCPUInput", "EnsureCPUOutput", "CopyCPUToGPU", "CopyGPUToCPU")
+@operator("Copy", "Alias", "CopyFromCPUInput", "EnsureCPUOutput", "CopyCPUToGPU", "CopyGPUToCPU", uses=Use.MOVED)
 def copy(x: Tensor) -> Tensor:
     """The same value under another name."""
     return x
 
 
-@operator("CopyOnDeviceLike", differentiable=(0,))
+@operator("CopyOnDeviceLike", differentiable=(0,), uses=(Use.MOVED, Use.SHAPE))
 def copy_on_device_like(x: Tensor, like: Tensor) -> Tensor:
     """The first input: there is only one device."""
     return x
@@ -168,7 +169,7 @@ def ensure_dense(x: Tensor) -> Tensor:
     return g.straight_through(x, x)
 
 
-@operator("StopGradient", differentiable=False)
+@operator("StopGradient", differentiable=False, uses=Use.MOVED)
 def stop_gradient(x: Tensor) -> Tensor:
     """The same value, through which no gradient flows."""
     return g.stop_gradient(x)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-import numbers
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -15,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError, ModelError, NetBuilderWarning, did_you_mean
+from netbuilder.errors import ArgumentError, ModelError, NetBuilderWarning, did_you_mean, real_number
 from netbuilder.ops.registry import ENGINE_HINTS
 from netbuilder.ops.updates.policies import POLICIES, policy_arguments, rate_factor
 from netbuilder.optimizer.schedule import Policy, require_schedule
@@ -47,12 +46,10 @@ def warn(message: str) -> None:
     warnings.warn(message, NetBuilderWarning, stacklevel=level)
 
 
-def require_range(owner: str, name: str, value: Any, high: float = math.inf, *, closed: bool = False) -> None:
-    """Raise unless `value` is a number from 0 up to `high`, which itself is allowed only if `closed`."""
-    number = float(value) if isinstance(value, numbers.Real) else math.nan
-    if not (0 <= number < high or (closed and number == high)):
-        bound = "finite" if high == math.inf else f"at most {high:g}" if closed else f"below {high:g}"
-        raise ModelError(f"The {name} of {owner} must be a number that is at least 0 and {bound}, not {value!r}.")
+def require_range(owner: str, name: str, value: Any, below: float = math.inf, *, closed: bool = False) -> None:
+    """A setting is a number from 0. Caffe2 asserts that, and its scripts may write False for 0."""
+    number = int(value) if isinstance(value, bool) else value
+    real_number(f"The {name} of {owner}", number, zero=True, below=below, closed=closed, error=ModelError)
 
 
 def takes_synonyms(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -11,7 +11,8 @@ from netbuilder.distributed.fills import lazy_values
 from netbuilder.distributed.placement import place
 from netbuilder.distributed.transpiler import optimize_block
 from netbuilder.errors import ArgumentError
-from netbuilder.optimizer import AdamOptimizer, LambOptimizer, MuonOptimizer, SgdOptimizer
+from netbuilder.optimizer import AdamOptimizer, LambOptimizer, MuonOptimizer, SgdOptimizer, build_sgd
+from netbuilder.proto import make_argument
 from tests.support.ranks import nets
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
@@ -51,6 +52,17 @@ def test_only_rules_that_act_on_rows_are_split():
         transpile(nets.classifier(units=30000), "loss", optimizer=rule, servers=2).pieces["fc1_w"] for rule in rules
     ]
     assert list(map(len, split)) == [2, 2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("average", "pieces"), [(False, 2), (True, 1)])
+def test_a_parameter_under_a_global_norm_is_split_only_if_its_pieces_add_up(average, pieces):
+    model = nets.classifier(units=30000)
+    model.AddGradientOperators(["loss"])
+    build_sgd(model, 0.01, max_gradient_norm=0.1)
+    for op in model.net.Proto().op:
+        if op.type == "SumSqrElements":
+            op.arg.append(make_argument("average", average))
+    assert len(transpile(model, "loss", servers=2).pieces["fc1_w"]) == pieces
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -23,6 +23,7 @@ from netbuilder.proto.wire import DecodeError
     differentiable=False,
     ignored=("decode_threads", "no_prefetch", "output_sizes", "order"),
     refused={"max_decode_error_ratio": 0, "db": None, "db_type": None},
+    reaches="readers",
 )
 def image_input(
     reader: Any,

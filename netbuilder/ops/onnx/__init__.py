@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
 from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.uses import Use
 
 if TYPE_CHECKING:
     from netbuilder.ops.onnx.table import Definition
@@ -48,7 +49,7 @@ def _differentiable(inputs: int, arguments: Mapping[str, Any]) -> list[int]:
     return [i for i, place in enumerate(places) if data is None or place in data]
 
 
-@operator("Onnx", differentiable=_differentiable)
+@operator("Onnx", differentiable=_differentiable, uses=Use.EXACT)
 def onnx(*inputs: Tensor, kind: str, opset: int, absent: Sequence[int] = (), op: OpContext, **attributes: Any) -> Any:
     """The ONNX operator `kind`, as `import_onnx` records it. `absent` lists the optional inputs left out."""
     given: list[Tensor | None] = list(inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
+from netbuilder.ops.expressions import declared_input
+from netbuilder.ops.uses import Use
 
 
 class Kind(enum.IntEnum):
@@ -22,19 +24,6 @@ class Kind(enum.IntEnum):
     INDEX = 3
     PROBABILITIES = 4
     """Labels that their reader does not take for class numbers."""
-
-
-_WHOLE_PARAMETERS = {"condition", "sizes", "shape", "new_shape", "repeats", "count", "along", "first", "last"}
-_READ_ANY_TYPE = {"Cast", "HalfToFloat", "Shape", "Size", "Print", "ConstantFill"}
-_READ_WHOLE = {"And", "Or", "Xor", "Not", "EQ", "NE", "LT", "LE", "GT", "GE", "IsMemberOf", "Mod", "SumInt"}
-_READ_WHOLE |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "SumElementsInt", "IndexHash", "Onnx"}
-_READ_WHOLE |= {"Apply", "BrewAttention", "BrewCrossEntropy"}
-_MOVE_ELEMENTS = {"Alias", "Concat", "Copy", "ExpandDims", "Flatten", "FlattenToVec", "Gather", "MergeDim"}
-_MOVE_ELEMENTS |= {"PrependDim", "Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Tile", "Transpose"}
-_KEEP_THE_TYPE = {"Add", "Sub", "Mul", "Mod", "Min", "Max", "Clip"}
-_EXPECT_NAN = {"ReplaceNaN", "IsNaN"}
-_MERGE_AXES = {"FlattenToVec", "Reshape", "MergeDim"}
-_SPLIT_INTO_BAGS = ("SparseLengths", "Lengths", "PackSegments")
 
 
 class Bags(NamedTuple):
@@ -91,31 +80,34 @@ def exact_limit(dtype: np.dtype) -> float:
     return 2.0 ** (np.finfo(dtype).nmant + 1)
 
 
+def declarations(instructions: Iterable[ex.Instruction]) -> dict[str, ex.Instruction]:
+    """By the name of each input, what `model.input` recorded for it."""
+    return {x.inputs[0]: x for x in instructions if x.schema.body is declared_input}
+
+
 def find_inputs(
     instructions: Sequence[ex.Instruction], held: Collection[str], float_type: np.dtype
 ) -> dict[str, Input]:
     """The blobs that they read, but neither write first nor find among `held`, in the order of first use."""
     readers: dict[str, list[tuple[ex.Instruction, int]]] = {}
     kinds: dict[str, Kind] = {}
-    declarations = {x.inputs[0]: x for x in instructions if x.type == "Input"}
-    for instruction in reversed([x for x in instructions if x.type != "Input"]):
+    declared = declarations(instructions)
+    for instruction in reversed([x for x in instructions if x.schema.body is not declared_input]):
         of_result = kinds.get(instruction.outputs[0]) if instruction.outputs else None
         for name in instruction.outputs:
             kinds.pop(name, None)
             readers.pop(name, None)
-        for place, (name, parameter) in enumerate(
-            zip(instruction.inputs, instruction.schema.input_names(len(instruction.inputs)), strict=True)
-        ):
-            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(instruction, place, parameter, of_result))
+        for place, name in enumerate(instruction.inputs):
+            kinds[name] = max(kinds.get(name, Kind.AS_GIVEN), _kind(instruction, place, of_result))
             readers.setdefault(name, []).append((instruction, place))
 
     free = [name for name in ex.free_inputs(instructions) if name not in held]
     bags = _bags(instructions, set(free))
     inputs = {}
     for name in free:
-        own, kind, dtype = readers.get(name) or [(declarations[name], 0)], kinds.get(name, Kind.FLOAT), float_type
-        if name in declarations:
-            dtype = np.dtype(declarations[name].keywords.get("dtype", "float32"))
+        own, kind, dtype = readers.get(name) or [(declared[name], 0)], kinds.get(name, Kind.FLOAT), float_type
+        if name in declared:
+            dtype = np.dtype(declared[name].keywords.get("dtype", "float32"))
             kind = {"f": Kind.FLOAT, "b": Kind.AS_GIVEN}.get(
                 dtype.kind, Kind.INDEX if dtype.itemsize > 2 else Kind.AS_GIVEN
             )
@@ -124,50 +116,42 @@ def find_inputs(
             own[-1][0],
             kind,
             dtype if dtype.kind == "f" else float_type,
-            finite=not any(instruction.type in _EXPECT_NAN for instruction, _ in own),
+            finite=not any(Use.NAN in instruction.schema.use_of(place) for instruction, place in own),
             bags=bags.get(name),
             paddable=name in bags and all(place in instruction.schema.ragged for instruction, place in own),
         )
     return inputs
 
 
-def _kind(instruction: ex.Instruction, place: int, parameter: str, of_result: Kind | None) -> Kind:
-    if place in instruction.index_places:
+def _kind(instruction: ex.Instruction, place: int, of_result: Kind | None) -> Kind:
+    use = instruction.schema.use_of(place)
+    if place in instruction.index_places or (Use.ARITHMETIC in use and of_result is Kind.INDEX):
         return Kind.INDEX
-    if parameter == "labels" and instruction.schema.indices is not None:
-        return Kind.PROBABILITIES
-    if instruction.type in _READ_ANY_TYPE or parameter == "like":
+    if use & (Use.CONVERTED | Use.SHAPE):
         return Kind.AS_GIVEN
-    if instruction.type in _KEEP_THE_TYPE and of_result is Kind.INDEX:
-        return Kind.INDEX
-    is_foreign = not getattr(instruction.schema.body, "__module__", "").startswith("netbuilder.")
-    if (
-        instruction.type in _READ_WHOLE
-        or parameter in _WHOLE_PARAMETERS
-        or instruction.host
-        or instruction.nested
-        or is_foreign
-    ):
+    if Use.PROBABILITIES in use:
+        return Kind.PROBABILITIES
+    if Use.EXACT in use or instruction.nested:
         return Kind.FLOAT_OR_WHOLE
-    return of_result if instruction.type in _MOVE_ELEMENTS and of_result is not None else Kind.FLOAT
+    return of_result if Use.MOVED in use and of_result is not None else Kind.FLOAT
 
 
 def _bags(instructions: Sequence[ex.Instruction], inputs: set[str]) -> dict[str, Bags]:
     """The inputs that reach an operator which divides them by lengths."""
     bags: dict[str, Bags] = {}
-    if not any(instruction.type.startswith(_SPLIT_INTO_BAGS) for instruction in instructions):
-        return bags
-    sources: dict[str, frozenset[tuple[str, bool]]] = {name: frozenset([(name, False)]) for name in inputs}
-    for instruction in instructions:
-        named = dict(zip(instruction.schema.input_names(len(instruction.inputs)), instruction.inputs, strict=True))
-        lengths = named.get("lengths") if instruction.type.startswith(_SPLIT_INTO_BAGS) else None
-        read = [name for name in instruction.inputs if lengths is None or name not in (lengths, named.get("table"))]
-        found = frozenset().union(*(sources.get(name, ()) for name in read))
-        if lengths is not None and (lengths in inputs or not sources.get(lengths)):
-            bags = {name: Bags(lengths if lengths in inputs else None, reshaped) for name, reshaped in found} | bags
-        if instruction.type in _MERGE_AXES:
-            found = frozenset((name, True) for name, _ in found)
-        sources.update(
-            dict.fromkeys(instruction.outputs, frozenset() if lengths or instruction.type == "ConstantFill" else found)
-        )
+    sources = {name: {(name, False)} for name in inputs}
+    """For each blob, the inputs that it is made from, each with whether it was regrouped on the way."""
+    for instruction in instructions if any(x.schema.bags for x in instructions) else ():
+        schema, read = instruction.schema, instruction.inputs
+        found = {
+            (name, reshaped or Use.REGROUPED in schema.use_of(place))
+            for place, blob in enumerate(read)
+            if (Use.SHAPE not in schema.use_of(place) if schema.bags is None else place in schema.bags)
+            for name, reshaped in sources.get(blob, ())
+        }
+        if schema.bags:
+            lengths = read[schema.input_names(len(read)).index("lengths")]
+            if lengths in inputs or not sources.get(lengths):
+                bags = {name: Bags(lengths if lengths in inputs else None, reshaped) for name, reshaped in found} | bags
+        sources.update(dict.fromkeys(instruction.outputs, found if schema.bags is None else set()))
     return bags

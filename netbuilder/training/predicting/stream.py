@@ -14,7 +14,7 @@ import numpy as np
 
 from netbuilder.errors import DataError, ModelError, NetBuilderError, NetBuilderWarning, ShapeError
 from netbuilder.limits import reserve
-from netbuilder.ops.expressions import declared_input
+from netbuilder.training.feeding.inputs import declarations
 from netbuilder.training.feeding.reader import TableReader
 from netbuilder.training.feeding.tables import Columns
 from netbuilder.training.predicting.increments import Increments, Kept
@@ -82,8 +82,7 @@ class _Session:
         self._kept: dict[str, Kept] = {}
         self._shapes: dict[str, tuple[Any, ...]] = {}
         self._capacity = self._revision = 0
-        declarations = [each for each in self._query.forward if each.schema.body is declared_input]
-        self._declared = {each.inputs[0]: each.keywords.get("shape", ()) for each in declarations}
+        self._declared = {name: x.keywords.get("shape", ()) for name, x in declarations(self._query.forward).items()}
         if self._declared.keys() == self._query.inputs.keys():
             sizes = {name: [int(n) if n.isdecimal() else 2 for n in shape] for name, shape in self._declared.items()}
             with contextlib.suppress(ShapeError):  # Only the data can tell, then. A refusal is raised now.

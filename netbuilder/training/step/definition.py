@@ -13,13 +13,13 @@ from netbuilder import execution as ex
 from netbuilder.core import GradientSlice
 from netbuilder.core.dag import get_undefined_blobs, versioned
 from netbuilder.errors import ArgumentError, did_you_mean
+from netbuilder.ops import registry
 from netbuilder.proto import arguments_of, from_plain, make_argument, to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef, Role
 from netbuilder.proto.dependencies import needed_places
 
 FORWARD, BACKWARD, UPDATE = range(3)
 _PHASE_OF_ROLE = {Role.FORWARD: FORWARD, Role.BACKWARD: BACKWARD, Role.GRADIENT_EDIT: UPDATE, Role.UPDATE: UPDATE}
-_SOFTMAX_LOSSES = ("SoftmaxWithLoss", "SpatialSoftmaxWithLoss")
 
 
 class GradientBlobs(NamedTuple):
@@ -147,13 +147,7 @@ class NetDefinition:
         for _ in range(2):  # A softmax that has lost its loss needs no labels, nor whatever made them.
             operators = [operators[place] for place in needed_places(((x.input, x.output) for x in operators), outputs)]
             read = {*outputs, *(name for op in operators for name in op.input)}
-            operators = [
-                part
-                for op in operators
-                for part in (
-                    _softmax_alone(op) if op.type in _SOFTMAX_LOSSES and read.isdisjoint(op.output[1:]) else [op]
-                )
-            ]
+            operators = [part for op in operators for part in _as_far_as_read(op, read)]
         return operators, get_undefined_blobs(versioned([*operators, OperatorDef(input=outputs)], {}))
 
     def require_blob(self, name: object, purpose: str) -> str:
@@ -194,20 +188,17 @@ def _without_last_writes(operators: list[OperatorDef], names: Collection[str]) -
     return changed
 
 
-def _softmax_alone(op: OperatorDef) -> list[OperatorDef]:
-    """The first output of a softmax loss, which needs no labels."""
-    logits, softmax = op.input[0], op.output[0]
-    parts = [("Softmax", logits, "axis", arguments_of(op).get("axis", 1))]
-    if op.type == "SpatialSoftmaxWithLoss":
-        parts = [
-            ("Transpose", logits, "axes", [0, 2, 3, 1]),
-            ("Softmax", softmax, "axis", 3),
-            ("Transpose", softmax, "axes", [0, 3, 1, 2]),
-        ]
-    made = [OperatorDef(type=type, input=[x], output=[softmax], arg=[make_argument(*pair)]) for type, x, *pair in parts]
-    for part in made:
-        part.location = op.location
-    return made
+def _as_far_as_read(op: OperatorDef, read: set[str]) -> list[OperatorDef]:
+    """`op`, or if only its first output is `read`, what it declares to give that from its first input."""
+    schema = registry.find(op.type)
+    if schema is None or schema.first_output is None or not read.isdisjoint(op.output[1:]):
+        return [op]
+    chain: list[OperatorDef] = []
+    for type, arguments in schema.first_output(arguments_of(op)):
+        source, arg = op.output[0] if chain else op.input[0], [make_argument(*pair) for pair in arguments.items()]
+        chain.append(OperatorDef(type=type, input=[source], output=op.output[:1], arg=arg))
+        chain[-1].location = op.location
+    return chain
 
 
 def is_many(blobs: object) -> bool:

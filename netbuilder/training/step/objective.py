@@ -1,60 +1,40 @@
-"""Label smoothing and row weights, as changes to the bodies of a net's loss operators."""
+"""Label smoothing and row weights, as changes to a net's loss operators."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
-from netbuilder.ops import losses
-from netbuilder.ops.checks import as_matrix
 from netbuilder.training.feeding.weights import ROW_WEIGHTS
 from netbuilder.training.state import hidden
 from netbuilder.training.step.analysis import RowFacts, Sum
 from netbuilder.training.step.definition import Phases
-from netbuilder.training.step.rewriting import AddUp, Body, call_body, with_body, with_sums
-
-_SIGMOID_LOSSES = ("SigmoidCrossEntropyWithLogits", "WeightedSigmoidCrossEntropyWithLogits")
-_CLASSIFIERS = ("SoftmaxWithLoss", "LabelCrossEntropy", "CrossEntropy", *_SIGMOID_LOSSES)
-"""The operators whose second input is a target that can be smoothed, besides those that take `label_smoothing`."""
+from netbuilder.training.step.rewriting import AddUp, with_sums
 
 _RELATIVE_WEIGHTS = hidden("relative weights")
 
 
 def classifiers(forward: Sequence[ex.Instruction], loss: str) -> list[ex.Instruction]:
-    """The cross-entropy operators that the loss depends on."""
+    """The cross-entropies that the loss depends on. They take `label_smoothing`, and targets as their second input."""
     needed = ex.prune(forward, [loss], effects=False)
-    return [x for x in needed if x.type in _CLASSIFIERS or "label_smoothing" in x.schema.arguments]
+    return [x for x in needed if "label_smoothing" in x.schema.arguments]
 
 
 def smoothed(phases: Phases, loss: str, amount: float) -> Phases:
     """Move `amount` of each target's probability evenly to all classes that are not masked out."""
-    bodies = {x.stream: _smoothing(x, amount) for x in classifiers(phases.forward, loss)}
-    return phases.changed(lambda part: [with_body(x, bodies[x.stream]) if x.stream in bodies else x for x in part])
+    streams = {x.stream for x in classifiers(phases.forward, loss)}
 
+    def smooth(instruction: ex.Instruction) -> ex.Instruction:
+        own = instruction.keywords.get("label_smoothing")
+        both = 1 - (1 - amount) * (1 - own) if own else amount
+        return dataclasses.replace(instruction, keywords={**instruction.keywords, "label_smoothing": both})
 
-def _smoothing(instruction: ex.Instruction, amount: float) -> Body:
-    def body(scores: g.Tensor, targets: g.Tensor, *others: g.Tensor, op: Any, **keywords: Any) -> Any:
-        if instruction.type not in _CLASSIFIERS:
-            both = 1 - (1 - amount) * (1 - keywords.get("label_smoothing", 0))
-            return call_body(instruction, [scores, targets, *others], op, {**keywords, "label_smoothing": both})
-        if instruction.type in _SIGMOID_LOSSES:
-            targets = losses.smoothed_coins(targets, scores, amount)
-            return call_body(instruction, [scores, targets, *others], op, keywords)
-        takes_logits = instruction.type == "SoftmaxWithLoss"
-        rows = as_matrix(scores, keywords.get("axis", 1) if scores.ndim > 1 else 0)
-        if targets.dtype.kind != "f":
-            targets = losses.label_mask(targets, rows, op.inputs[1]).astype(rows.dtype)
-        targets = losses.smoothed_targets(targets.reshape(rows.shape), rows > (-np.inf if takes_logits else 0), amount)
-        if takes_logits:
-            return call_body(instruction, [scores, targets, *others], op, {**keywords, "label_prob": True})
-        return losses.cross_entropy(scores, targets)
-
-    return body
+    return phases.changed(lambda part: [smooth(x) if x.stream in streams else x for x in part])
 
 
 def weighted(phases: Phases, loss: str, facts: RowFacts) -> Phases:

@@ -114,6 +114,19 @@ def test_the_epochs_loss_is_the_weighted_mean_even_if_a_batch_has_no_weight():
     assert history["loss"] == [pytest.approx(numpy_loss(trainer.get_params(), data, weights), rel=1e-5)]
 
 
+def test_the_labels_of_pixels_are_smoothed_as_in_pytorch():
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    data = {"image": rng.normal(size=(2, 3, 2, 2)), "label": rng.integers(-1, 3, (2, 2, 2))}
+    model = ModelHelper("pixels")
+    model.net.SpatialSoftmaxWithLoss([brew.conv(model, "image", "logits", 3, 3, kernel=1), "label"], ["p", "loss"])
+    trainer = Trainer(model, "loss", optimizer=plain_sgd(), seed=0, label_smoothing=0.2)
+    logits = torch.tensor(trainer.predict(data, "logits"), requires_grad=True)
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(data["label"]), ignore_index=-1, label_smoothing=0.2)
+    loss.backward()
+    assert_close(trainer.gradients(data, wrt="logits"), {"logits": logits.grad.numpy()})
+    assert trainer.step(data) == pytest.approx(loss.item(), rel=1e-5)
+
+
 def test_sigmoid_targets_are_smoothed_towards_a_half():
     model = ModelHelper("binary")
     model.net.AveragedLoss(model.net.SigmoidCrossEntropyWithLogits([brew.fc(model, "x", "y", 1, 1), "t"], "e"), "loss")
