@@ -4,7 +4,7 @@
 
 The arguments go to that Python, which finds this checkout. It is installed in FOLDER with the base dependencies, and
 for Wine also with the extras that work there. It needs micromamba and uv, and from Debian either qemu-user, or wine,
-wine64 and binutils-mingw-w64-x86-64.
+wine64 and binutils-mingw-w64-x86-64. For qemu, the Python that runs this needs pytest and the base dependencies too.
 """
 
 import configparser
@@ -68,7 +68,12 @@ def qemu(folder):
         f"lib/python{PYTHON}/site-packages",
         requirements(),
     )
-    os.environ.update(PYTHONPATH=str(ROOT), NETBUILDER_CACHE_DIR=str(folder / "kernels"))
+    os.environ.update(
+        PYTHONPATH=str(ROOT),
+        PYTEST_PLUGINS="tests.platforms.under_qemu",
+        NETBUILDER_HOST_PYTHON=sys.executable,
+        NETBUILDER_CACHE_DIR=str(folder / "kernels"),
+    )
     system = folder / "python/aarch64-conda-linux-gnu/sysroot"
     return ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", system, folder / f"python/bin/python{PYTHON}"]
 

@@ -1,0 +1,56 @@
+"""The pytest plugin that `emulate.py` loads under qemu, to save time there.
+
+An emulated LLVM would take most of the run, so this machine's own Python compiles for ARM instead. Both have the same
+llvmlite, and so make the same object code. Vectors that ARM does not have are left out.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from unittest import mock
+
+import llvmlite
+import pytest
+from llvmlite import binding
+
+from netbuilder.runtime import native
+
+
+def pytest_collection_modifyitems(items):
+    def width(item):
+        return item.callspec.params["vector_width"] if "vector_width" in item.fixturenames else "128"
+
+    items[:] = [item for item in items if width(item) == "128"]
+
+
+def send(value, stream):
+    pickle.dump(value, stream)
+    stream.flush()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_on_host():
+    command = [os.environ["NETBUILDER_HOST_PYTHON"], "-m", __name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
+        assert pickle.load(host.stdout) == llvmlite.__version__
+
+        def object_code(module, symbol, target):
+            send((module.as_bitcode(), symbol, target), host.stdin)
+            return pickle.load(host.stdout)
+
+        with mock.patch.object(native, "_object_code", object_code):
+            yield
+
+
+def serve():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    send(llvmlite.__version__, sys.stdout.buffer)
+    while sys.stdin.buffer.peek():
+        bitcode, symbol, target = pickle.load(sys.stdin.buffer)
+        send(native._object_code(binding.parse_bitcode(bitcode), symbol, target), sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    serve()
