@@ -12,7 +12,7 @@ import numpy as np
 from netbuilder.graph import Tensor, indexing, ordering, windows
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import MatMul, Reduce
-from netbuilder.graph.sizes import derive
+from netbuilder.graph.sizes import derive, is_free
 from netbuilder.graph.sources import Constant, Iota, Measure, Tabulated
 from netbuilder.graph.views import Broadcast, Concatenate, Embed, Reshape, Slice, Transpose
 from netbuilder.interop.onnx_file import OnnxError
@@ -47,16 +47,21 @@ _register(MatMul)(lambda p, d, node, a, b: d.add("MatMul", a, b))
 _register(ordering.CumSum)(lambda p, d, node, x: d.add("CumSum", x, d.constant(-1)))
 
 
+def _empty(d: Draft, node: Tensor) -> str:
+    """onnxruntime drops an Expand to no elements, and before 1.27 also arithmetic with an empty constant."""
+    return d.reshape(d.constant([], node.dtype), node.shape)
+
+
 @_register(Broadcast)
 def _broadcast(p: Broadcast, d: Draft, node: Tensor, x: str) -> str:
-    if node.size:
-        return d.add("Expand", x, d.constant(node.shape))
-    return d.reshape(d.constant([], node.dtype), node.shape)  # onnxruntime drops an Expand from one element to none.
+    return d.add("Expand", x, d.constant(node.shape)) if node.size else _empty(d, node)
 
 
 @_register(Map)
 def _map(p: Map, d: Draft, node: Tensor, *inputs: str) -> str:
     function, x, dtype = p.function, inputs[0], node.inputs[-1].dtype
+    if any(not is_free(size) and size == 0 for size in node.shape):
+        return _empty(d, node)
     if function == "cast":
         return d.cast(x, node.dtype)
     if function == "not_equal":

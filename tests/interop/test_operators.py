@@ -49,7 +49,7 @@ MODES += [{"nearest_mode": name} for name in ("floor", "ceil", "round_prefer_flo
 @pytest.mark.parametrize("placement", [*PLACEMENTS, "tf_half_pixel_for_nn"])
 def test_resize(tmp_path, placement):
     if "half_pixel" in placement:
-        pytest.importorskip("onnxruntime", "1.24", "Up to 1.23, onnxruntime picks other nearest pixels at some sizes")
+        pytest.importorskip("onnxruntime", "1.27", "Up to 1.26, onnxruntime picks other nearest pixels at some sizes")
     rng = np.random.default_rng(1)
     for mode, scale in itertools.product(MODES[2 * (placement not in PLACEMENTS) :], (1 / 3, 0.6, 0.7, 1.02, 2, None)):
         x = normal(1, 1, 30, rng.integers(4, 50))
