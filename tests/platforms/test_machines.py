@@ -13,6 +13,7 @@ from netbuilder.kernels.builder import ENTRY
 from netbuilder.proto import databases
 from netbuilder.runtime import native
 from tests.platforms.emulate import requirements
+from tests.platforms.for_macos import missing_functions
 
 
 def write(folder, files):
@@ -89,6 +90,12 @@ def test_a_kernel_brings_apples_fill_function(size):
     pattern, filled = np.arange(1, 17, dtype=np.uint8), np.zeros(50, np.uint8)
     native.Native(address, ()).function(filled.ctypes.data, size, pattern.ctypes.data, 0)
     assert filled.tolist() == [*np.resize(pattern, size), *[0] * (50 - size)]
+
+
+def test_the_check_for_macos_sees_the_calls_that_llvm_adds():
+    quotient = f"define i128 @{ENTRY}(i128 %a, i128 %b) {{\n %c = sdiv i128 %a, %b\n ret i128 %c\n}}"
+    assert missing_functions(binding.parse_assembly(quotient)) == {"__divti3"}
+    assert missing_functions(binding.parse_assembly(FILL)) == set()
 
 
 def test_no_extra_asks_for_mpich_on_windows():
