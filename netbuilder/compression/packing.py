@@ -22,6 +22,7 @@ Packed = tuple[dict[str, Any], bytes]
 _SKIP = 255
 """In a list of gaps: so many zeros, and no element after them."""
 _LZMA_LIMIT = 1 << 20  # It codes a few megabytes a second, and gains a few percent.
+_SMALL = 1 << 15
 # Weights are close to independent, so contexts would only dilute the coder's statistics.
 _LZMA_FILTERS = [{"id": lzma.FILTER_LZMA2, "lc": 0, "lp": 0, "pb": 0, "dict_size": _LZMA_LIMIT}]
 
@@ -97,7 +98,8 @@ def _coded(values: np.ndarray) -> Packed:
     planes = little.view(np.uint8).reshape(len(values), values.itemsize).T.tobytes()
     huffman = zlib.compressobj(wbits=-15, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
     options = {"raw": planes, "zlib": huffman.compress(planes) + huffman.flush()}
-    if len(planes) <= _LZMA_LIMIT:
+    is_noise = len(planes) > _SMALL and 4 * len(options["zlib"]) > 3 * len(planes)  # As unpruned weights are.
+    if len(planes) <= _LZMA_LIMIT and not is_noise:
         options["lzma"] = lzma.compress(planes, lzma.FORMAT_RAW, filters=_LZMA_FILTERS)
     codec = min(options, key=lambda name: len(options[name]))
     return {"stage": "coded", "codec": codec, "dtype": little.dtype.str, "count": len(values)}, options[codec]
