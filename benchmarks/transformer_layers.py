@@ -43,6 +43,7 @@ class EncoderBlock(Layer):
     """Attention to all tokens, then a perceptron with GELU. It normalizes their inputs, or else the residual sums.
 
     With a `rank`, the weights of the queries and the values are w + ADAPTER_SCALE * lora_b @ lora_a.
+    Of the block that `is_last`, the net reads one token. Only the work that this needs is counted.
     """
 
     kind = "encoder_block"
@@ -50,6 +51,7 @@ class EncoderBlock(Layer):
     heads: int
     length: int
     normalizes_inputs: bool
+    is_last: bool
     rank: int = 0
 
     def _dense(self) -> list[Dense]:
@@ -64,10 +66,16 @@ class EncoderBlock(Layer):
         return arrays
 
     def _weight_multiply_adds(self) -> int:
-        return self.length * sum(layer.multiply_adds() for layer in self._dense())
+        keys_and_values = 2 * self.units**2
+        others = sum(layer.multiply_adds() for layer in self._dense()) - keys_and_values
+        return self.length * keys_and_values + self._queries * others
+
+    @property
+    def _queries(self) -> int:
+        return 1 if self.is_last else self.length
 
     def multiply_adds(self) -> int:
-        return self._weight_multiply_adds() + 2 * self.length * self.units * (self.length + len(ADAPTED) * self.rank)
+        return self._weight_multiply_adds() + 2 * self.length * self.units * (self._queries + len(ADAPTED) * self.rank)
 
     def training_multiply_adds(self) -> int:
         return super().training_multiply_adds() - bool(self.rank) * self._weight_multiply_adds()

@@ -215,7 +215,10 @@ def vit(units: int = 192, depth: int = 4, side: int = 32) -> Workload:
     patches = Patches("patches", Conv("projection", 3, units, kernel=4, side=side // 4, stride=4))
     layers = [
         patches,
-        *(EncoderBlock(f"block{number}", units, _heads(units, 64), patches.length, True) for number in range(depth)),
+        *(
+            EncoderBlock(f"block{i}", units, _heads(units, 64), patches.length, True, i == depth - 1)
+            for i in range(depth)
+        ),
         *(LayerNorm("norm", units), FirstToken("token"), Dense("fc", units, 10)),
     ]
     return Workload(_labelled((3, side, side), 10), layers, "adamw", rate=1e-5, batch=32, steps=4)
@@ -224,7 +227,10 @@ def vit(units: int = 192, depth: int = 4, side: int = 32) -> Workload:
 def _bert(units: int, depth: int, length: int, words: int, rank: int) -> Workload:
     layers = [
         *(Embedding("embedding", words, units, length, has_positions=True), LayerNorm("norm", units)),
-        *(EncoderBlock(f"block{number}", units, _heads(units, 32), length, False, rank) for number in range(depth)),
+        *(
+            EncoderBlock(f"block{i}", units, _heads(units, 32), length, False, i == depth - 1, rank)
+            for i in range(depth)
+        ),
         *(FirstToken("token"), *_perceptron([units, units, 2], Tanh)),
     ]
     inputs = {"data": Input((length,), range(words)), "label": Input(values=range(2))}

@@ -13,6 +13,7 @@ from netbuilder.compiler.fusion import Group, fuse, producer, root, schedule
 from netbuilder.compiler.late import at_sizes
 from netbuilder.compiler.low_rank import reorder_products
 from netbuilder.compiler.nests import Loop, Output, column_epilogue_call, dense, emit_copy, emit_loop, epilogue_call
+from netbuilder.compiler.picks import narrow_to_picks
 from netbuilder.compiler.program import Late, Program
 from netbuilder.compiler.prologues import WithPrologues, recompute
 from netbuilder.compiler.row_nests import emit_rows
@@ -217,7 +218,7 @@ class Emitter:
     ) -> None:
         simplifier = Simplifier()
         values = simplifier.run([x for x, _ in assignments], bindings)
-        values = fuse_attention(simplifier, reorder_products(simplifier, values))
+        values = fuse_attention(simplifier, reorder_products(simplifier, narrow_to_picks(simplifier, values)))
         for value, (_, destination) in zip(values, assignments, strict=True):
             self._assign(simplifier, value, destination)
         nodes = toposort([*self._homes, *simplifier.checks])

@@ -75,6 +75,7 @@ class Simplifier:
 
     def __init__(self) -> None:
         self.checks: dict[Tensor, None] = {}
+        self.regions: list[Tensor] = []  # Every `Slice` and `Embed`.
         self._made: dict[tuple[Any, ...], Tensor] = {}
         self._places: dict[Tensor, Strided] = {}
         self._follows_product: set[Tensor] = set()
@@ -143,6 +144,8 @@ class Simplifier:
                 self._places[node] = place
             elif node.is_static and is_foldable(node):
                 node = self.keep(folded(node), ())
+            if type(node.primitive) in (Slice, Embed):
+                self.regions.append(node)
             self._made[key] = node
         return node
 
@@ -274,7 +277,7 @@ def has_few_columns(product: Tensor) -> bool:
 def is_narrow(product: Tensor) -> bool:
     """Whether it also has rows enough to be better off transposed."""
     rows, columns = product.shape[-2:]
-    return rows is not columns and has_few_columns(product) and rows >= 2 * columns
+    return rows is not columns and rows != 1 and has_few_columns(product) and rows >= 2 * columns
 
 
 @rewrites(MatMul)

@@ -44,6 +44,13 @@ def transformer(b, t):
     return inputs, _with_gradients((y[:, :-1] * x[:, 1:]).mean() * (t + 1) ** -0.5, inputs, y=y)
 
 
+def classifier(b, t):
+    inputs, results = transformer(b, t)
+    inputs.append(v := g.placeholder("v", (32, 32)))
+    y = g.relu(results["y"] @ v)[:, -1]
+    return inputs, _with_gradients((y * y).mean(), inputs, y=y)
+
+
 def recurrent(b, t):
     inputs = x, w, u = [g.placeholder(*each) for each in (("x", (b, t, 3)), ("w", (3, 20)), ("u", (20, 20)))]
     (last,), (all_steps,) = g.scan(
@@ -154,7 +161,7 @@ def _feeds(inputs):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("net", [perceptron, transformer, recurrent, convolutional, bags, sums, single_row])
+@pytest.mark.parametrize("net", [perceptron, transformer, classifier, recurrent, convolutional, bags, sums, single_row])
 def test_one_plan_over_random_sizes(net, seed):
     assert _plans_over_random_sizes(net, seed) <= 4
 

@@ -23,6 +23,7 @@ from netbuilder.compiler.codes import Coded
 from netbuilder.compiler.emitter import Emitter, lowers
 from netbuilder.compiler.lowering.convolution import winograd
 from netbuilder.compiler.nests import BYTES_PER_CYCLE
+from netbuilder.compiler.picks import narrows
 from netbuilder.compiler.program import claims
 from netbuilder.compiler.simplify import Simplifier, rewrites, shortens
 from netbuilder.graph.elementwise import Map
@@ -50,6 +51,7 @@ class PanelProduct(Primitive):
 
 
 rewrites(PanelProduct)(Simplifier.product)
+narrows(PanelProduct, is_product=True)(lambda node, pick: None if pick.axis else [pick, None])
 
 
 def _weights(w: Tensor, axes: range) -> Coded | None:

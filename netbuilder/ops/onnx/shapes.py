@@ -13,6 +13,7 @@ from netbuilder.errors import ArgumentError
 from netbuilder.graph import Tensor
 from netbuilder.graph.sizes import value_at_hand
 from netbuilder.graph.sources import tabulate
+from netbuilder.graph.views import scalar_value
 from netbuilder.limits import reserve
 from netbuilder.ops.checks import range_length
 from netbuilder.ops.onnx.table import defines, element_type, integers, numbers
@@ -125,7 +126,10 @@ def wrapped(indices: Tensor, count: int) -> Tensor:
 
 @defines("Gather", data=(0,))
 def gather(x: Tensor, indices: Tensor, /, axis: int = 0) -> Tensor:
-    return g.gather(x, wrapped(indices, x.shape[g.normalize_axis(axis, x.ndim)]), axis)
+    axis, place = g.normalize_axis(axis, x.ndim), None if indices.ndim else scalar_value(indices)
+    if axis and place in (0, -1) and x.shape[axis]:  # As a slice, `hidden[:, 0]` lets the compiler leave out the rest.
+        return x[(slice(None),) * axis + (place,)]
+    return g.gather(x, wrapped(indices, x.shape[axis]), axis)
 
 
 @defines("GatherElements", data=(0,))
