@@ -180,21 +180,27 @@ def column_epilogue_call(program: Program, loop: Loop, slots: int) -> tuple[Call
 
 
 def _rows_per_sum(rows: int, rest: int) -> int:
-    return max(1, _ROWS_PER_SUM // rest) if rows * rest > 2 * _ROWS_PER_SUM else rows
+    return max(1, _ROWS_PER_SUM // rest) if rows * rest > 2 * _ROWS_PER_SUM else max(1, rows)
 
 
 def _columns_per_sum(columns: int) -> int:
-    return _COLUMNS_PER_SUM if columns > 2 * _COLUMNS_PER_SUM else columns
+    return _COLUMNS_PER_SUM if columns > 2 * _COLUMNS_PER_SUM else max(1, columns)
+
+
+def _may_grow_long(columns: Any) -> bool:
+    """Numbers of ids come many to a plan, and a threshold for each would multiply the plans."""
+    return bool(columns.sizes.counts) or columns.value > _COLUMNS_PER_SUM // 2
 
 
 def _columns_per_share(columns: int, units: int, shares: int) -> int:
     """Rows that do not divide evenly among the threads are cut."""
-    return min(columns, -(-columns // (16 * shares)) * 16) if units % shares and units < 8 * shares else columns
+    is_cut = units % shares and units < 8 * shares
+    return max(1, min(columns, -(-columns // (16 * shares)) * 16) if is_cut else columns)
 
 
 def emit_loop(program: Program, loop: Loop) -> None:
     """The layers of a deep net differ only in their addresses, so a row is worked out once and then copied."""
-    if not math.prod(loop.shape):
+    if not loop.joins and not math.prod(loop.shape):
         return
     places = [*loop.operands, *[output.place for output in loop.outputs]]
     layout = [(place.buffer is None, place.shape, place.strides, place.dtype) for place in places]
@@ -240,7 +246,7 @@ def _emit_new_loop(program: Program, loop: Loop) -> None:
             stages.append(0)
     units, shares = math.prod(axis.size for axis in kept), program.shares(cycles)
     if inner.is_reduced:
-        is_long = is_free(inner.size) and not loop.joins and value_at_hand(inner.size) > _COLUMNS_PER_SUM // 2
+        is_long = is_free(inner.size) and not loop.joins and _may_grow_long(inner.size)
         is_cut, columns = is_long or inner.size > 2 * _COLUMNS_PER_SUM, derive(_columns_per_sum, inner.size)
         columns = columns if is_cut else inner.size
     elif is_free(columns := derive(_columns_per_share, inner.size, units, shares)):

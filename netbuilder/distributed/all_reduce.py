@@ -71,7 +71,7 @@ class AllReduceStepper(SharedStepper):
             return 0
         data, size, cursor = epochs.data, epochs.batch_size, self.state.count(CURSOR)
         count = min(most, (data.rows - cursor) // size)
-        if not count or size < self.workers or self.kind.weighted or data.sequences:
+        if not count or size < self.workers or self.kind.weighted or data.sequences or data.uneven:
             return 0
         rows, (start, stop) = epochs.order[cursor : cursor + count * size].reshape(count, size), self._own_span(size)
         self._choose_share(data, rows[0])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from netbuilder.graph.sizes import LEAST_FREE
 from netbuilder.ops import derived, registry
 from netbuilder.ops.checks import host_indices, integers
 from netbuilder.ops.registry import OpContext, operator
@@ -22,17 +23,12 @@ _NOT_BY_ROWS = ("axis", "match_outer", "wrap_indices", "dense_gradient")
 
 @operator("Prefetch", outputs=2, host=True, differentiable=False, ragged=(1,))
 def prefetch(servers: Any, ids: np.ndarray, *, table: str, rows: int, op: OpContext) -> tuple[np.ndarray, np.ndarray]:
-    """A row of the `table` for each id, and the ids' places among those rows. Each distinct row travels once."""
+    """The rows of the `table` that the ids name, and the ids' places among them. Each distinct row travels once."""
     ids = integers(ids, f"The values of {op.inputs[1]!r}")
-    is_padding = (ids == -1) & op.padded
-    real = host_indices(ids[~is_padding], rows, op.inputs[1])
-    distinct, places = np.unique(real, return_inverse=True)
+    distinct, places = np.unique(host_indices(ids.reshape(-1), rows, op.inputs[1]), return_inverse=True)
     fetched = servers.fetch_rows(table, distinct)
-    result = np.zeros((ids.size, *fetched.shape[1:]), fetched.dtype)
-    result[: len(fetched)] = fetched
-    local = np.full(ids.shape, -1, np.int32)
-    local[~is_padding] = places
-    return result, local
+    spare = np.zeros((LEAST_FREE, *fetched.shape[1:]), fetched.dtype)  # So few ids need no plan of their own.
+    return np.concatenate([fetched, spare]), places.reshape(ids.shape).astype(np.int32)
 
 
 def lookup_of(op: OperatorDef) -> tuple[int, str] | None:

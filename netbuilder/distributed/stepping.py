@@ -12,7 +12,6 @@ from netbuilder import execution as ex
 from netbuilder.distributed import shares
 from netbuilder.distributed.job import Job
 from netbuilder.errors import DataError, DivergenceError, NetBuilderError, ShapeError
-from netbuilder.execution.bags import pad_into
 from netbuilder.training.feeding.tables import Columns, Dataset
 from netbuilder.training.loop.epochs import EpochRunner
 from netbuilder.training.loop.rollback import Rollback
@@ -123,12 +122,12 @@ class SharedStepper(Stepper):
         return self.state.memory[shares.TALLIES] if fault is None else np.full(self.share.tallies, np.nan)
 
     def _sparse_rows(self, name: str, has_rows: bool) -> list[SparseRows]:
-        """This worker's part of a sparse gradient, without padding: one run for each lookup of the table."""
+        """This worker's part of a sparse gradient: one run for each lookup of the table."""
         memory = self.state.memory
         indices, values = memory[shares.indices_blob(name)], memory[shares.values_blob(name)]
         ends = np.cumsum(memory.get(shares.runs_blob(name), [0]))[:-1]
         runs = zip(np.split(indices, ends), np.split(values, ends), strict=True)
-        return [(ids[is_real], rows[is_real]) for ids, rows in runs for is_real in [(ids >= 0) & has_rows]]
+        return [(ids[: len(ids) * has_rows].copy(), rows[: len(ids) * has_rows].copy()) for ids, rows in runs]
 
     def _record(self, tallies: np.ndarray, norms: Mapping[str, Any], sums: np.ndarray | None = None) -> None:
         """Enter the merged results of one step. `sums` are those of several, of which it was the last."""
@@ -151,11 +150,12 @@ class SharedStepper(Stepper):
 
 
 def join_rows(state: State, name: str, by_worker: Sequence[Sequence[SparseRows]]) -> None:
-    """Put the workers' rows in the order of the whole batch, padded to a size that few steps outgrow."""
+    """Put the workers' rows in the order of the whole batch."""
     runs = [run for lookup in zip(*by_worker, strict=True) for run in lookup]
     ids, rows = zip(*runs, strict=True)
-    pad_into(state.memory, joined_blob(shares.indices_blob(name)), ids, np.dtype(np.int64), -1)
-    pad_into(state.memory, joined_blob(shares.values_blob(name)), rows, rows[0].dtype, 0)
+    for blob, parts in ((shares.indices_blob(name), ids), (shares.values_blob(name), rows)):
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        np.concatenate(parts, out=state.memory.writable(joined_blob(blob), shape, parts[0].dtype))
 
 
 def joined_blob(blob: str) -> str:
@@ -169,7 +169,7 @@ def update_call(state: State, builder: StepBuilder, kind: StepKind) -> BoundRout
     if ("update", kind) not in builder.derived:
         builder.derived["update", kind] = _update_routine(builder, kind)
     routine = builder.derived["update", kind]
-    return bound_routine(state, routine, padded=True)
+    return bound_routine(state, routine)
 
 
 def _update_routine(builder: StepBuilder, kind: StepKind) -> Routine:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from netbuilder.execution.instructions import Instruction, is_hidden, visible
@@ -20,9 +20,25 @@ class Pattern(NamedTuple):
     axes: Sequence[Sequence[Axis]]
     """Where each free size occurs."""
 
+    @property
+    def small_axes(self) -> set[Axis]:
+        """The numbers of ids that are 0 or 1."""
+        return {axis for value, axes in zip(self.values, self.axes, strict=True) if value < LEAST_FREE for axis in axes}
+
+    def values_for(self, shapes: Mapping[str, Shape]) -> Values | None:
+        """Those of the free sizes if these inputs have other shapes, or None if that needs another pattern."""
+        given: dict[int, int] = {}
+        for name, shape in shapes.items():
+            if len(marks := self.shapes[name]) != len(shape):
+                return None
+            for mark, size in zip(marks, shape, strict=True):
+                if size != (mark if mark >= 0 else given.setdefault(~mark, size)):
+                    return None
+        return tuple([given.get(number, value) for number, value in enumerate(self.values)])
+
     def symbolic(self) -> tuple[FreeSizes, dict[str, Shape]]:
         names = [f"<{visible(name)} axis {axis}, #{i}>" for i, ((name, axis), *_) in enumerate(self.axes)]
-        sizes = FreeSizes(dict(zip(names, self.values, strict=True)))
+        sizes = FreeSizes({name: max(value, LEAST_FREE) for name, value in zip(names, self.values, strict=True)})
         return sizes, {x: tuple(n if n >= 0 else sizes[names[~n]] for n in shape) for x, shape in self.shapes.items()}
 
     def pinned(self, sizes: FreeSizes) -> dict[Axis, Any]:
@@ -45,8 +61,10 @@ def declared_sizes(instructions: Sequence[Instruction], inputs: Sequence[str]) -
 class FreeAxes:
     """Axes that have always changed together share one size, as the lengths of the tokens and of their labels do."""
 
-    def __init__(self, declared: Mapping[str, Sequence[str]] = {}) -> None:
+    def __init__(self, declared: Mapping[str, Sequence[str]] = {}, counts: Collection[Axis] = ()) -> None:
         self._declared = declared
+        self.counts = set(counts)
+        """The axes that are numbers of ids, and stay free at 0 and 1."""
         self._last: Mapping[str, Shape] = {}
         self._groups: dict[Axis, Hashable] = {}
         self.pinned: dict[Axis, Any] = {}
@@ -61,10 +79,14 @@ class FreeAxes:
                 for axis, (before, now) in enumerate(zip(last, shape, strict=False)):
                     if before != now and len(last) == len(shape):
                         groups.setdefault((name, axis), ("was", before))
+        for name, axis in self.counts:
+            if axis < len(shapes[name]) and shapes[name][axis] < LEAST_FREE:
+                groups.setdefault((name, axis), "few")
         self._last = shapes
         numbers: dict[Hashable, int] = {}
         for (name, axis), group in groups.items():
-            groups[name, axis] = numbers.setdefault((group, shapes[name][axis : axis + 1]), len(numbers))
+            key = group, shapes[name][axis : axis + 1], (name, axis) in self.counts
+            groups[name, axis] = numbers.setdefault(key, len(numbers))
 
     def _free_declared(self, shapes: Mapping[str, Shape]) -> None:
         """A batch is nearly always declared free and nearly always stays as it is, but a length is meant.
@@ -86,7 +108,7 @@ class FreeAxes:
             shape = shapes[name]
             if (
                 axis < len(shape)
-                and shape[axis] >= LEAST_FREE
+                and (shape[axis] >= LEAST_FREE or (name, axis) in self.counts)
                 and (name, axis) not in self.pinned
                 and name not in fixed
             ):

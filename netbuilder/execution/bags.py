@@ -1,146 +1,67 @@
-"""Pads bags of ids to a capacity, so that a number of ids that changes with each batch needs no new plan."""
+"""The number of ids in a batch of bags is a free size like any other, except that it stays free at 0 and 1.
+
+A request with k features, each with no id, one or many, would otherwise need 3 ** k plans.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
+from netbuilder.execution.expansion import Mode, expand
+from netbuilder.execution.instructions import Instruction
+from netbuilder.execution.templates import Templates
+from netbuilder.graph import FreeSizes, Tensor
+from netbuilder.graph.autodiff import Identity
+from netbuilder.graph.elementwise import Map
+from netbuilder.graph.guards import Check
+from netbuilder.graph.indexing import FirstOccurrence, Gather, Scatter, SegmentIds, SegmentSum, UpdateRows
+from netbuilder.graph.reductions import Reduce
+from netbuilder.graph.sizes import Size
+from netbuilder.graph.tensor import next_serial, toposort
+from netbuilder.graph.views import Broadcast, Concatenate, Reshape, Transpose
 
-from netbuilder.compiler import Memory
-from netbuilder.execution.instructions import Instruction, free_inputs
-from netbuilder.execution.runner import Runner
-from netbuilder.execution.store import Store
-
-_PATIENCE = 2
-"""So many different counts are planned exactly: a full batch and a last one are no reason to pad."""
-
-
-def pad_into(memory: Memory, name: str, parts: Sequence[np.ndarray], dtype: np.dtype, fill: int) -> None:
-    """Store `parts` one after the other, and `fill` up to a capacity that few other sizes would change."""
-    count, capacity = sum(map(len, parts)), len(memory[name]) if name in memory else -1
-    if not count <= capacity <= 8 * count + 1024:
-        capacity = count + count // 8 + 16
-    padded = memory.writable(name, (capacity, *parts[0].shape[1:]), dtype)
-    np.concatenate(parts, out=padded[:count], casting="unsafe")
-    padded[count:] = fill
+_TAKE_NOTHING = (
+    *(Broadcast, Check, Concatenate, Identity, Map, Reshape, Transpose),
+    *(FirstOccurrence, Gather, Scatter, SegmentIds, SegmentSum, UpdateRows),
+)
 
 
-def _padded_outputs(instruction: Instruction) -> list[str]:
-    """The outputs that have a row for each id."""
-    if instruction.derivation is None:
-        in_place = {instruction.inputs[place] for place in instruction.schema.ragged if place < len(instruction.inputs)}
-        return [name for name in instruction.outputs if name in in_place]
-    places = (*instruction.derivation.sparse, *instruction.schema.ragged)
-    return [
-        name for place, name in zip(instruction.derivation.wanted, instruction.outputs, strict=True) if place in places
-    ]
+def id_inputs(instructions: Sequence[Instruction], inputs: Iterable[str]) -> set[str]:
+    """Those of the inputs that have a row for each id: perhaps after a cast, they reach a `ragged` place."""
+    sources, found = {name: name for name in inputs}, set()
+    for each in instructions:
+        if each.schema.ragged:
+            found.update(sources.get(x, "") for place, x in enumerate(each.inputs) if place in each.schema.ragged)
+        source = sources.get(each.inputs[0], "") if each.inputs and _hands_on(each) else ""
+        sources.update(dict.fromkeys(each.outputs, source))
+    return found - {""}
 
 
-def _trace(instructions: Sequence[Instruction], fed: set[str]) -> tuple[dict[str, str], list[list[str]]] | None:
-    """For each blob that would be padded, the input whose count it has; and the inputs whose counts must agree.
+def _hands_on(instruction: Instruction) -> bool:
+    return instruction.is_inline or instruction.type == "Input"
 
-    None unless every ragged input of every instruction is padded, and nothing else reads a padded blob.
+
+def expand_counting(
+    instructions: Sequence[Instruction], inputs: Mapping[str, Tensor], mode: Mode, sizes: FreeSizes
+) -> dict[str, Tensor]:
+    """`expand`, which also takes out of `sizes.counts` those for which the graph may not hold at 0 and 1.
+
+    Any body may treat these values apart, so only ours that were written for bags may see such a size.
     """
-    source = {name: name for name in fed}
-    groups = []
-    for instruction in instructions:
-        ragged = [name for place, name in enumerate(instruction.inputs) if place in instruction.schema.ragged]
-        others = [name for place, name in enumerate(instruction.inputs) if place not in instruction.schema.ragged]
-        padded = _padded_outputs(instruction) if ragged else []
-        if any(name not in source for name in ragged) or any(name in source for name in others):
-            return None
-        if any(name in fed or (name in source and name not in padded) for name in instruction.outputs):
-            return None
-        if ragged:
-            groups.append([source[name] for name in ragged])
-            source.update(dict.fromkeys(padded, source[ragged[0]]))
-    return source, groups
+    blobs, templates = dict(inputs), Templates()
+    for each in instructions:
+        read, since = {name: blobs[name] for name in each.inputs if name in blobs}, next_serial()
+        blobs |= (written := expand([each], read, mode, templates))
+        if each.schema.is_built_in and (each.schema.ragged or _hands_on(each)):
+            seen = [x for node in toposort(written.values(), since) if not _takes_nothing(node) for x in node.inputs]
+        else:
+            seen = list(read.values())
+        if serials := {n.serial for x in seen for n in x.shape if type(n) is Size}:
+            sizes.counts -= {x.serial for x in sizes.needed(serials)}
+    return blobs
 
 
-def _can_be_padded(array: np.ndarray) -> bool:
-    """Not if the ids end in a -1 of the user's, which would pass for padding."""
-    if array.ndim and array.dtype.kind == "i":
-        return not (array.size and array.flat[-1] == -1)
-    return array.ndim > 0 and array.dtype.kind == "f"
-
-
-class BagPadding:
-    """Copies the fed ids of one net into padded blobs, and shows its padded results cut to their true length."""
-
-    def __init__(
-        self, instructions: Sequence[Instruction], store: Store, source: dict[str, str], groups: list[list[str]]
-    ) -> None:
-        self.instructions, self.store, self.source = instructions, store, source
-        self.fed = sorted(set(source.values()))
-        self.groups = [group for group in groups if len(set(group)) > 1]
-        self.seen: set[tuple[int, ...]] = set()
-        self.exact: Runner | None = None
-        self.padded: Runner | None = None
-        self.aliases: dict[str, str] = {}
-        self.is_active = False
-        self.version = -1
-
-    @classmethod
-    def of(cls, instructions: Sequence[Instruction], store: Store) -> BagPadding | None:
-        """None if the instructions read no bags, or cannot take padding."""
-        ragged = {
-            name
-            for instruction in instructions
-            for place, name in enumerate(instruction.inputs)
-            if place in instruction.schema.ragged
-        }
-        fed = ragged.intersection(free_inputs(instructions))
-        traced = (
-            _trace(instructions, fed)
-            if fed and not any(instruction.host and not instruction.inputs for instruction in instructions)
-            else None
-        )
-        return None if traced is None else cls(instructions, store, *traced)
-
-    def prepare(self, runner: Runner) -> Runner:
-        """The runner for what is fed now."""
-        memory = self.store.memory
-        if self.version == memory.version and not self.is_active:
-            return runner
-        self.version, self.exact = memory.version, self.exact or runner
-        arrays = {name: memory.get(name) for name in self.fed}
-        counts = {name: len(x) for name, x in arrays.items() if x is not None and _can_be_padded(x)}
-        # Bad input takes the exact path, whose errors speak of the true shapes.
-        is_sound = len(counts) == len(arrays) and all(len({counts[name] for name in g}) == 1 for g in self.groups)
-        if is_sound and len(self.seen) <= _PATIENCE:
-            self.seen.add(tuple(counts.values()))
-        self.is_active = is_sound and len(self.seen) > _PATIENCE
-        chosen = self._padded_runner(self.exact) if self.is_active else self.exact
-        if self.is_active:
-            self._pad()
-        if chosen is not runner:
-            memory.put(chosen.clock.seed, memory[runner.clock.seed])
-            memory.put(chosen.clock.step, memory[runner.clock.step])
-        return chosen
-
-    def _padded_runner(self, exact: Runner) -> Runner:
-        if self.padded is None:
-            names = self.aliases = {name: exact.hidden(name, "padded") for name in self.source}
-            instructions = [
-                s.renamed((names.get(x, x) for x in s.inputs), (names.get(x, x) for x in s.outputs))
-                for s in self.instructions
-            ]
-            self.padded = Runner(instructions, self.store, padded=True, also_keep=names.values())
-        return self.padded
-
-    def _pad(self) -> None:
-        memory = self.store.memory
-        for name in self.fed:
-            array = memory[name]
-            pad_into(memory, self.aliases[name], [array], array.dtype, -1 if array.dtype.kind == "i" else 0)
-
-    def publish(self) -> None:
-        memory = self.store.memory
-        for name, fed in self.source.items() if self.is_active else ():
-            if name != fed:
-                memory.borrow(name, memory[self.aliases[name]][: len(memory[fed])])
-
-    def close(self) -> None:
-        for runner in (self.exact, self.padded):
-            if runner is not None:
-                runner.close()
+def _takes_nothing(node: Tensor) -> bool:
+    """Whether the node, and its kernel, are right for inputs that turn out to be empty."""
+    primitive = node.primitive
+    return primitive.kind == "sum" if isinstance(primitive, Reduce) else isinstance(primitive, _TAKE_NOTHING)

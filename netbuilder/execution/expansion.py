@@ -29,8 +29,6 @@ class Mode:
     key: Tensor | int = 0
     """The random key of this run; each operator derives its own from it."""
     first_row: Tensor | int = 0
-    padded: bool = False
-    """Whether the inputs that operators declare `ragged` may end in padding."""
     value_of: Callable[[Tensor], np.ndarray] | None = None
     """Gives the value of a tensor that decides a shape and is not constant."""
     count: Tensor | int = 0
@@ -40,12 +38,13 @@ class Mode:
 class Context:
     """The part of `OpContext` that is the same for tensors and on the host."""
 
+    padded = False
+
     def __init__(self, instruction: Instruction, mode: Mode) -> None:
         self.instruction, self.mode = instruction, mode
         self.type = instruction.schema.name
         self.inputs, self.outputs = instruction.recorded
         self.training, self.first_row = mode.training and not instruction.is_frozen, mode.first_row
-        self.padded = mode.padded and bool(instruction.schema.ragged)
         self.on_host = instruction.host
         self.is_particular = False
         """Whether the body has asked for what differs between instructions that look alike."""
@@ -87,7 +86,6 @@ class Context:
             key=g.random_key(self.mode.key if self.instruction.stream is None else self.key, iteration),
             count=g.random_key(self.mode.count, iteration),
             value_of=self.mode.value_of if certain else None,
-            padded=False,
         )
         if same_draws:
             mode = dataclasses.replace(mode, key=self.mode.key, count=self.mode.count)

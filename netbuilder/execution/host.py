@@ -24,7 +24,7 @@ class HostInstruction(Context):
     """A host instruction of one runner, and the `OpContext` that its body sees."""
 
     def __init__(self, instruction: Instruction, runner: Runner) -> None:
-        super().__init__(instruction, Mode(runner.training, padded=runner.padded))
+        super().__init__(instruction, Mode(runner.training))
         self.runner, self.blobs = runner, runner.store
         self.state: dict[str, Any] = {}
         self._nested: dict[int, tuple[Any, NestedNet]] = {}

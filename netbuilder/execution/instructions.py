@@ -56,6 +56,8 @@ class Instruction:
     """Whether a gradient instruction will go back through the nets that this one runs on the host."""
     is_frozen: bool = False
     """Its running state is held still, so it runs as in test mode even while the net trains."""
+    is_inline: bool = False
+    """No recorded operator, but a function that was put among them."""
 
     def __str__(self) -> str:
         inputs, outputs = self.recorded
@@ -90,7 +92,7 @@ def inline(
     schema = OperatorSchema(
         getattr(function, "__name__", "inline"), function, host=host, differentiable=False, uses=uses
     )
-    return Instruction(schema.name, *names, schema, role, host=host, recorded=names)
+    return Instruction(schema.name, *names, schema, role, host=host, recorded=names, is_inline=True)
 
 
 def keep(*values: Any) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -12,6 +13,7 @@ import numpy as np
 from netbuilder.compiler import Plan
 from netbuilder.errors import NetBuilderWarning
 from netbuilder.execution.deferral import Deferred
+from netbuilder.execution.size_limits import static_checks
 from netbuilder.graph import FreeSizes, Tensor
 from netbuilder.limits import available_memory, describe_size
 
@@ -42,6 +44,10 @@ class ShapedGraph:
     sizes: FreeSizes | None = None
     revision: int = 0
     """That of the steady inputs when the plan last heard of them."""
+
+    @functools.cached_property
+    def static_checks(self) -> list[Tensor]:
+        return static_checks(list(self.results.values()))
 
     @property
     def nbytes(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 
 from netbuilder import graph as g
 from netbuilder.compiler import Plan
+from netbuilder.execution.axes import Axis
 from netbuilder.execution.expansion import Mode
 from netbuilder.execution.host import HostInstruction
 from netbuilder.execution.instructions import (
@@ -52,8 +53,7 @@ class Runner:
         seed: Of the runner's own clock, which counts its runs; fresh entropy if None.
         clock: Blobs that the caller advances, in place of the runner's own clock.
         steady: Inputs that change only between calls of `refresh`.
-        padded: The inputs that operators declare `ragged` may end in padding.
-        also_keep: Hidden blobs to store, besides the named ones.
+        counts: Axes of inputs that are numbers of ids, besides those that the instructions show to be.
         defers: Costly gradients that nothing reads may wait until the store is asked for them. Use `run` at least
             once for the present shapes before `plan`.
     """
@@ -67,12 +67,11 @@ class Runner:
         seed: int | None = None,
         threads: int | None = None,
         steady: Collection[str] = (),
-        padded: bool = False,
         clock: Clock | None = None,
-        also_keep: Collection[str] = (),
+        counts: Collection[Axis] = (),
         defers: bool = False,
     ) -> None:
-        self.store, self.training, self.threads, self.steady, self.padded = store, training, threads, steady, padded
+        self.store, self.training, self.threads, self.steady, self.counts = store, training, threads, steady, counts
         self._prefix = f"{HIDDEN}runner {next(_serials)} "
         self._own_clock = clock is None
         self.clock = clock or Clock(self.hidden("seed"), self.hidden("step"))
@@ -83,7 +82,7 @@ class Runner:
         instructions = with_writers(instructions if kept is None else prune(instructions, kept))
         self.inputs = free_inputs(instructions)
         written = dict.fromkeys(name for instruction in instructions for name in instruction.outputs)
-        stored = {*also_keep, *(name for name in written if not is_hidden(name))} if kept is None else kept
+        stored = {name for name in written if not is_hidden(name)} if kept is None else kept
         self.outputs = [name for name in written if name in stored]
         self._is_one_segment = bool(instructions) and not any(instruction.host for instruction in instructions)
         self.is_random = not self._is_one_segment
@@ -138,9 +137,7 @@ class Runner:
     def mode(self) -> Mode:
         step = self._scalar(self.clock.step)
         first_row = 0 if self.clock.first_row is None else self._scalar(self.clock.first_row)
-        return Mode(
-            self.training, g.random_key(self._scalar(self.clock.seed), step), first_row, self.padded, count=step
-        )
+        return Mode(self.training, g.random_key(self._scalar(self.clock.seed), step), first_row, count=step)
 
     def ticks(self, read: Collection[str]) -> dict[str, g.Tensor]:
         """The result that advances our clock inside a plan, if that plan is the whole run and reads the clock."""
@@ -182,8 +179,9 @@ class Runner:
             distinct = list(dict.fromkeys(shapes))
             axes = [operator.itemgetter(axis) for axis in range(len(distinct[0]))]
             with explained():
+                segment.foresee(name, distinct)
                 for shape in dict.fromkeys(pick(distinct, key=axis) for pick in (max, min) for axis in axes):
-                    segment.require_size(segment.schedule(name, [shape, *distinct])[0])
+                    segment.require_size(segment.schedule(name, [shape])[0])
 
     def run_through(self, name: str, shapes: Sequence[g.Shape]) -> None:
         """Run once for each of these shapes of the blob `name`, which has no elements and only tells sizes.

@@ -15,11 +15,12 @@ from netbuilder.compiler import Plan, compile_plan
 from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.axes import Axis, FreeAxes, Pattern, declared_sizes
+from netbuilder.execution.bags import expand_counting, id_inputs
 from netbuilder.execution.deferral import Deferred, defer, unread_gradients
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.instructions import Instruction, free_inputs, is_hidden, visible
 from netbuilder.execution.plans import Key, ShapedGraph
-from netbuilder.execution.size_limits import size_error, static_checks
+from netbuilder.execution.size_limits import size_error
 from netbuilder.execution.strings import run_on_objects
 from netbuilder.execution.templates import Templates
 from netbuilder.graph import Tensor
@@ -50,7 +51,9 @@ class Segment:
             if name in wanted
         ]
         self.name = runner.hidden(f"segment {id(self)}")
-        self.axes = FreeAxes(declared_sizes(instructions, self.inputs))
+        counts = [(name, 0) for name in id_inputs(instructions, self.inputs)]
+        counts += [axis for axis in runner.counts if axis[0] in self.inputs]
+        self.axes = FreeAxes(declared_sizes(instructions, self.inputs), counts)
         self.pieces: list[Segment] = []
         self.deferrable = set(unread_gradients(instructions)) if defers else set()
         self.deferred: dict[str, Deferred] = {}
@@ -59,6 +62,7 @@ class Segment:
         """The plan that fits as long as the memory's version is `version`."""
         self.version = self._revision = 0
         self._latest: ShapedGraph | None = None
+        self._selected: tuple[weakref.ref[ShapedGraph], Pattern] | None = None
         # As long as no array moves, the shapes of the few that can change where they lie tell the graph.
         self._moves, self._varying = -1, list[str]()
         self._known: dict[tuple[g.Shape, ...], tuple[weakref.ref[ShapedGraph], Values]] = {}
@@ -99,9 +103,25 @@ class Segment:
         memory = self.memory
         if self._moves != memory.moves:
             return None
-        known = self._known.get(tuple([memory[name].shape for name in self._varying]))
-        shaped = known and known[0]()
-        return shaped if known and shaped and self._take(shaped, known[1]) else None
+        shapes = tuple([memory[name].shape for name in self._varying])
+        if (known := self._known.get(shapes) or self._like_selected(shapes)) is None:
+            return None
+        if (shaped := known[0]()) is None or not self._take(shaped, known[1]):
+            self._known.pop(shapes, None)
+            return None
+        return shaped
+
+    def _like_selected(self, shapes: tuple[g.Shape, ...]) -> tuple[weakref.ref[ShapedGraph], Values] | None:
+        """Most new shapes differ from those of the last `select` only along its free axes."""
+        if self._selected is None:
+            return None
+        shaped, pattern = self._selected
+        if (values := pattern.values_for(dict(zip(self._varying, shapes, strict=True)))) is None:
+            return None
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        self._known[shapes] = shaped, values
+        return shaped, values
 
     def _take(self, shaped: ShapedGraph, values: Values) -> bool:
         """Make `shaped` ready for these values of its sizes, if it holds for them."""
@@ -155,6 +175,7 @@ class Segment:
             self._take(shaped, ())
         if self._moves != memory.moves or len(self._known) >= _MOST_KNOWN:
             self._moves, self._varying, self._known = memory.moves, list(filter(memory.varies, self.inputs)), {}
+        self._selected = (weakref.ref(shaped), pattern) if shaped.lasts and pattern.values else None
         if shaped.lasts:
             self._known[tuple([memory[name].shape for name in self._varying])] = weakref.ref(shaped), pattern.values
         return shaped
@@ -172,6 +193,8 @@ class Segment:
             self.axes.pinned |= dict.fromkeys(all_axes, "a graph that differs from size to size")
             return None
         sizes, shapes = pattern.symbolic()
+        sizes.counts = {number for number, axes in enumerate(pattern.axes) if self.axes.counts.issuperset(axes)}
+        why = "the compiler"
         try:
             shaped = self._expand(shapes, sizes)
             is_free = not sizes.pins and self._take(shaped, pattern.values) and not sizes.pins
@@ -179,13 +202,18 @@ class Segment:
             raise
         except Exception as error:
             self._expand()  # If plain numbers fail too, that is the error to show.
-            self.axes.pinned |= dict.fromkeys(all_axes, str(error))
-            return None
+            is_free, why = False, str(error)
         if is_free:
             for name, _ in all_axes:  # The plan has seen to those whose elements it reads.
                 self.memory.let_vary(name, tuple(range(self.memory[name].ndim)))
             return plans.add((*key, variant), shaped)
-        self.axes.pinned |= pattern.pinned(sizes) or dict.fromkeys(all_axes, "the compiler")
+        if pinned := pattern.pinned(sizes):
+            self.axes.pinned |= pinned
+        elif small := pattern.small_axes:
+            refused = {axis for number, axes in enumerate(pattern.axes) if number not in sizes.counts for axis in axes}
+            self.axes.counts -= small & refused or small
+        else:
+            self.axes.pinned |= dict.fromkeys(all_axes, why)
         return None
 
     def pins_among(self, inputs: Collection[str]) -> dict[Axis, Any]:
@@ -218,25 +246,29 @@ class Segment:
         if self._latest is not None:
             self._take(self._latest, ())
 
+    def foresee(self, name: str, shapes: Sequence[g.Shape]) -> None:
+        """Free the axes along which these shapes of the input `name` differ, so that one plan serves them all."""
+        inputs = {x: self._read(x).shape for x in self.inputs}
+        pattern = None
+        for shape in shapes:
+            if pattern is None or pattern.values_for({name: shape}) is None:
+                self.axes.observe({**inputs, name: shape})
+                pattern = self.axes.pattern()
+
     def schedule(self, name: str, shapes: Sequence[g.Shape]) -> tuple[ShapedGraph, list[Values]]:
         """The graph for the first of these shapes of the empty blob `name`, and its sizes at the leading ones."""
-        dtype, inputs = self.memory[name].dtype, {x: self._read(x).shape for x in self.inputs}
-        for shape in (*dict.fromkeys(shapes), shapes[0]):
-            self.axes.observe({**inputs, name: shape})
+        self.foresee(name, distinct := list(dict.fromkeys(shapes)))
         self.ready = None
-        self.memory.writable(name, shapes[0], dtype)
+        self.memory.writable(name, shapes[0], self.memory[name].dtype)
         shaped = self.select()
-        pattern = self.axes.pattern(self.memory.strided(inputs))
-        marks, values = pattern.shapes[name], dict[g.Shape, Values | None]()
-        for shape in dict.fromkeys(shapes):
-            given = {~mark: size for mark, size in zip(marks, shape, strict=True) if mark < 0}
-            fits = shape == tuple(mark if mark >= 0 else given[~mark] for mark in marks)
-            values[shape] = tuple(given.get(i, n) for i, n in enumerate(pattern.values)) if fits else None
+        pattern = self.axes.pattern(self.memory.strided(self.inputs))
+        values = {shape: pattern.values_for({name: shape}) for shape in distinct}
         return shaped, list(itertools.takewhile(lambda x: x is not None, map(values.get, shapes)))  # type: ignore[arg-type]
 
     def require_size(self, shaped: ShapedGraph) -> None:
         """Raise what a run would at the present sizes whatever the data, but do not run."""
-        checks = static_checks(list(shaped.results.values()))
+        if not (checks := shaped.static_checks):
+            return
         at = AtSizes(shaped.sizes, self.plan(shaped).values) if shaped.sizes else None
         try:
             g.evaluate(at.graph(checks) if at else checks)
@@ -310,7 +342,10 @@ class Segment:
         inputs = {name: g.placeholder(name, shape, self.memory[name].dtype) for name, shape in shapes.items()}
         mode = dataclasses.replace(self.runner.mode(), value_of=value_of)
         try:
-            blobs = expand(self.instructions, inputs, mode, Templates())
+            if sizes and sizes.counts:
+                blobs = expand_counting(self.instructions, inputs, mode, sizes)
+            else:
+                blobs = expand(self.instructions, inputs, mode, Templates())
         except ShapeError as error:
             if not sizes:
                 self._raise_if_beyond_limit(error)

@@ -85,17 +85,16 @@ def evaluate(
     training: bool = False,
     seed: int = 0,
     step: int = 0,
-    padded: bool = False,
 ) -> dict[str, Any]:
     """What one instruction writes, computed in NumPy: for passes that see every value, and are too rare to compile."""
     inputs = {name: values[name] for name in instruction.inputs if name in values}
     if instruction.host:
         store, clock = Store(), Clock(HIDDEN + "seed", HIDDEN + "step")
         store.update({**inputs, clock.seed: np.int64(seed), clock.step: np.int64(step)})
-        Runner([instruction], store, instruction.outputs, training, padded=padded, clock=clock).run()
+        Runner([instruction], store, instruction.outputs, training, clock=clock).run()
         return {name: store[name] for name in instruction.outputs if name in store}
     inputs = {name: np.asarray(value) for name, value in inputs.items()}
-    mode = Mode(training, g.random_key(seed, step), 0, padded, lambda x: g.evaluate([x], inputs)[0], step)
+    mode = Mode(training, g.random_key(seed, step), 0, lambda x: g.evaluate([x], inputs)[0], step)
     with explained():
         tensors = expand([instruction], placeholders(inputs), mode)
         written = [name for name in instruction.outputs if name in tensors]

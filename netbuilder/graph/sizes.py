@@ -55,6 +55,8 @@ class FreeSizes:
         """The serials of the expressions that must keep their values, each with the operator that asked."""
         self.pins: dict[int, Any] = {}
         """Those of the guards that came of a need for a plain number."""
+        self.counts: set[int] = set()
+        """The serials of the named sizes for which whoever built the graph vouches that it holds at 0 and 1 too."""
         self.hashes_pin = True
         """A lookup by value is a comparison with every key. The compiler, whose tables only save work, ends this."""
         self.mentioned: dict[str, Size] = {}
@@ -373,6 +375,7 @@ class Formulas:
 
     def __init__(self, sizes: FreeSizes, wanted: Sequence[Any] = ()) -> None:
         self._count = len(sizes.named)
+        self._least = [0 if serial in sizes.counts else LEAST_FREE for serial in range(self._count)]
         self._start: list[Any] = [None] * self._count
         slots = {serial: serial for serial in range(self._count)}
 
@@ -393,7 +396,7 @@ class Formulas:
 
     def __call__(self, values: Sequence[int]) -> list[Any] | None:
         """`values` are those of the named sizes, in order. None if the graph does not hold for them."""
-        if min(values, default=LEAST_FREE) < LEAST_FREE:
+        if any(map(operator.lt, values, self._least)):
             return None
         known = [*values, *self._start[self._count :]]
         try:

@@ -153,13 +153,12 @@ def bounded_lengths(lengths: Tensor, longest: int, blob: str, shortest: int = 0)
     return g.check(lengths, (lengths >= shortest) & (lengths <= longest), message)
 
 
-def checked_lengths(lengths: Tensor, rows: int, blob: str, real_rows: Tensor | None = None) -> Tensor:
-    """A vector of lengths, guarded to add up to `rows`, or to `real_rows` if the rest are padding."""
+def checked_lengths(lengths: Tensor, rows: int, blob: str) -> Tensor:
+    """A vector of lengths, guarded to add up to `rows`."""
     lengths = bounded_lengths(lengths, rows, blob)
     total = lengths.astype(np.int64).sum()
-    ok = g.equal(total, rows if real_rows is None else real_rows.astype(np.int64))
-    wanted = f"the {rows if real_rows is None else 'number of'} rows that they divide"
-    return g.check(lengths, ok, f"The lengths in {blob!r} add up to {{value}}, not to {wanted}.", total)
+    message = f"The lengths in {blob!r} add up to {{value}}, not to the {rows} rows that they divide."
+    return g.check(lengths, g.equal(total, rows), message, total)
 
 
 def host_lengths(lengths: np.ndarray, blob: str, rows: int | None = None) -> np.ndarray:

@@ -72,7 +72,7 @@ class OpContext(Protocol):
     training: bool
     """False under `Trainer.predict` and `evaluate`. A recorded `is_test=1` is the body's own business."""
     padded: bool
-    """True if the `ragged` inputs may end in padding: -1 for integers, else 0."""
+    """Always False: no input arrives with padding."""
     on_host: bool
     """True if the body was given arrays and not tensors."""
 
@@ -149,6 +149,11 @@ class OperatorSchema:
     state_is_mean: bool = False
     first_output: Chain | None = None
     reaches: Literal["files", "readers", "code"] | None = None
+
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        body = self.body.func if isinstance(self.body, functools.partial) else self.body
+        return getattr(body, "__module__", "").startswith("netbuilder.")
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -300,8 +305,8 @@ def operator(
             or None for each input. It receives `op` if the body does. Tensor bodies use `g.custom_gradient`.
         state: The places of outputs that are running state. No gradient flows through them, and they are not
             written while training is off.
-        ragged: The places of inputs whose first axis may arrive padded to a capacity, so that a changing number of
-            ids needs no new plan. `op.padded` tells the body when they do.
+        ragged: The places of inputs that have a row for each id in a batch of bags. `Trainer` takes such ids as a
+            table with one row for each bag too.
         ignored: Arguments that change nothing, and pass quietly.
         refused: Arguments that Caffe2 honours and this body does not. In a mapping, the value given passes.
         to_file: If the argument `to_file` is set, `to_file(array, op=...)` is called on the host with the body's one

@@ -16,7 +16,6 @@ from netbuilder.ops.checks import (
     checked_lengths,
     integers,
     per_row,
-    range_message,
     require_at_least,
     require_floats,
     require_numbers,
@@ -58,15 +57,7 @@ def _look_up(table: Tensor, indices: Tensor, blob: str) -> Tensor:
 def _bags(table: Tensor, indices: Tensor, lengths: Tensor, op: OpContext) -> tuple[Tensor, Tensor]:
     """The looked-up rows and the guarded lengths, for an operator whose last inputs are indices and lengths."""
     *_, indices_blob, lengths_blob = op.inputs
-    if not (op.padded and indices.size):
-        return _look_up(table, indices, indices_blob), checked_lengths(lengths, indices.size, lengths_blob)
-    # Only a run of -1 at the very end is padding, and the lengths must cover all that is before it.
-    require_rank(indices, f"The indices in {indices_blob!r}", 1, 1)
-    indices, positions = integers(indices, f"The values of {indices_blob!r}"), g.arange(indices.size)
-    count = g.where(g.equal(indices, -1), 0, positions + 1).max()
-    ok = ((indices >= 0) & (indices < _rows(table))) | (positions >= count)
-    rows = g.gather(table, g.check(indices, ok, range_message(_rows(table), indices_blob)))
-    return widened(rows), checked_lengths(lengths, indices.size, lengths_blob, count)
+    return _look_up(table, indices, indices_blob), checked_lengths(lengths, indices.size, lengths_blob)
 
 
 @operator("SparseLengthsSum", differentiable=(0,), sparse_gradient={0: 1}, ragged=(1,), bags=(1,))

@@ -317,7 +317,7 @@ class Trainer(TrainedNet):
         size = whole_number("batch_size", batch_size)
         runner = preparing.epochs_of(stepper, data, twin._reader(pad), size, True, None, Hooks(()))
         if not isinstance(runner, ArrayEpochs) or runner.compiled is None:
-            raise ArgumentError("Only a compiled epoch can be profiled: use bags of one size, and no accumulation.")
+            raise ArgumentError("Only a compiled epoch can be profiled: pass arrays, and use no accumulation.")
         restart_epoch(twin._state)
         timed, sample = runner.compiled.profile(steps), runner.compiled.data.take(slice(size))
         return dataclasses.replace(timed, pins=bind(twin._state, stepper.routine(sample), sample).pins())

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from netbuilder import execution
 from netbuilder.core import Net
 from netbuilder.errors import ArgumentError, UsageError
-from netbuilder.execution.bags import BagPadding
 from netbuilder.execution.linking import Signature
 from netbuilder.execution.reporting import explained, missing_input
 from netbuilder.ops.derived import MAIN_OUTPUT
@@ -68,7 +67,6 @@ class CreatedNet:
         self.steps = _without_unfed_gradients(execution.instructions_of(proto.op, earlier), store)
         self.require_inputs()
         self.runner = execution.Runner(self.steps, store, seed=self.seed, defers=defers)
-        self._bags = BagPadding.of(self.steps, store)
 
     def require_inputs(self) -> None:
         for name in execution.free_inputs(self.steps):
@@ -93,14 +91,10 @@ class CreatedNet:
                     self.close()
 
     def _run(self, num_iter: int) -> None:
-        if num_iter == 1 and self._bags is None:
+        if num_iter == 1:
             self.runner.run()
         elif num_iter < 0:
             raise ArgumentError(f"num_iter is {num_iter}, and cannot be negative.")
-        elif self._bags is not None and num_iter:
-            self.runner = self._bags.prepare(self.runner)
-            self._repeat(num_iter)
-            self._bags.publish()
         elif num_iter:
             self._repeat(num_iter)
 
@@ -126,5 +120,3 @@ class CreatedNet:
         if self._runs_under_way:
             return
         self.runner.close()
-        if self._bags is not None:
-            self._bags.close()

@@ -7,9 +7,6 @@ import math
 import numpy as np
 import pytest
 
-from netbuilder import core, execution
-from netbuilder import graph as g
-from netbuilder.errors import DataError
 from tests.support.operator_cases.case import seed_for
 from tests.support.operators import apply, case_of, forward_and_backward
 
@@ -155,22 +152,6 @@ def test_a_single_side_can_be_padded():
 def test_transposed_convolution_takes_an_adj_of_a_whole_stride():
     y = apply("ConvTranspose", np.ones((1, 1, 1, 1)), np.ones((1, 1, 1, 1)), kernel=1, stride=1, adj=1)
     assert y.tolist() == [[[[1, 0], [0, 0]]]]
-
-
-def padded_bags(indices, lengths):
-    steps = execution.instructions_of([core.CreateOperator("SparseLengthsSum", ["table", "ids", "lengths"], "sums")])
-    blobs = {"table": g.constant([1, 10], np.float32), "ids": g.constant(indices), "lengths": g.constant(lengths)}
-    return g.static_value(execution.expand(steps, blobs, execution.Mode(padded=True))["sums"]).tolist()
-
-
-def test_padded_bags_take_minus_one_only_after_the_last_bag():
-    assert padded_bags([0, 1, 1, -1, -1], [1, 2]) == [1, 20]
-    assert padded_bags([-1, -1], [0]) == [0]
-    with pytest.raises(DataError, match="index -1 at position 1"):
-        padded_bags([0, -1, 1, -1], [1, 2])
-    for lengths in ([1, 1], [2, 2]):
-        with pytest.raises(DataError, match="add up to"):
-            padded_bags([0, 1, 1, -1], lengths)
 
 
 def test_a_column_minus_a_vector_gets_a_warning():

@@ -256,7 +256,7 @@ class TestBagsOfChangingSize:
             np.testing.assert_allclose(workspace.FetchBlob("y"), expected, rtol=1e-4)
             np.testing.assert_allclose(workspace.FetchBlob(self.gradient.values), np.stack([weights] * 2, 1))
             np.add.at(table, ids, weights[:, None])
-        assert len(plans) == 3
+        assert len(plans) == 2
 
     @pytest.mark.parametrize(
         "bad",
@@ -269,7 +269,7 @@ class TestBagsOfChangingSize:
             {"weights": np.ones(4, "f")},
         ],
     )
-    def test_padding_hides_no_fault(self, net, bad):
+    def test_a_free_count_hides_no_fault(self, net, bad):
         rng = np.random.default_rng(0)
         for count in (8, 7, 6, 5):
             self.feed_bags(rng, count)

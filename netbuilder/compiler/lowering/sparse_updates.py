@@ -147,7 +147,8 @@ def _emit_loop_over_indices(e: Emitter, node: Tensor, update: RowRule, tables: S
     places = [cursor, e.place(node.inputs[0]), *tables, *map(e.place, node.inputs[1 + len(tables) :])]
     bindings = {g.placeholder(str(i), place.shape, place.dtype): place for i, place in enumerate(places)}
     position, indices, *sources = bindings
-    index, lookups = g.gather(indices, position), iter(sources[len(rule.parameters) :])
+    index = g.where(position < indices.size, g.gather(indices, position), -1)  # Even no ids at all get one trip.
+    lookups = iter(sources[len(rule.parameters) :])
     picks = [index] * len(tables) + [g.gather(next(lookups), position) if via else position for via in update.looked_up]
     rows = [g.gather(source, pick) for source, pick in zip(sources, picks, strict=False)]
     updated = rule.inline([*rows, *sources[len(rows) : len(rule.parameters)]])

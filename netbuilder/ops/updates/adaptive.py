@@ -12,7 +12,7 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.registry import operator
 from netbuilder.ops.updates import adaptive_rules as rules
 from netbuilder.ops.updates.apply import Dedup, apply_rule, checked_ids, iteration_of, touched_rows
 
@@ -33,22 +33,22 @@ def adagrad(
 @operator("SparseAdagrad", outputs=2, differentiable=False, ragged=(2, 3), refused={"decay": 1})
 def sparse_adagrad(
     param: Tensor, moment: Tensor, indices: Tensor, grad: Tensor, lr: Tensor,
-    *, epsilon: float = 1e-5, weight_decay: float = 0.0, dedup: Dedup = "", op: OpContext,
+    *, epsilon: float = 1e-5, weight_decay: float = 0.0, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`Adagrad` on the rows `indices`."""
-    rows, slots = touched_rows(op, param, indices, grad, dedup), {"squared_sum": moment}
+    rows, slots = touched_rows(param, indices, grad, dedup), {"squared_sum": moment}
     return apply_rule(rules.adagrad, param, rows, -lr, slots, epsilon=epsilon, weight_decay=weight_decay).state
 
 
 @operator("RowWiseSparseAdagrad", outputs=2, differentiable=False, ragged=(2, 3))
 def row_wise_sparse_adagrad(
     param: Tensor, moment: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, counter: Tensor | None = None,
-    *, epsilon: float = 1e-5, weight_decay: float = 0.0, counter_halflife: int = -1, dedup: Dedup = "", op: OpContext,
+    *, epsilon: float = 1e-5, weight_decay: float = 0.0, counter_halflife: int = -1, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`SparseAdagrad` with one sum of squares for each row. `counter` comes from `RowWiseCounter`."""
     if counter_halflife > 0 and counter is None:
         raise ArgumentError("counter_halflife needs the counter as a sixth input")
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     slots = {"avg_squared_sum": moment} | ({} if counter is None else {"update_counter": counter})
     settings = {"epsilon": epsilon, "weight_decay": weight_decay, "counter_halflife": counter_halflife}
     return apply_rule(rules.row_wise_adagrad, param, rows, -lr, slots, None, **settings).state[:2]
@@ -57,7 +57,7 @@ def row_wise_sparse_adagrad(
 @operator("RowWiseCounter", outputs=2, differentiable=False, ragged=(2,))
 def row_wise_counter(
     previous: Tensor, counter: Tensor, indices: Tensor, iteration: Tensor,
-    *, counter_halflife: int = -1, dedup: Dedup = "", op: OpContext,
+    *, counter_halflife: int = -1, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """When each row was last touched, and a count of its touches that halves every `counter_halflife` iterations."""
     if counter_halflife <= 0:
@@ -66,7 +66,7 @@ def row_wise_counter(
         raise ShapeError(
             f"a {counter.dtype} counter of {counter.shape} does not go with iterations of {previous.shape}"
         )
-    ids, now = checked_ids(op, counter, indices), iteration_of(iteration).astype(previous.dtype)
+    ids, now = checked_ids(counter, indices), iteration_of(iteration).astype(previous.dtype)
     if dedup:
         ids = g.where(g.equal(g.first_occurrence(ids), g.arange(ids.size)), ids, -1)
 
@@ -103,10 +103,10 @@ def adadelta(
 @operator("SparseAdadelta", outputs=3, differentiable=False, ragged=(3, 4))
 def sparse_adadelta(
     param: Tensor, moment: Tensor, moment_delta: Tensor, indices: Tensor, grad: Tensor, lr: Tensor,
-    *, epsilon: float = 1e-5, decay: float = 0.95, dedup: Dedup = "", op: OpContext,
+    *, epsilon: float = 1e-5, decay: float = 0.95, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`Adadelta` on the rows `indices`."""
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     return adadelta(param, moment, moment_delta, rows, lr, epsilon=epsilon, decay=decay)
 
 
@@ -120,10 +120,10 @@ def wngrad(param: Tensor, moment: Tensor, grad: Tensor, lr: Tensor, *, epsilon: 
 @operator("SparseWngrad", outputs=2, differentiable=False, ragged=(2, 3))
 def sparse_wngrad(
     param: Tensor, moment: Tensor, indices: Tensor, grad: Tensor, lr: Tensor,
-    *, epsilon: float = 1e-5, dedup: Dedup = "", op: OpContext,
+    *, epsilon: float = 1e-5, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`Wngrad` on the rows `indices`."""
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     return apply_rule(rules.wngrad, param, rows, -lr, {"moment": moment}, epsilon=epsilon, sparse=True).state
 
 
@@ -140,10 +140,10 @@ def storm(
 @operator("SparseStorm", outputs=3, differentiable=False, ragged=(3, 4))
 def sparse_storm(
     param: Tensor, moment: Tensor, squares: Tensor, grad: Tensor, indices: Tensor, lr: Tensor,
-    *, momentum: float = 10.0, beta: float = 0.1, dedup: Dedup = "", op: OpContext,
+    *, momentum: float = 10.0, beta: float = 0.1, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`Storm` on the rows `indices`."""
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     return storm(param, moment, squares, rows, lr, momentum=momentum, beta=beta)
 
 
@@ -162,10 +162,10 @@ def adam(
 def sparse_adam(
     param: Tensor, moment1: Tensor, moment2: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, iteration: Tensor,
     *, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-5, enableRAdam: bool = False,
-    dedup: Dedup = "", op: OpContext,
+    dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`Adam`, or rectified Adam, on the rows `indices`."""
-    rule, rows = rules.rectified_adam if enableRAdam else rules.adam, touched_rows(op, param, indices, grad, dedup)
+    rule, rows = rules.rectified_adam if enableRAdam else rules.adam, touched_rows(param, indices, grad, dedup)
     slots = {"first_moment": moment1, "second_moment": moment2}
     new = apply_rule(rule, param, rows, -lr, slots, _step(iteration), beta1=beta1, beta2=beta2, epsilon=epsilon)
     return *new.state, new.reports["direction"].reshape(grad.shape)
@@ -174,10 +174,10 @@ def sparse_adam(
 @operator("RowWiseSparseAdam", outputs=3, differentiable=False, ragged=(3, 4))
 def row_wise_sparse_adam(
     param: Tensor, moment1: Tensor, moment2: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, iteration: Tensor,
-    *, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-5, dedup: Dedup = "", op: OpContext,
+    *, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-5, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`SparseAdam` with one second moment for each row."""
-    rows, slots = touched_rows(op, param, indices, grad, dedup), {"first_moment": moment1, "avg_second_moment": moment2}
+    rows, slots = touched_rows(param, indices, grad, dedup), {"first_moment": moment1, "avg_second_moment": moment2}
     new = apply_rule(
         rules.adam, param, rows, -lr, slots, _step(iteration), beta1=beta1, beta2=beta2, epsilon=epsilon, rowWise=True
     )
@@ -188,10 +188,10 @@ def row_wise_sparse_adam(
 def smart_decay_sparse_adam(
     param: Tensor, moment1: Tensor, moment2: Tensor, last_seen: Tensor,
     indices: Tensor, grad: Tensor, lr: Tensor, iteration: Tensor,
-    *, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-5, dedup: Dedup = "", op: OpContext,
+    *, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-5, dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`SparseAdam` whose rows catch up with the steps that they missed."""
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     slots = {"first_moment": moment1, "second_moment": moment2, "last_seen": last_seen}
     return apply_rule(
         rules.smart_decay_adam, param, rows, -lr, slots, _step(iteration), beta1=beta1, beta2=beta2, epsilon=epsilon
@@ -212,10 +212,10 @@ def ftrl(
 def sparse_ftrl(
     param: Tensor, sums: Tensor, indices: Tensor, grad: Tensor, rate: Tensor | None = None,
     *, alpha: float = 0.005, beta: float = 1.0, lambda1: float = 0.001, lambda2: float = 0.001,
-    dedup: Dedup = "", op: OpContext,
+    dedup: Dedup = "",
 ) -> Outputs:  # fmt: skip
     """`Ftrl` on the rows `indices`."""
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     # Each element counts as a row of its own, whose slot is one pair.
     width = math.prod(param.shape[1:])
     places = rows.indices.astype(np.int64)[:, None] * width + g.arange(width, np.int64)

@@ -12,7 +12,6 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.ops.registry import OpContext
 from netbuilder.ops.updates.analysis import acts_on_rows
 from netbuilder.ops.updates.state import Rule, SlotSpec, trace_rule
 
@@ -46,18 +45,18 @@ def iteration_of(counter: Tensor) -> Tensor:
     return scalar(counter, "the iteration counter").astype(np.int64)
 
 
-def checked_ids(op: OpContext, table: Tensor, indices: Tensor) -> Tensor:
-    """`indices` as a vector that is known to lie inside `table`, apart from padding."""
+def checked_ids(table: Tensor, indices: Tensor) -> Tensor:
+    """`indices` as a vector that is known to lie inside `table`."""
     if not table.ndim or indices.dtype.kind not in "iu":
         raise ShapeError(f"cannot pick rows of a tensor of shape {table.shape} by indices of type {indices.dtype}")
-    ok = (indices >= (-1 if op.padded else 0)) & (indices < table.shape[0])
+    ok = (indices >= 0) & (indices < table.shape[0])
     message = f"the index {{value}} at position {{index}} is outside the {table.shape[0]} rows of the table"
     return g.check(indices, ok, message).reshape(indices.size)
 
 
-def touched_rows(op: OpContext, table: Tensor, indices: Tensor, values: Tensor, dedup: Dedup = "") -> g.Rows:
+def touched_rows(table: Tensor, indices: Tensor, values: Tensor, dedup: Dedup = "") -> g.Rows:
     """A checked sparse gradient of `table`, with repeated ids merged if `dedup` says how."""
-    ids = checked_ids(op, table, indices)
+    ids = checked_ids(table, indices)
     if values.size != ids.size * math.prod(table.shape[1:]):
         raise ShapeError(f"values of {values.shape} are not one row of {table.shape} for each of {ids.size} indices")
     rows = g.Rows(ids, values.reshape(ids.size, *table.shape[1:]))

@@ -10,16 +10,16 @@ import numpy as np
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.registry import operator
 from netbuilder.ops.updates.apply import checked_ids, iteration_of, scalar
 
 
-def _on_rows(op: OpContext, param: Tensor, indices: Tensor | None, change: Callable[[Tensor], Tensor]) -> Tensor:
+def _on_rows(param: Tensor, indices: Tensor | None, change: Callable[[Tensor], Tensor]) -> Tensor:
     if param.dtype.kind != "f":
         raise ShapeError(f"the parameter must hold floats, not {param.dtype}")
     if indices is None:
         return change(param)
-    return g.update_rows([param], checked_ids(op, param, indices), [], lambda row: [change(row)])[0]
+    return g.update_rows([param], checked_ids(param, indices), [], lambda row: [change(row)])[0]
 
 
 @operator("EnsureClipped", differentiable=False, ragged=(1, 2))
@@ -30,10 +30,9 @@ def ensure_clipped(
     *,
     min: float = -math.inf,
     max: float = math.inf,
-    op: OpContext,
 ) -> Tensor:
     """Clip a parameter, or only its rows `indices`, to [min, max]."""
-    return _on_rows(op, param, indices, lambda x: g.clip(x, min, max))
+    return _on_rows(param, indices, lambda x: g.clip(x, min, max))
 
 
 @operator("SparseNormalize", "Float16SparseNormalize", differentiable=False, ragged=(1, 2))
@@ -44,7 +43,6 @@ def sparse_normalize(
     *,
     use_max_norm: bool = True,
     norm: float = 1.0,
-    op: OpContext,
 ) -> Tensor:
     """Scale the rows `indices`, or all rows, to the length `norm`; with `use_max_norm`, only those that are longer."""
     if norm < 0:
@@ -57,7 +55,7 @@ def sparse_normalize(
         factor = norm / (length + 1e-12)
         return (x * (g.where(length > norm, factor, 1) if use_max_norm else factor)).astype(rows.dtype)
 
-    return _on_rows(op, param, indices, normalize)
+    return _on_rows(param, indices, normalize)
 
 
 @operator("SparseLpRegularizer", differentiable=False, ragged=(1, 2))
@@ -68,14 +66,13 @@ def sparse_lp_regularizer(
     *,
     p: float = 2.0,
     reg_lambda: float = 1e-5,
-    op: OpContext,
 ) -> Tensor:
     """Shrink the rows `indices`, or all rows: by the share `reg_lambda` for p = 2, and by that amount for p = 1."""
     if p not in (1, 2) or not 0 < reg_lambda < 1:
         raise ArgumentError(f"p must be 1 or 2 and reg_lambda between 0 and 1, but they are {p} and {reg_lambda}")
     if p == 2:
-        return _on_rows(op, param, indices, lambda x: x * (1 - reg_lambda))
-    return _on_rows(op, param, indices, lambda x: x - g.clip(x, -reg_lambda, reg_lambda))
+        return _on_rows(param, indices, lambda x: x * (1 - reg_lambda))
+    return _on_rows(param, indices, lambda x: x - g.clip(x, -reg_lambda, reg_lambda))
 
 
 @operator("ClipTensorByScaling", differentiable=False)

@@ -9,7 +9,7 @@ from typing import Any
 from netbuilder import graph as g
 from netbuilder.errors import ShapeError
 from netbuilder.graph import Tensor
-from netbuilder.ops.registry import OpContext, operator
+from netbuilder.ops.registry import operator
 from netbuilder.ops.updates.apply import Dedup, apply_rule, scalar, touched_rows
 from netbuilder.ops.updates.state import Param
 
@@ -49,11 +49,9 @@ def weighted_sum(*pairs: Tensor, grad_on_w: bool = False) -> Tensor:
 
 
 @operator("ScatterWeightedSum", differentiable=False, ragged=(2, 3))
-def scatter_weighted_sum(
-    table: Tensor, weight: Tensor, indices: Tensor, *pairs: Tensor, dedup: Dedup = "", op: OpContext
-) -> Tensor:
+def scatter_weighted_sum(table: Tensor, weight: Tensor, indices: Tensor, *pairs: Tensor, dedup: Dedup = "") -> Tensor:
     """Scale the rows `indices` of a table by `weight`, and then add `x1 * w1 + ...` to them."""
-    terms = [touched_rows(op, table, indices, term, dedup) for term in _weighted_terms(pairs)]
+    terms = [touched_rows(table, indices, term, dedup) for term in _weighted_terms(pairs)]
     factor = scalar(weight, "a weight").astype(table.dtype)
     [result] = g.update_rows([table], terms[0].indices, [], lambda row: [row * factor])
     for term in terms:
@@ -89,10 +87,9 @@ def sparse_momentum_sgd_update(
     momentum: float = 0.0,
     nesterov: bool = False,
     dedup: Dedup = "",
-    op: OpContext,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`MomentumSGDUpdate` on the rows `indices`."""
-    rows = touched_rows(op, param, indices, grad, dedup)
+    rows = touched_rows(param, indices, grad, dedup)
     new = apply_rule(sgd, param, rows, lr, {"momentum": moment}, momentum=momentum, nesterov=nesterov)
     return new.reports["step"].reshape(grad.shape), new.slots[0], new.param
 

@@ -10,7 +10,7 @@ from typing import Any
 from netbuilder.errors import ModelError, ShapeError
 from netbuilder.graph import Tensor
 from netbuilder.ops import registry
-from netbuilder.ops.registry import OpContext, OperatorSchema
+from netbuilder.ops.registry import OperatorSchema
 from netbuilder.ops.updates.apply import Dedup, apply_rule, touched_rows
 from netbuilder.ops.updates.definitions import Definitions
 from netbuilder.ops.updates.state import Rule
@@ -109,9 +109,9 @@ def _bodies(rule: Rule, name: str) -> tuple[Body, Body]:
 
     def sparse(
         param: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, *state: Tensor,
-        slots: Sequence[str] = (), unset: Sequence[str] = (), dedup: Dedup = "sum", op: OpContext, **rest: Any,
+        slots: Sequence[str] = (), unset: Sequence[str] = (), dedup: Dedup = "sum", **rest: Any,
     ) -> Any:  # fmt: skip
-        return dense(param, touched_rows(op, param, indices, grad, dedup), lr, *state, slots=slots, unset=unset, **rest)
+        return dense(param, touched_rows(param, indices, grad, dedup), lr, *state, slots=slots, unset=unset, **rest)
 
     _describe(dense, rule, settings, inspect.getdoc(rule) or "A user's update rule.")
     _describe(sparse, rule, settings, f"`{name}` for a gradient of the rows `indices`.")
@@ -126,11 +126,11 @@ def _choosing_bodies(definitions: Definitions[list[OperatorSchema]]) -> tuple[Bo
 
     def sparse(
         param: Tensor, indices: Tensor, grad: Tensor, lr: Tensor, *state: Tensor,
-        rule: str = "", op: OpContext, **rest: Any,
+        rule: str = "", **rest: Any,
     ) -> Any:  # fmt: skip
         """A user's update rule, for a gradient of the rows `indices`."""
         schema = definitions.find(rule)[1]
-        return schema.body(param, indices, grad, lr, *state, op=op, **schema.bind(rest))
+        return schema.body(param, indices, grad, lr, *state, **schema.bind(rest))
 
     return dense, sparse
 

@@ -45,7 +45,8 @@ class Input:
     float_type: np.dtype
     finite: bool = True
     bags: Bags | None = None
-    paddable: bool = False
+    lists_ids: bool = False
+    """All of its readers want one entry for each id, so a table with a row for each bag is flattened for them."""
 
     def is_flat(self, array: np.ndarray) -> bool:
         """Whether `array` lists the members of all bags one after the other, and so has no row for each sample."""
@@ -118,7 +119,7 @@ def find_inputs(
             dtype if dtype.kind == "f" else float_type,
             finite=not any(Use.NAN in instruction.schema.use_of(place) for instruction, place in own),
             bags=bags.get(name),
-            paddable=name in bags and all(place in instruction.schema.ragged for instruction, place in own),
+            lists_ids=name in bags and all(place in instruction.schema.ragged for instruction, place in own),
         )
     return inputs
 

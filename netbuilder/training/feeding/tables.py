@@ -97,7 +97,7 @@ def columns_of(
     for name, blob in needed.items():
         if name in pad and blob.bags is not None:
             raise ArgumentError(f"{name!r} holds bags, which need no pad=. Pass its ids one bag after the other.")
-        if blob.paddable and columns[name].ndim == 2:
+        if blob.lists_ids and columns[name].ndim == 2:
             if blob.lengths in columns:
                 columns[name] = _flat_bags(name, columns[name], blob.lengths, columns[blob.lengths])
             else:
@@ -193,7 +193,7 @@ def count_rows(columns: Columns) -> int:
     return len(next(reversed(columns.values()))) if columns else 1
 
 
-def require_full_bags(columns: Columns, inputs: Inputs) -> None:
+def _require_full_bags(columns: Columns, inputs: Inputs) -> None:
     for name, array in columns.items():
         if (lengths := inputs[name].lengths) in columns and inputs[name].is_flat(array):
             if (bad := np.flatnonzero(~((columns[lengths] >= 0) & (columns[lengths] <= len(array))))).size:
@@ -217,9 +217,11 @@ class Dataset:
         if len({len(array) for array in by_row.values()}) > 1:
             raise unequal_rows(by_row)
         self.rows = count_rows(by_row)
-        require_full_bags(columns, inputs)
+        _require_full_bags(columns, inputs)
         self.bags = {name: self._lengths_of(name, by_row) for name, x in columns.items() if inputs[name].is_flat(x)}
         """The size of each row's bag, for each flat array."""
+        self.uneven = [name for name, lengths in self.bags.items() if (lengths != lengths[0]).any()]
+        """The flat arrays whose bags differ in size."""
         self.sequences: dict[str, Sequences] = {name: x for name, x in by_row.items() if isinstance(x, Sequences)}
 
     def _lengths_of(self, name: str, by_row: Columns) -> np.ndarray:
@@ -232,7 +234,8 @@ class Dataset:
         return self.columns[lengths]
 
     @cached_property
-    def _starts(self) -> Columns:
+    def starts(self) -> Columns:
+        """Where each row's bag begins in each flat array."""
         return {name: np.cumsum(sizes, dtype=np.int64) - sizes.astype(np.int64) for name, sizes in self.bags.items()}
 
     def take(self, rows: slice | np.ndarray, among: np.ndarray | None = None) -> Columns:
@@ -242,20 +245,19 @@ class Dataset:
             batch.update({name: x.padded(rows, among) for name, x in self.sequences.items()})
         for name, lengths in self.bags.items():
             sizes = lengths[rows].astype(np.int64)
-            shifts = self._starts[name][rows] - (np.cumsum(sizes) - sizes)
+            shifts = self.starts[name][rows] - (np.cumsum(sizes) - sizes)
             batch[name] = self.columns[name][np.repeat(shifts, sizes) + np.arange(sizes.sum())]
         return batch
 
     def gatherable(self, may_copy: bool = True) -> Columns | None:
-        """The arrays in a form from which a plan can pick its own batch, bags as rows; None if there is none.
+        """The arrays in a form from which a plan can pick its own batch; None if there is none.
 
-        Of `Sequences` it has the values.
+        Bags of one size are rows, and others stay flat. Of `Sequences` it has the values.
         """
         tables = self.columns | {name: x.values for name, x in self.sequences.items()}
         for name, lengths in self.bags.items():
-            if (lengths != lengths[0]).any():
-                return None
-            tables[name] = tables[name].reshape(self.rows, int(lengths[0]), *tables[name].shape[1:])
+            if name not in self.uneven:
+                tables[name] = tables[name].reshape(self.rows, int(lengths[0]), *tables[name].shape[1:])
         for name, array in tables.items():
             is_plain = (
                 array.dtype.isnative and array.flags.aligned and not any(s % array.itemsize for s in array.strides)

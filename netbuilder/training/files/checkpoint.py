@@ -17,7 +17,19 @@ from netbuilder.training.archive import Archive
 from netbuilder.training.callbacks import Callback, Monitor
 from netbuilder.training.files.shards import SHARDED_VERSION, sharded_arrays
 from netbuilder.training.history import History
-from netbuilder.training.state import AVERAGE, AVERAGE_MASS, CURSOR, OWN, RATE_SCALE, SEED, SKIPPED, STEPS, State
+from netbuilder.training.state import (
+    AVERAGE,
+    AVERAGE_MASS,
+    CURSOR,
+    OWN,
+    PENDING_GRADIENT,
+    PENDING_INDICES,
+    RATE_SCALE,
+    SEED,
+    SKIPPED,
+    STEPS,
+    State,
+)
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import NetDefinition
 from netbuilder.training.step.recording import averaged
@@ -88,6 +100,10 @@ class Contents:
         state.assign(
             averages | {name: x for name, x in self.arrays.items() if name in state.names or name.startswith(OWN)}
         )
+        for name in state.starting_with(PENDING_INDICES):  # Version 1 may hold padding among the pending ids.
+            is_real = state.memory[name] >= 0
+            for each in (name, PENDING_GRADIENT + name.removeprefix(PENDING_INDICES)):
+                state.memory.put(each, state.memory[each][is_real])
 
     def to_archive(self) -> Archive:
         arrays, callbacks = dict(self.arrays), {}

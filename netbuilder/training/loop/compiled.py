@@ -51,7 +51,7 @@ class CompiledEpoch:
             for name, table in (picker.tables.items() if self.routine is not self.guarded else ())
             if picking.COPIED_BYTES < table.nbytes <= _QUICKLY_SCANNED_BYTES
             and _has_features(self.data.inputs[name], table)
-            and name not in self.data.sequences
+            and name not in picker.axes
         ]
         self.unscanned = [] if self.state.count(CURSOR) else list(picker.checked)
         self._is_settled, self._snapshot_revision, self._settle_at = True, -1, 0.0
@@ -67,7 +67,7 @@ class CompiledEpoch:
         self.state.memory.put(_ORDER, order)
         self._snapshot_revision = -1
         left = self.data.rows - self.state.count(CURSOR)
-        if self.data.sequences and left:
+        if self.picker.axes and left:
             self._runner(self.routine, self.batch_size).plan_for(self._extent(left), self._extents(left))
         elif left:
             for size in {min(self.batch_size, left), left % self.batch_size} - {0}:
@@ -95,7 +95,11 @@ class CompiledEpoch:
         """Time `steps` full batches from the start of the data, after one that warms the caches."""
         size = min(self.batch_size, self.data.rows)
         self.picker.open()
-        self.state.assign({_ORDER: np.resize(np.random.default_rng(0).permutation(self.data.rows), (steps + 1) * size)})
+        rows = np.random.default_rng(0).permutation(self.data.rows)
+        rows = rows[:size] if self.data.uneven else rows  # All steps must have the same number of ids.
+        self.state.assign({_ORDER: np.resize(rows, (steps + 1) * size)})
+        for extent in self.picker.extents(rows[None]):
+            self.state.memory.put(self._extent(size), np.empty((size, *extent[1:])))
         if (plan := self._runner(self.routine, size).plan()) is None:
             raise ArgumentError("Python takes part in each step of this net, so there is no one plan to profile.")
         with ex.explained():
@@ -142,7 +146,7 @@ class CompiledEpoch:
         count = min(most, (self.data.rows - cursor) // size)
         self.state.touch()
         try:
-            if self.data.sequences:
+            if self.picker.axes:
                 self._runner(routine, size).run_through(self._extent(size), self._extents(count * size))
             else:
                 plan = (runner := self._runner(routine, size)).plan()
@@ -175,19 +179,18 @@ class CompiledEpoch:
     def _runner(self, routine: Routine, size: int) -> ex.Runner:
         def runner() -> ex.Runner:
             instructions = self._instructions(routine, size)
-            return ex.Runner(instructions, self.state.store, routine.keep, threads=self.state.threads, clock=CLOCK)
+            counts = [(extent, self.picker.axes[name]) for name in self.data.uneven]
+            return ex.Runner(instructions, state.store, routine.keep, threads=state.threads, clock=CLOCK, counts=counts)
 
-        extent, memory = self._extent(size), self.state.memory
-        if extent not in memory or not self.data.sequences:
-            memory.writable(
-                extent, (size, *(each.shape[1] for each in self.data.sequences.values()), 0), np.dtype(float)
-            )
+        extent, state = self._extent(size), self.state
+        if extent not in state.memory or not self.picker.axes:
+            state.memory.writable(extent, (size, *(1 for _ in self.picker.axes), 0), np.dtype(float))
         return self.state.runner((routine, extent, self.picker.form), runner)
 
     def _extent(self, size: int) -> str:
         """The short last batch has its own, so that no array moves between epochs."""
-        if self.data.sequences:
-            return hidden("extent", " and ".join(self.data.sequences))  # Errors show this name.
+        if self.picker.axes:
+            return hidden("extent", " and ".join(self.picker.axes))  # Errors show this name.
         return hidden("last extent" if size < self.batch_size else "extent", "the batch")
 
     def _instructions(self, routine: Routine, size: int) -> list[ex.Instruction]:

@@ -25,7 +25,8 @@ _PICKED = hidden("picked rows")
 class Picker:
     """Lends `tables`, the gatherable form of `data`, to a memory.
 
-    A batch's sizes are the shape of an empty blob, its extent: the rows, and then the length of each padded input.
+    A batch's sizes are the shape of an empty blob, its extent: the rows, the length of each padded input, and the
+    number of ids in each input with uneven bags.
     """
 
     def __init__(self, memory: Memory, data: Dataset, tables: Columns, may_copy: bool = True) -> None:
@@ -36,11 +37,15 @@ class Picker:
         for name, each in data.sequences.items():
             self._lent[hidden("spans", name)] = np.stack([each.starts, each.lengths], 1)
             self._lent[hidden("fill", name)] = each.fill
+        for name in data.uneven:
+            self._lent[hidden("spans", name)] = np.stack([data.starts[name], data.bags[name]], 1).astype(np.int64)
+        self.axes = {name: axis for axis, name in enumerate([*data.sequences, *data.uneven], 1)}
+        """Those of the extent that may change from batch to batch, by input."""
 
     @property
     def form(self) -> tuple[tuple[str, ...], ...]:
         """Equal for pickers whose instructions are."""
-        return tuple(self.data.bags), tuple(self.data.sequences), tuple(self.checked)
+        return tuple(self.data.bags), tuple(self.axes), tuple(self.checked)
 
     def open(self) -> None:
         for name, array in self._lent.items():
@@ -54,17 +59,20 @@ class Picker:
     def extents(self, batches: np.ndarray) -> list[tuple[int, ...]]:
         """For a matrix with the rows of each batch."""
         longest = (np.maximum(each.lengths[batches].max(1), 1).tolist() for each in self.data.sequences.values())
-        return [(batches.shape[1], *lengths, 0) for lengths in zip(*longest, strict=True)]
+        ids = (self.data.bags[name][batches].sum(1, np.int64).tolist() for name in self.data.uneven)
+        return [(batches.shape[1], *sizes, 0) for sizes in zip(*longest, *ids, strict=True)]
 
     def instructions(self, order: str, place: str, extent: str) -> list[ex.Instruction]:
         """They make the inputs and `ROWS` from the rows that the blob `order` lists from `place` on."""
         made = [ex.inline(_next_rows, [order, place, extent], [_PICKED, ROWS])]
-        axes = {name: axis for axis, name in enumerate(self.data.sequences, 1)}
         for name in self.tables:
             blob, read = self.data.inputs[name], [hidden("data", name), _PICKED]
-            if name in axes:
+            if name in self.data.sequences:
                 read += [hidden("spans", name), hidden("fill", name), extent]
-                body = functools.partial(_padded, blob=blob, axis=axes[name])
+                body = functools.partial(_padded, blob=blob, axis=self.axes[name])
+            elif name in self.data.uneven:
+                read += [hidden("spans", name), extent]
+                body = functools.partial(_uneven_bags, blob=blob, axis=self.axes[name])
             else:
                 body = functools.partial(
                     _pick, blob=blob, is_bags=name in self.data.bags, is_checked=name in self.checked
@@ -84,6 +92,15 @@ def _pick(table: g.Tensor, rows: g.Tensor, *, blob: Input, is_bags: bool, is_che
     return (
         g.check(batch, g.isfinite(greatest_magnitude(batch)), f"{blob.name!r} is not finite") if is_checked else batch
     )
+
+
+def _uneven_bags(
+    values: g.Tensor, rows: g.Tensor, spans: g.Tensor, extent: g.Tensor, *, blob: Input, axis: int
+) -> g.Tensor:
+    own, count = g.gather(spans, rows), extent.shape[axis]
+    starts, lengths = own[:, 0], own[:, 1]
+    shifts = g.gather(starts + lengths - g.cumsum(lengths, 0), g.segment_ids(lengths, count))
+    return blob.cast(g.gather(values, shifts + g.arange(count, np.int64)))
 
 
 def _padded(

@@ -45,7 +45,7 @@ class Stepper:
     def step_batch(self, batch: Columns) -> BoundRoutine | None:
         """Step on a whole batch. Returns what ran, if running that again is all that the next step takes."""
         bound = self._step(batch, 0)
-        return bound if self.accumulate == 1 and not bound.padded else None
+        return bound if self.accumulate == 1 else None
 
     def step_rows(self, data: Dataset, rows: np.ndarray) -> None:
         self._step(data.take(rows), rows)
@@ -68,7 +68,7 @@ class Stepper:
         return self.bound
 
     def _append_rows(self, kept: Collection[str], first: bool) -> None:
-        """Sparse gradients pile up on the host: in a plan, each new height of the pile would need another plan."""
+        """Sparse gradients pile up on the host, since a plan cannot grow an array that it reads."""
         memory = self.state.memory
         for name in kept:
             if name.startswith(NEW_ROWS):
@@ -81,7 +81,7 @@ class Stepper:
             return False
         self.state.touch()
         try:
-            bound_routine(self.state, self.routine(None, part="apply", weighted=False), padded=True).run()
+            bound_routine(self.state, self.routine(None, part="apply", weighted=False)).run()
         except DivergenceError:
             self.state.memory.put(PENDING_STEPS, np.int64(0))
             raise

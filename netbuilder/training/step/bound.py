@@ -13,10 +13,8 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.errors import DataError, ShapeError
-from netbuilder.execution.bags import pad_into
 from netbuilder.training.feeding import checks
-from netbuilder.training.feeding.inputs import Kind
-from netbuilder.training.feeding.tables import Columns, Inputs, count_rows, require_full_bags, row_columns, unequal_rows
+from netbuilder.training.feeding.tables import Columns, Inputs, count_rows, row_columns, unequal_rows
 from netbuilder.training.state import CLOCK, State, hidden
 from netbuilder.training.step import divergence
 
@@ -41,8 +39,6 @@ class Routine:
     """Blobs that the caller reads after each run."""
     steady: Collection[str] = ()
     clock: ex.Clock = CLOCK
-    has_ragged_bags: bool = False
-    """Batches have been seen to differ in their number of ids."""
 
 
 def rows_of(*fed: g.Tensor, inputs: Inputs) -> g.Tensor:
@@ -54,8 +50,8 @@ def rows_of(*fed: g.Tensor, inputs: Inputs) -> g.Tensor:
 class BoundRoutine:
     """A routine with its plans, for batches of any shape. It owns the arrays that a batch is copied into."""
 
-    def __init__(self, state: State, routine: Routine, padded: bool = False) -> None:
-        self.routine, self.padded, self.memory, self._store = routine, padded, state.memory, state.store
+    def __init__(self, state: State, routine: Routine) -> None:
+        self.routine, self.memory, self._store = routine, state.memory, state.store
         purpose = f"routine {next(_serials)}"
         self._feeds = {name: hidden(purpose, name) for name in routine.inputs}
         self.results = [hidden(f"{purpose} result {place}", name) for place, name in enumerate(routine.results)]
@@ -72,7 +68,6 @@ class BoundRoutine:
             training=routine.training,
             threads=state.threads,
             steady=routine.steady,
-            padded=padded,
             clock=routine.clock,
         )
         self.rows = 1
@@ -95,13 +90,7 @@ class BoundRoutine:
         if not self._is_recurrent and len(counts := set(map(len, by_row.values()))) > 1 and 1 in counts:
             raise unequal_rows(by_row)
         for name, feed in self._feeds.items():
-            array = batch[name]
-            if self.padded and inputs[name].paddable and array.ndim == 1:
-                target = inputs[name].target(array.dtype)
-                dtype = array.dtype if array.dtype.kind == "f" else target  # A fraction must still be found.
-                pad_into(self.memory, feed, [array], dtype, 0 if target.kind == "f" else -1)
-            else:
-                self.memory.put(feed, array)
+            self.memory.put(feed, batch[name])
 
     def accept(self, keys: int, input_types: InputTypes) -> None:
         """Say that the latest batch came in a dict of so many keys and ran whole, so `refeed` may take its like.
@@ -164,16 +153,12 @@ class BoundRoutine:
         except DataError as found:
             return found
         if divergence.is_guard(error.origin):
-            return divergence.diagnose(self.instructions, self._store, self.padded)
+            return divergence.diagnose(self.instructions, self._store)
         return checks.locate(error, batch, inputs, rows)
 
     def pins(self) -> list[str]:
         """Which operators would need a plan for each size of an input, if that changed from the batch that was fed."""
         return self.runner.pins(list(self._feeds.values()))
-
-    def has_other_sizes(self, batch: Columns, names: Collection[str]) -> bool:
-        """Whether any of these inputs was longer or shorter in the batch before."""
-        return any(len(self.memory.get(self._feeds[name], batch[name])) != len(batch[name]) for name in names)
 
     def close(self) -> None:
         self.keys = -1
@@ -182,19 +167,12 @@ class BoundRoutine:
             self._store.pop(name, None)
 
 
-def bound_routine(state: State, routine: Routine, padded: bool = False) -> BoundRoutine:
-    return state.runner((routine, padded), lambda: BoundRoutine(state, routine, padded))
+def bound_routine(state: State, routine: Routine) -> BoundRoutine:
+    return state.runner(routine, lambda: BoundRoutine(state, routine))
 
 
 def bind(state: State, routine: Routine, batch: Columns) -> BoundRoutine:
-    """The bound `routine`, with the batch fed. Once the number of ids varies, it is padded to a capacity."""
-    bound, inputs = bound_routine(state, routine), routine.inputs
-    flat = [name for name, blob in inputs.items() if blob.paddable and batch[name].ndim == 1]
-    if flat and all(inputs[name].lengths in batch for name in flat):
-        routine.has_ragged_bags |= bound.has_other_sizes(batch, flat)
-        ids = [batch[name] for name in flat if inputs[name].kind is Kind.INDEX]
-        if routine.has_ragged_bags and not any(x.min(initial=0) < 0 for x in ids):  # A -1 would pass for padding.
-            require_full_bags(batch, inputs)
-            bound = bound_routine(state, routine, padded=True)
+    """The bound `routine`, with the batch fed."""
+    bound = bound_routine(state, routine)
     bound.feed(batch)
     return bound

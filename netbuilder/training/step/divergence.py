@@ -48,17 +48,17 @@ def require_bounded(token: g.Tensor, rate: g.Tensor, values: g.Tensor) -> g.Tens
         values = values.inputs[0]
     if not values.size:
         return token
-    return g.check(token, greatest_magnitude(values) * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
+    return g.check(token, abs(values).sum() * rate.astype(values.dtype) < _LARGEST_SPARSE_STEP, "not finite")
 
 
 def is_guard(instruction: object) -> bool:
     return isinstance(instruction, ex.Instruction) and instruction.schema.body in (require_finite, require_bounded)
 
 
-def diagnose(instructions: Sequence[ex.Instruction], store: ex.Store, padded: bool = False) -> DivergenceError:
+def diagnose(instructions: Sequence[ex.Instruction], store: ex.Store) -> DivergenceError:
     """The error for a step that a guard stopped. The step is taken again in NumPy, one operator at a time."""
     number = int(store[STEPS]) + 1
-    culprit, blob, value = _first_fault(instructions, store, padded)
+    culprit, blob, value = _first_fault(instructions, store)
     if culprit is None:
         cause = "its loss or its update is too large to be finite"
     else:
@@ -73,9 +73,7 @@ def diagnose(instructions: Sequence[ex.Instruction], store: ex.Store, padded: bo
     return error
 
 
-def _first_fault(
-    instructions: Sequence[ex.Instruction], store: ex.Store, padded: bool
-) -> tuple[ex.Instruction | None, str, Any]:
+def _first_fault(instructions: Sequence[ex.Instruction], store: ex.Store) -> tuple[ex.Instruction | None, str, Any]:
     """Follows the value that a guard refuses back to its source. An infinite mask that does no harm is passed over."""
     values: MutableMapping[str, Any] = ChainMap({}, store)
     sources: dict[str, tuple[ex.Instruction, str, np.ndarray]] = {}
@@ -89,7 +87,7 @@ def _first_fault(
                 return source
             values[instruction.outputs[0]] = values[instruction.inputs[0]]
         elif instruction.outputs and all(name in values for name in instruction.inputs):
-            for name, value in _evaluated(instruction, values, padded).items():
+            for name, value in _evaluated(instruction, values).items():
                 values[name] = value
                 if isinstance(value, np.ndarray) and not is_finite(value):
                     sources[name] = source or (instruction, name, value)
@@ -98,10 +96,10 @@ def _first_fault(
     return None, "", None
 
 
-def _evaluated(instruction: ex.Instruction, values: Mapping[str, Any], padded: bool) -> dict[str, Any]:
+def _evaluated(instruction: ex.Instruction, values: Mapping[str, Any]) -> dict[str, Any]:
     if instruction.type == "on_gradients":
         return dict(zip(instruction.outputs, instruction.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
     try:
-        return ex.evaluate(instruction, values, True, int(values[SEED]), int(values[STEPS]), padded)
+        return ex.evaluate(instruction, values, True, int(values[SEED]), int(values[STEPS]))
     except g.CheckError:
         return {}

@@ -202,7 +202,7 @@ def bag_trainer(**arguments):
 def test_bags_are_cut_by_their_lengths(engine, lengths):
     data, expected, ends = bags(lengths), bag_trainer(), np.cumsum([0, *lengths])
     for start in range(0, 10, 4):
-        alone = bag_trainer()  # A trainer's first batch is never padded.
+        alone = bag_trainer()  # A trainer's first batch gets a plan of its own.
         alone.set_state(expected.get_state())
         batch = rows_of(data, slice(start, start + 4))
         alone.step({**batch, "ids": data["ids"][ends[start] : ends[min(start + 4, 10)]]})
@@ -241,7 +241,7 @@ def test_bags_of_one_size_may_be_flattened_and_measured_by_the_net(shape, flatte
         ({"lengths": np.array([4, -1, 3])}, "-1 in row 1"),
     ],
 )
-def test_bad_ids_and_lengths_are_errors_also_where_batches_are_padded(fault, message):
+def test_bad_ids_and_lengths_are_errors_also_where_the_number_of_ids_is_free(fault, message):
     trainer, bad = bag_trainer(), {**bags([1, 2, 3]), **fault}
     trainer.step(bags([1, 1, 1]))
     before = trainer.get_state()
