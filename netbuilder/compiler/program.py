@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -37,10 +38,11 @@ def _shares(units: int, cycles: float, threads: int) -> int:
     return max(1, min(units, threads, int(cycles // _CYCLES_PER_SHARE)))
 
 
+@functools.lru_cache(1024)  # Each new set of sizes asks, and mostly for a single one of them.
 def _as_words(dtype: np.dtype, *values: Any) -> dict[int, int]:
     with np.errstate(over="ignore"):
         data = np.array(values, dtype).tobytes()
-    return dict(enumerate(np.frombuffer(data + bytes(-len(data) % 8), np.int64).tolist()))
+    return dict(enumerate(memoryview(data + bytes(-len(data) % 8)).cast("q")))
 
 
 def claims(units: int, shares: int, threads: int = 0) -> dict[str, Any]:

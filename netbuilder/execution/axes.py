@@ -29,7 +29,7 @@ class Pattern(NamedTuple):
         """Those of the free sizes if these inputs have other shapes, or None if that needs another pattern."""
         given: dict[int, int] = {}
         for name, shape in shapes.items():
-            if len(marks := self.shapes[name]) != len(shape):
+            if len(marks := self.shapes.get(name, shape)) != len(shape):
                 return None
             for mark, size in zip(marks, shape, strict=True):
                 if size != (mark if mark >= 0 else given.setdefault(~mark, size)):

@@ -86,12 +86,12 @@ def inline(
     host: bool = False,
     role: Role = Role.FORWARD,
     uses: Use | None = None,
+    ragged: Sequence[int] = (),
 ) -> Instruction:
     """An instruction that calls an unregistered function of tensors, or on the host of arrays."""
     names = (tuple(inputs), tuple(outputs))
-    schema = OperatorSchema(
-        getattr(function, "__name__", "inline"), function, host=host, differentiable=False, uses=uses
-    )
+    name = getattr(function, "__name__", "inline")
+    schema = OperatorSchema(name, function, host=host, differentiable=False, uses=uses, ragged=ragged)
     return Instruction(schema.name, *names, schema, role, host=host, recorded=names, is_inline=True)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ import numpy as np
 
 from netbuilder import graph as g
 from netbuilder.compiler import Plan
-from netbuilder.execution.axes import Axis
 from netbuilder.execution.expansion import Mode
 from netbuilder.execution.host import HostInstruction
 from netbuilder.execution.instructions import (
@@ -28,7 +26,7 @@ from netbuilder.execution.instructions import (
 )
 from netbuilder.execution.linking import instructions_of
 from netbuilder.execution.reporting import explain, explained
-from netbuilder.execution.segment import Segment
+from netbuilder.execution.segment import Extents, Segment
 from netbuilder.execution.store import Store
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 
@@ -53,7 +51,6 @@ class Runner:
         seed: Of the runner's own clock, which counts its runs; fresh entropy if None.
         clock: Blobs that the caller advances, in place of the runner's own clock.
         steady: Inputs that change only between calls of `refresh`.
-        counts: Axes of inputs that are numbers of ids, besides those that the instructions show to be.
         defers: Costly gradients that nothing reads may wait until the store is asked for them. Use `run` at least
             once for the present shapes before `plan`.
     """
@@ -68,10 +65,9 @@ class Runner:
         threads: int | None = None,
         steady: Collection[str] = (),
         clock: Clock | None = None,
-        counts: Collection[Axis] = (),
         defers: bool = False,
     ) -> None:
-        self.store, self.training, self.threads, self.steady, self.counts = store, training, threads, steady, counts
+        self.store, self.training, self.threads, self.steady = store, training, threads, steady
         self._prefix = f"{HIDDEN}runner {next(_serials)} "
         self._own_clock = clock is None
         self.clock = clock or Clock(self.hidden("seed"), self.hidden("step"))
@@ -173,32 +169,32 @@ class Runner:
             raise explain(error) from None
         return segment.plan(shaped) if shaped.lasts else None
 
-    def plan_for(self, name: str, shapes: Sequence[g.Shape]) -> None:
+    def plan_for(self, schedule: Sequence[Extents]) -> None:
         """Get ready for `run_through`, and raise now if the net cannot take the greatest or least of these shapes."""
         if self._is_one_segment and isinstance(segment := self._parts[0], Segment) and not segment.reads_objects():
-            distinct = list(dict.fromkeys(shapes))
-            axes = [operator.itemgetter(axis) for axis in range(len(distinct[0]))]
+            sizes = np.array([sum(extents.values(), ()) for extents in schedule])
             with explained():
-                segment.foresee(name, distinct)
-                for shape in dict.fromkeys(pick(distinct, key=axis) for pick in (max, min) for axis in axes):
-                    segment.require_size(segment.schedule(name, [shape])[0])
+                segment.foresee(schedule)
+                for step in dict.fromkeys([*sizes.argmax(0), *sizes.argmin(0)]):
+                    segment.require_size(segment.schedule([schedule[step]])[0])
 
-    def run_through(self, name: str, shapes: Sequence[g.Shape]) -> None:
-        """Run once for each of these shapes of the blob `name`, which has no elements and only tells sizes.
+    def run_through(self, schedule: Sequence[Extents]) -> None:
+        """Run once for each of these shapes of some inputs, which have no elements and only tell sizes.
 
         Steps that one plan serves are taken in one compiled call.
         """
         memory, segment = self.store.memory, self._parts[0] if self._is_one_segment else None
-        while shapes:
+        while schedule:
             count = 0
-            if isinstance(segment, Segment) and name in segment.inputs and not segment.reads_objects():
+            if isinstance(segment, Segment) and not segment.reads_objects():
                 with explained():
-                    shaped, values = segment.schedule(name, shapes)
+                    shaped, values = segment.schedule(schedule)
                     count = segment.plan(shaped).run_through(values) if shaped.lasts else 0
             if not count:
-                memory.writable(name, shapes[0], memory[name].dtype)
+                for name, shape in schedule[0].items():
+                    memory.writable(name, shape, memory[name].dtype)
                 self.run()
-            shapes = shapes[count or 1 :]
+            schedule = schedule[count or 1 :]
 
     def pins(self, inputs: Collection[str] = ()) -> list[str]:
         """For each axis that gets a plan for each of its sizes, a sentence that says why.

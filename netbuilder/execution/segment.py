@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 _MOST_VARIANTS = 24
 _MOST_KNOWN = 1024
 
+Extents = Mapping[str, g.Shape]
+"""The shapes of some inputs that have no elements."""
+
 
 class Segment:
     def __init__(
@@ -52,7 +55,6 @@ class Segment:
         ]
         self.name = runner.hidden(f"segment {id(self)}")
         counts = [(name, 0) for name in id_inputs(instructions, self.inputs)]
-        counts += [axis for axis in runner.counts if axis[0] in self.inputs]
         self.axes = FreeAxes(declared_sizes(instructions, self.inputs), counts)
         self.pieces: list[Segment] = []
         self.deferrable = set(unread_gradients(instructions)) if defers else set()
@@ -246,24 +248,25 @@ class Segment:
         if self._latest is not None:
             self._take(self._latest, ())
 
-    def foresee(self, name: str, shapes: Sequence[g.Shape]) -> None:
-        """Free the axes along which these shapes of the input `name` differ, so that one plan serves them all."""
-        inputs = {x: self._read(x).shape for x in self.inputs}
-        pattern = None
-        for shape in shapes:
-            if pattern is None or pattern.values_for({name: shape}) is None:
-                self.axes.observe({**inputs, name: shape})
+    def foresee(self, schedule: Sequence[Extents]) -> None:
+        """Free the axes along which these shapes differ, so that one plan serves them all."""
+        inputs, pattern, self._moves = {x: self._read(x).shape for x in self.inputs}, None, -1
+        for extents in schedule:
+            if pattern is None or pattern.values_for(extents) is None:
+                self.axes.observe({**inputs, **extents})
                 pattern = self.axes.pattern()
 
-    def schedule(self, name: str, shapes: Sequence[g.Shape]) -> tuple[ShapedGraph, list[Values]]:
-        """The graph for the first of these shapes of the empty blob `name`, and its sizes at the leading ones."""
-        self.foresee(name, distinct := list(dict.fromkeys(shapes)))
+    def schedule(self, schedule: Sequence[Extents]) -> tuple[ShapedGraph, list[Values]]:
+        """The graph for the first of these shapes, and its sizes at the leading ones that have the same pattern."""
         self.ready = None
-        self.memory.writable(name, shapes[0], self.memory[name].dtype)
-        shaped = self.select()
-        pattern = self.axes.pattern(self.memory.strided(self.inputs))
-        values = {shape: pattern.values_for({name: shape}) for shape in distinct}
-        return shaped, list(itertools.takewhile(lambda x: x is not None, map(values.get, shapes)))  # type: ignore[arg-type]
+        for name, shape in schedule[0].items():
+            self.memory.writable(name, shape, self.memory[name].dtype)
+        shaped = self._recall()
+        if self._selected is None or shaped is None or shaped is not self._selected[0]():
+            shaped = self.select()
+        pattern = self._selected[1] if self._selected else self.axes.pattern(self.memory.strided(self.inputs))
+        values = map(pattern._replace(values=self.plan(shaped).values).values_for, schedule)
+        return shaped, list(itertools.takewhile(lambda x: x is not None, values))  # type: ignore[arg-type]
 
     def require_size(self, shaped: ShapedGraph) -> None:
         """Raise what a run would at the present sizes whatever the data, but do not run."""

@@ -82,11 +82,16 @@ def test_a_users_operator_sees_the_true_count(reference_engine):
     assert not runner.pins()
 
 
+def _greatest(x):
+    return x.max() if x.size else g.constant(7.0)
+
+
+_greatest.__module__ = "netbuilder.ops"
+
+
 def test_the_greatest_of_no_ids_is_left_to_an_exact_plan(reference_engine):
     store = ex.Store()
-    runner = ex.Runner(
-        [ex.inline(lambda x: x.max() if x.size else g.constant(7.0), ["x"], ["y"])], store, counts=[("x", 0)]
-    )
+    runner = ex.Runner([ex.inline(_greatest, ["x"], ["y"], ragged=[0])], store)
     for count in (3, 4, 0, 1):
         store["x"] = np.ones(count, "f")
         runner.run()

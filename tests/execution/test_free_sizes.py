@@ -133,17 +133,17 @@ def _counting(total, table, extent):
     return g.check(total * 0.5 + part.mean(), total < 1e6, "too much")
 
 
-def forward_instructions_of_changing_sizes_run_in_one_call(engine, monkeypatch):
+def test_steps_of_changing_sizes_run_in_one_call(engine, monkeypatch):
     runner, store = _runner(
         _counting, ("y", "table", "extent"), y=np.float32(0), table=TABLE, extent=np.empty((1, 1, 0))
     )
     shapes = [(5, 2, 0), (90, 3, 0), (3, 3, 0), (5, 2, 0), (1, 2, 0), (7, 3, 0), (8, 3, 0)]
-    runner.plan_for("extent", shapes)
+    runner.plan_for(schedule := [{"extent": shape} for shape in shapes])
     calls, original = [], Tape.run
     monkeypatch.setattr(
         Tape, "run", lambda tape, steps: (tape.rows and calls.append(steps)) or original(tape, steps) or None
     )
-    runner.run_through("extent", shapes)
+    runner.run_through(schedule)
     expected = 0
     for rows, columns, _ in shapes:
         expected = expected * 0.5 + TABLE[:rows, :columns].mean()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 
 import numpy as np
@@ -51,7 +52,7 @@ class CompiledEpoch:
             for name, table in (picker.tables.items() if self.routine is not self.guarded else ())
             if picking.COPIED_BYTES < table.nbytes <= _QUICKLY_SCANNED_BYTES
             and _has_features(self.data.inputs[name], table)
-            and name not in picker.axes
+            and name not in picker.varying
         ]
         self.unscanned = [] if self.state.count(CURSOR) else list(picker.checked)
         self._is_settled, self._snapshot_revision, self._settle_at = True, -1, 0.0
@@ -67,8 +68,9 @@ class CompiledEpoch:
         self.state.memory.put(_ORDER, order)
         self._snapshot_revision = -1
         left = self.data.rows - self.state.count(CURSOR)
-        if self.picker.axes and left:
-            self._runner(self.routine, self.batch_size).plan_for(self._extent(left), self._extents(left))
+        if self.picker.varying and left:
+            self.picker.put_extents(self._extent(left), order[:1])
+            self._runner(self.routine, self.batch_size).plan_for(self._extents(left))
         elif left:
             for size in {min(self.batch_size, left), left % self.batch_size} - {0}:
                 self._runner(self.routine, size).plan()
@@ -96,10 +98,11 @@ class CompiledEpoch:
         size = min(self.batch_size, self.data.rows)
         self.picker.open()
         rows = np.random.default_rng(0).permutation(self.data.rows)
-        rows = rows[:size] if self.data.uneven else rows  # All steps must have the same number of ids.
+        if self.picker.varying:  # One plan takes all steps at one size: that of a batch with the longest rows.
+            longest = [each.lengths.argmax() for each in self.data.sequences.values()]
+            rows = np.array([*longest, *rows[:size]])[:size]
         self.state.assign({_ORDER: np.resize(rows, (steps + 1) * size)})
-        for extent in self.picker.extents(rows[None]):
-            self.state.memory.put(self._extent(size), np.empty((size, *extent[1:])))
+        self.picker.put_extents(self._extent(size), rows[:size])
         if (plan := self._runner(self.routine, size).plan()) is None:
             raise ArgumentError("Python takes part in each step of this net, so there is no one plan to profile.")
         with ex.explained():
@@ -146,8 +149,8 @@ class CompiledEpoch:
         count = min(most, (self.data.rows - cursor) // size)
         self.state.touch()
         try:
-            if self.picker.axes:
-                self._runner(routine, size).run_through(self._extent(size), self._extents(count * size))
+            if self.picker.varying:
+                self._runner(routine, size).run_through(self._extents(count * size))
             else:
                 plan = (runner := self._runner(routine, size)).plan()
                 # Machine code cannot be interrupted in the middle of a step, and compiling it must stay interruptible.
@@ -159,38 +162,35 @@ class CompiledEpoch:
             raise self._explained(error, size) from None
         return count
 
-    def _extents(self, rows: int) -> list[tuple[int, ...]]:
+    def _extents(self, rows: int) -> list[dict[str, g.Shape]]:
         """Of the batches that the next so many rows make."""
         order = self.state.memory[_ORDER][self.state.count(CURSOR) :][:rows]
         full, rest = np.split(order, [rows - rows % self.batch_size])
-        return self.picker.extents(full.reshape(-1, self.batch_size)) + (
-            self.picker.extents(rest[None]) if len(rest) else []
-        )
+        extents = functools.partial(self.picker.extents, self._extent(rows))
+        return extents(full.reshape(-1, self.batch_size)) + (extents(rest[None]) if len(rest) else [])
 
     def _explained(self, error: g.CheckError, size: int) -> Exception:
         cursor = self.state.count(CURSOR)
         rows = np.array(self.state.memory[_ORDER][cursor : cursor + size])
         if not divergence.is_guard(error.origin):
             return checks.locate(error, self.data.take(rows), self.data.inputs, rows)
-        for extent in self.picker.extents(rows[None]):
-            self.state.memory.put(self._extent(size), np.empty(extent))
+        self.picker.put_extents(self._extent(size), rows)
         return divergence.diagnose(self._instructions(self.guarded, size), self.state.store)
 
     def _runner(self, routine: Routine, size: int) -> ex.Runner:
         def runner() -> ex.Runner:
             instructions = self._instructions(routine, size)
-            counts = [(extent, self.picker.axes[name]) for name in self.data.uneven]
-            return ex.Runner(instructions, state.store, routine.keep, threads=state.threads, clock=CLOCK, counts=counts)
+            return ex.Runner(instructions, self.state.store, routine.keep, threads=self.state.threads, clock=CLOCK)
 
-        extent, state = self._extent(size), self.state
-        if extent not in state.memory or not self.picker.axes:
-            state.memory.writable(extent, (size, *(1 for _ in self.picker.axes), 0), np.dtype(float))
+        extent = self._extent(size)
+        if not self.picker.varying:
+            self.state.memory.writable(extent, (size, 0), np.dtype(float))
         return self.state.runner((routine, extent, self.picker.form), runner)
 
     def _extent(self, size: int) -> str:
         """The short last batch has its own, so that no array moves between epochs."""
-        if self.picker.axes:
-            return hidden("extent", " and ".join(self.picker.axes))  # Errors show this name.
+        if self.picker.varying:
+            return hidden("extent", " and ".join(self.picker.varying))  # Errors show this name.
         return hidden("last extent" if size < self.batch_size else "extent", "the batch")
 
     def _instructions(self, routine: Routine, size: int) -> list[ex.Instruction]:

@@ -25,8 +25,8 @@ _PICKED = hidden("picked rows")
 class Picker:
     """Lends `tables`, the gatherable form of `data`, to a memory.
 
-    A batch's sizes are the shape of an empty blob, its extent: the rows, the length of each padded input, and the
-    number of ids in each input with uneven bags.
+    A batch's sizes are the shapes of empty blobs, its extents. The first has the rows, and then the length of each
+    padded input. Each input with uneven bags has one more, for its number of ids.
     """
 
     def __init__(self, memory: Memory, data: Dataset, tables: Columns, may_copy: bool = True) -> None:
@@ -39,13 +39,13 @@ class Picker:
             self._lent[hidden("fill", name)] = each.fill
         for name in data.uneven:
             self._lent[hidden("spans", name)] = np.stack([data.starts[name], data.bags[name]], 1).astype(np.int64)
-        self.axes = {name: axis for axis, name in enumerate([*data.sequences, *data.uneven], 1)}
-        """Those of the extent that may change from batch to batch, by input."""
+        self.varying = (*data.sequences, *data.uneven)
+        """The inputs whose sizes change from batch to batch."""
 
     @property
     def form(self) -> tuple[tuple[str, ...], ...]:
         """Equal for pickers whose instructions are."""
-        return tuple(self.data.bags), tuple(self.axes), tuple(self.checked)
+        return tuple(self.data.bags), self.varying, tuple(self.checked)
 
     def open(self) -> None:
         for name, array in self._lent.items():
@@ -56,28 +56,36 @@ class Picker:
             if name in self.memory and not (self._may_copy and array.nbytes <= COPIED_BYTES):
                 del self.memory[name]
 
-    def extents(self, batches: np.ndarray) -> list[tuple[int, ...]]:
-        """For a matrix with the rows of each batch."""
-        longest = (np.maximum(each.lengths[batches].max(1), 1).tolist() for each in self.data.sequences.values())
-        ids = (self.data.bags[name][batches].sum(1, np.int64).tolist() for name in self.data.uneven)
-        return [(batches.shape[1], *sizes, 0) for sizes in zip(*longest, *ids, strict=True)]
+    def extents(self, extent: str, batches: np.ndarray) -> list[dict[str, g.Shape]]:
+        """For a matrix with the rows of each batch. `extent` names the first."""
+        longest = [np.maximum(each.lengths[batches].max(1), 1).tolist() for each in self.data.sequences.values()]
+        shapes = {extent: [(batches.shape[1], *(x[step] for x in longest), 0) for step in range(len(batches))]}
+        for name in self.data.uneven:
+            shapes[_id_extent(name)] = [(n, 0) for n in self.data.bags[name][batches].sum(1, np.int64).tolist()]
+        return [dict(zip(shapes, step, strict=True)) for step in zip(*shapes.values(), strict=True)]
+
+    def put_extents(self, extent: str, rows: np.ndarray) -> None:
+        """Those of the batch of these rows."""
+        for name, shape in self.extents(extent, rows[None])[0].items():
+            self.memory.writable(name, shape, np.dtype(float))
 
     def instructions(self, order: str, place: str, extent: str) -> list[ex.Instruction]:
         """They make the inputs and `ROWS` from the rows that the blob `order` lists from `place` on."""
         made = [ex.inline(_next_rows, [order, place, extent], [_PICKED, ROWS])]
+        axes = {name: axis for axis, name in enumerate(self.data.sequences, 1)}
         for name in self.tables:
             blob, read = self.data.inputs[name], [hidden("data", name), _PICKED]
-            if name in self.data.sequences:
+            if name in axes:
                 read += [hidden("spans", name), hidden("fill", name), extent]
-                body = functools.partial(_padded, blob=blob, axis=self.axes[name])
+                body = functools.partial(_padded, blob=blob, axis=axes[name])
             elif name in self.data.uneven:
-                read += [hidden("spans", name), extent]
-                body = functools.partial(_uneven_bags, blob=blob, axis=self.axes[name])
+                read = [_id_extent(name), *read, hidden("spans", name)]
+                body = functools.partial(_uneven_bags, blob=blob)
             else:
                 body = functools.partial(
                     _pick, blob=blob, is_bags=name in self.data.bags, is_checked=name in self.checked
                 )
-            made.append(ex.inline(body, read, [name]))
+            made.append(ex.inline(body, read, [name], ragged=[0] * (name in self.data.uneven)))
         return made
 
 
@@ -94,10 +102,12 @@ def _pick(table: g.Tensor, rows: g.Tensor, *, blob: Input, is_bags: bool, is_che
     )
 
 
-def _uneven_bags(
-    values: g.Tensor, rows: g.Tensor, spans: g.Tensor, extent: g.Tensor, *, blob: Input, axis: int
-) -> g.Tensor:
-    own, count = g.gather(spans, rows), extent.shape[axis]
+def _id_extent(name: str) -> str:
+    return hidden("extent of ids", name)
+
+
+def _uneven_bags(extent: g.Tensor, values: g.Tensor, rows: g.Tensor, spans: g.Tensor, *, blob: Input) -> g.Tensor:
+    own, count = g.gather(spans, rows), extent.shape[0]
     starts, lengths = own[:, 0], own[:, 1]
     shifts = g.gather(starts + lengths - g.cumsum(lengths, 0), g.segment_ids(lengths, count))
     return blob.cast(g.gather(values, shifts + g.arange(count, np.int64)))
