@@ -6,6 +6,7 @@ A request with k features, each with no id, one or many, would otherwise need 3 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from netbuilder.execution.expansion import Mode, expand
 from netbuilder.execution.instructions import Instruction
@@ -28,7 +29,7 @@ _TAKE_NOTHING = (
 
 def id_inputs(instructions: Sequence[Instruction], inputs: Iterable[str]) -> set[str]:
     """Those of the inputs that have a row for each id: perhaps after a cast, they reach a `ragged` place."""
-    sources, found = {name: name for name in inputs}, set()
+    sources, found = {name: name for name in inputs}, set[str]()
     for each in instructions:
         if each.schema.ragged:
             found.update(sources.get(x, "") for place, x in enumerate(each.inputs) if place in each.schema.ragged)
@@ -56,7 +57,8 @@ def expand_counting(
             seen = [x for node in toposort(written.values(), since) if not _takes_nothing(node) for x in node.inputs]
         else:
             seen = list(read.values())
-        if serials := {n.serial for x in seen for n in x.shape if type(n) is Size}:
+        shapes: list[Any] = [x.shape for x in seen]
+        if serials := {n.serial for shape in shapes for n in shape if type(n) is Size}:
             sizes.counts -= {x.serial for x in sizes.needed(serials)}
     return blobs
 

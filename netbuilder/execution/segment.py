@@ -205,7 +205,7 @@ class Segment:
         except Exception as error:
             self._expand()  # If plain numbers fail too, that is the error to show.
             is_free, why = False, str(error)
-        if is_free:
+        if is_free and shaped:
             for name, _ in all_axes:  # The plan has seen to those whose elements it reads.
                 self.memory.let_vary(name, tuple(range(self.memory[name].ndim)))
             return plans.add((*key, variant), shaped)
