@@ -153,7 +153,7 @@ class OperatorSchema:
     @functools.cached_property
     def is_built_in(self) -> bool:
         body = self.body.func if isinstance(self.body, functools.partial) else self.body
-        return getattr(body, "__module__", "").startswith("netbuilder.")
+        return (getattr(body, "__module__", None) or "").startswith("netbuilder.")
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -212,7 +212,7 @@ class OperatorSchema:
     def use_of(self, place: int) -> Use:
         """What the body does with the input at `place`, unless that holds indices."""
         if self.uses is None:
-            is_library = (getattr(self.body, "__module__", None) or "").startswith("netbuilder.")
+            is_library = self.is_built_in
             return Use.FLOATS if is_library and not self.host else Use.EXACT
         return self.uses if isinstance(self.uses, Use) else self.uses[min(place, len(self.uses) - 1)]
 
