@@ -61,6 +61,8 @@ class FreeSizes:
         """A lookup by value is a comparison with every key. The compiler, whose tables only save work, ends this."""
         self.mentioned: dict[str, Size] = {}
         """The expressions that were written out, as in the message of a check."""
+        self.last_comparison: tuple[Callable[[Any, Any], bool], Size, Any] | None = None
+        """If a trace fails because of a size, this is why."""
         self._made: dict[Any, Size] = {}
 
     def __getitem__(self, name: str) -> int:
@@ -161,6 +163,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Size, Any], A
             key = function, other
         else:
             return NotImplemented
+        self.sizes.last_comparison = function, self, other
         if key not in self.known:
             other = self.operand(other)
             if not _is_decided(function, self, other):

@@ -152,7 +152,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         for axis, size in enumerate(shape, rank - len(shape)):
             if result[axis] == 1:
                 result[axis] = size
-            elif size not in (result[axis], 1):
+            elif size not in (1, result[axis]):
                 raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
     return tuple(result)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import operator
 import os
 import warnings
@@ -18,16 +19,18 @@ from netbuilder.compression.exporting import for_other_runtimes
 from netbuilder.compression.links import links_in
 from netbuilder.errors import ArgumentError, NetBuilderWarning, ShapeError, require
 from netbuilder.graph.sizes import LEAST_FREE, FreeSizes, is_free
+from netbuilder.graph.solving import solved
 from netbuilder.interop.input_shapes import BATCH, InputShape, Size, input_shapes
 from netbuilder.interop.onnx_file import METADATA_KEY, OnnxError
 from netbuilder.interop.onnx_graph import type_number
-from netbuilder.interop.onnx_sizes import conditions, has_clip
+from netbuilder.interop.onnx_sizes import conditions
 from netbuilder.interop.translation import Expansion, Translation
 from netbuilder.training import TrainedNet
 from netbuilder.training.step.definition import NetDefinition, names_of
 
 OPSET, _IR_VERSION = 20, 9  # onnxruntime refuses the newest.
 _SOME_SIZE = 32
+_FIRST_VALUE, _GREATEST_VALUE = 636, 4097  # The first is a large number that hardly a layer has as its size.
 _LARGEST_FILE = 2**31 - 2**20
 
 
@@ -61,7 +64,7 @@ def export_onnx(
     if links_in(steps):
         operators, arrays = for_other_runtimes(trainer, names, _zeros(inputs, trainer.input_types))
         steps = ex.prune(NetDefinition(operators).forward_instructions, names, effects=False)
-    model = _model(steps, arrays, inputs, names, {name: shape for name, (shape, _) in trainer.input_types.items()})
+    model = _model(steps, arrays, inputs, names)
     if trainer.metadata:
         text = json.dumps(trainer.metadata, default=_plain)
         model.metadata_props.add(key=METADATA_KEY, value=text)
@@ -84,42 +87,32 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _values_at_hand(names: Sequence[str], seen: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """A trace needs a value for each size, though none is written. Best are ones that equal nothing else in the net.
+def _other_values(names: Sequence[str], values: Mapping[str, int], _: int) -> Iterator[dict[str, int]]:
+    """Best are those that equal nothing else in the net: primes, which no other size has, and not too small."""
+    numbers = [*range(_FIRST_VALUE, LEAST_FREE - 1, -1), *range(_FIRST_VALUE + 1, _GREATEST_VALUE)]
+    numbers.sort(key=lambda n: (n in values.values(), n > _FIRST_VALUE or not _is_prime(n)))
+    yield from ({name: n} for name in reversed(names) for n in numbers)
+    yield from (dict.fromkeys(names, n) for n in numbers)
 
-    The first are multiples of 12, for nets that group their rows. A net with a limit gets lower ones, then the last
-    data's, and at last equal ones.
-    """
-    yield {name: 12 * (53 + 6 * place) for place, name in enumerate(names)}
-    yield {name: 13 + 6 * place for place, name in enumerate(names)}
-    yield {name: max(seen.get(name, 0), LEAST_FREE) for name in names}
-    yield dict.fromkeys(names, 3)
+
+def _is_prime(n: int) -> bool:
+    return all(n % factor for factor in range(2, math.isqrt(n) + 1))
 
 
 def _expansion(
-    steps: Sequence[ex.Instruction],
-    arrays: Mapping[str, np.ndarray],
-    inputs: Mapping[str, InputShape],
-    seen: Mapping[str, int],
+    steps: Sequence[ex.Instruction], arrays: Mapping[str, np.ndarray], inputs: Mapping[str, InputShape]
 ) -> tuple[Expansion, FreeSizes]:
-    """The trace that ties the fewest sizes to each other or to numbers."""
-    names = list(dict.fromkeys(size for shape in inputs.values() for size in shape.sizes if isinstance(size, str)))
-    found, errors = [], []
-    for values in _values_at_hand(names, seen):
-        sizes = FreeSizes(values, clips_in_expressions=True)
-        try:
-            expansion = Expansion(steps, arrays, {name: x.at(sizes.named) for name, x in inputs.items()})  # type: ignore[arg-type]
-        except ShapeError as error:
-            errors.append(error)
-            continue
-        ties = [x for x in conditions(sizes) if x.function is operator.eq and not has_clip(x)]
-        found.append((len(ties), expansion, sizes))
-        if not ties:
-            break
-    if not found:
+    """A trace needs a value for each size, though none is written. It decides only which way a branch goes."""
+    names = dict.fromkeys(size for shape in inputs.values() for size in shape.sizes if isinstance(size, str))
+    try:
+        return solved(
+            lambda free: Expansion(steps, arrays, {name: x.at(free) for name, x in inputs.items()}),
+            {name: _FIRST_VALUE + 72 * place for place, name in enumerate(names)},
+            _other_values,
+        )[:2]
+    except ShapeError as error:
         stated = {name: shape.sizes for name, shape in inputs.items()}
-        raise OnnxError(f"The net does not take inputs of {stated}. State theirs with shapes=. {errors[0]}") from None
-    return min(found, key=operator.itemgetter(0))[1:]
+        raise OnnxError(f"The net does not take inputs of {stated}. State theirs with shapes=. {error}") from None
 
 
 def _require_free(sizes: FreeSizes) -> None:
@@ -143,7 +136,6 @@ def _model(
     arrays: Mapping[str, np.ndarray],
     inputs: Mapping[str, InputShape],
     outputs: Sequence[str],
-    last: Mapping[str, tuple[int, ...]],
 ) -> Any:
     onnx = require("onnx", "interop")
     axes: dict[str, tuple[str, int]] = {}
@@ -151,8 +143,7 @@ def _model(
         axes |= {
             size: (name, axis) for axis, size in enumerate(shape.sizes) if isinstance(size, str) and size not in axes
         }
-    seen = {size: last[name][axis] for size, (name, axis) in axes.items() if axis < len(last.get(name, ()))}
-    expansion, free = _expansion(steps, arrays, inputs, seen)
+    expansion, free = _expansion(steps, arrays, inputs)
     required = conditions(free, without=[x.origin for x in expansion.layers])  # ONNX's own layers check their inputs.
     translation = Translation(expansion, outputs, axes)
     draft = translation.draft

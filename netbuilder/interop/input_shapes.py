@@ -1,8 +1,9 @@
-"""The shapes and types of the inputs of an exported net: as the user states them, as last seen, or else as found."""
+"""The shapes and types of an exported net's inputs: as the user states them, as last seen, or as layers need them."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.core.shapes import DECLARATION
 from netbuilder.errors import MissingBlobError, NetBuilderError, did_you_mean
+from netbuilder.graph.sizes import LEAST_FREE
+from netbuilder.graph.solving import solved
 from netbuilder.interop.onnx_file import OnnxError
+from netbuilder.interop.onnx_sizes import conditions, has_clip
 from netbuilder.interop.translation import Expansion
 from netbuilder.training import TrainedNet
 from netbuilder.training.feeding.inputs import Input, Kind, find_inputs
@@ -59,46 +63,73 @@ def input_shapes(
             shapes[name] = InputShape(
                 (BATCH, *seen[1:]) if (seen and [seen[:1]] == rows[:1]) or blob.bags else seen, dtype
             )
-    for name, blob in inputs.items():
-        if name not in shapes:
-            shapes[name] = _guess(blob, steps, arrays, shapes, float_type)
+    unknown = [blob for name, blob in inputs.items() if name not in shapes]
+    shapes |= _found(unknown, steps, arrays, shapes, float_type) if unknown else {}
     return {name: shapes[name] for name in inputs}
 
 
-def _candidates(blob: Input, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[int | str, ...]]:
+def _forms(blob: Input) -> Iterator[tuple[str, ...]]:
+    """Ids, rows or images, with a name for each size."""
     if blob.kind is Kind.INDEX:
         yield (f"members_of_{blob.lengths}" if blob.lengths else BATCH,)
-    widths = dict.fromkeys(array.shape[1] for array in arrays.values() if array.ndim == 2)
-    yield from ((BATCH, width) for width in itertools.islice(widths, 8))
-    filters = next((array.shape for array in arrays.values() if array.ndim == 4), None)
-    for side in range(1, _LARGEST_IMAGE if filters else 0):
-        assert filters is not None
-        yield from ((BATCH, filters[1], side, side), (BATCH, side, side, filters[3]))
+    yield from ((BATCH, *(f"{blob.name}_{axis}" for axis in range(1, rank))) for rank in (2, 4))
 
 
-def _guess(
-    blob: Input,
+def _found(
+    unknown: Sequence[Input],
     steps: Sequence[ex.Instruction],
     arrays: Mapping[str, np.ndarray],
     known: Mapping[str, InputShape],
     float_type: np.dtype,
-) -> InputShape:
-    """The first shape that the weights suggest and the net accepts."""
-    ready, runnable = {*arrays, *known, blob.name}, []
+) -> dict[str, InputShape]:
+    """The least sizes that the layers ask for. A width that none of them minds stays free."""
+    shapes, values, sought = dict(known), dict[str, int](), set[str]()
+
+    def moves(names: Sequence[str], now: Mapping[str, int], named: int) -> Iterator[dict[str, int]]:
+        own, numbers = (
+            [name for name in names if name in sought],
+            range(1, max(_LARGEST_IMAGE, named, *now.values()) + 1),
+        )
+        for moving in (own, *([name] for name in own if own[1:])):  # Together first, so that images are square.
+            yield from (dict.fromkeys(moving, n) for n in numbers if moving)
+
+    def trace(free: Mapping[str, int]) -> Expansion:
+        return Expansion(_runnable(steps, {*arrays, *shapes}), arrays, {name: x.at(free) for name, x in shapes.items()})
+
+    for blob in unknown:
+        for form in _forms(blob):
+            shapes[blob.name] = InputShape(form, np.dtype(np.int64) if blob.kind is Kind.INDEX else float_type, True)
+            sought.update(form[1:])
+            start = {size: LEAST_FREE for x in shapes.values() for size in x.sizes if isinstance(size, str)}
+            with contextlib.suppress(NetBuilderError):
+                _, sizes, values = solved(trace, start | values, moves)
+                break
+        else:
+            raise _not_known(blob)
+    ties = (x.serial for x in conditions(sizes) if x.function is operator.eq and not has_clip(x))
+    free = set(sizes.named).difference(
+        sizes.pinned_names(), (x.arguments[0] for x in sizes.needed(ties) if not x.function)
+    )
+    for blob in unknown:
+        rows, *rest = shapes[blob.name].sizes
+        if rest and free.issuperset(rest) and (rest[1:] or not arrays):
+            raise _not_known(blob)
+        rest = rest if free.issuperset(rest) else [values[str(name)] for name in rest]
+        shapes[blob.name] = shapes[blob.name]._replace(sizes=(rows, *rest))
+    return shapes
+
+
+def _runnable(steps: Sequence[ex.Instruction], ready: set[str]) -> list[ex.Instruction]:
+    runnable = []
     for step in steps:
         if ready.issuperset(step.inputs):
             runnable.append(step)
             ready.update(step.outputs)
-    for sizes in _candidates(blob, arrays):
-        guess = InputShape(sizes, np.dtype(np.int64) if blob.kind is Kind.INDEX else float_type, is_guess=True)
-        shapes = {**known, blob.name: guess}
-        free = {size: 2 for shape in shapes.values() for size in shape.sizes if isinstance(size, str)}
-        try:
-            Expansion(runnable, arrays, {name: shape.at(free) for name, shape in shapes.items()})
-        except NetBuilderError:
-            continue
-        return guess
-    raise OnnxError(
+    return runnable
+
+
+def _not_known(blob: Input) -> OnnxError:
+    return OnnxError(
         f"The shape of the input {blob.name!r} is not known. Predict once first, "
         f'or state it, as in shapes={{"{blob.name}": (None, 3, 224, 224)}} or with --shape.'
     )

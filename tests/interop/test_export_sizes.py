@@ -27,6 +27,8 @@ BODIES = {
     "shifted": lambda x: g.pad(x[:, 1:] - x[:, :-1], [(0, 0), (1, 0), (0, 0)]),
     "shape": lambda x: g.constant(x.shape, np.float32) + x.sum(),
     "branching": lambda x: x + 1 if x.shape[1] > 4 else x - 1,
+    "grouped": lambda x: x.reshape(-1, 7, *x.shape[1:]).sum(1),
+    "limited": lambda x: x + g.constant(np.arange(16, dtype="f"))[: x.shape[1]],
     "counting": lambda x: x * len(range(x.shape[1])),
 }
 
@@ -73,6 +75,40 @@ def test_the_file_refuses_sizes_that_take_another_branch(tmp_path):
 def test_an_operator_that_needs_a_plain_number_is_named(tmp_path):
     with pytest.raises(NetBuilderError, match=r"OfSizes.*'time' is free.*shapes="):
         _exported(_net_of("counting"), tmp_path, "y", {"x": (None, "time")})
+
+
+@pytest.mark.parametrize(("body", "shapes"), [("grouped", [(7, 3), (21, 1)]), ("limited", [(1, 1), (5, 16), (13, 13)])])
+def test_a_net_that_takes_only_some_sizes_needs_no_data(body, shapes, tmp_path):
+    session = _exported(net := _net_of(body), tmp_path, "y", {"x": (None, "time")})
+    _assert_same(net, session, "y", [{"x": _rows(*shape)} for shape in shapes])
+
+
+def _lenet(model, channels, order):
+    x = brew.max_pool(
+        model, brew.conv(model, "x", "a", channels, 4, 5, order=order), "b", kernel=2, stride=2, order=order
+    )
+    x = brew.max_pool(model, brew.conv(model, x, "c", 4, 2, 5, order=order), "d", kernel=2, stride=2, order=order)
+    return brew.fc(model, x, "y", 2 * 4 * 4, 3)
+
+
+@pytest.mark.filterwarnings("ignore:The input 'x' was never given")
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (lambda m: brew.fc(m, brew.relu(m, "x", "a"), "y", 1, 3), [[1]]),
+        (lambda m: brew.fc(m, "x", "y", 2, 3), [[2]]),
+        (lambda m: brew.fc(m, m.net.Add(["x", "z"], "a"), "y", 1500, 3), [[1500], [1500]]),
+        (lambda m: _lenet(m, 1, "NCHW"), [[1, None, None]]),
+        (lambda m: _lenet(m, 3, "NHWC"), [[28, 28, 3]]),
+        (lambda m: brew.fc(m, brew.embedding(m, "x", "a", 9, 4), "y", 4, 3), [[]]),
+        (lambda m: brew.fc(m, brew.embedding(m, "x", "a", 9, 4), "y", 20, 3), [[5]]),
+        (lambda m: brew.fc(m, brew.embedding(m, "x", "a", 9, 4).mean(1), "y", 4, 3), [["x_1"]]),
+    ],
+)
+def test_the_layers_tell_the_shapes_of_inputs_that_were_never_given(record, expected, tmp_path):
+    model = ModelHelper("net")
+    session = _exported(_trainer(model, record(model)), tmp_path, "y", None)
+    assert [x.shape for x in session.get_inputs()] == [["batch", *sizes] for sizes in expected]
 
 
 def _trainer(model, y):
