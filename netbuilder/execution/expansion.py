@@ -33,6 +33,8 @@ class Mode:
     """Gives the value of a tensor that decides a shape and is not constant."""
     count: Tensor | int = 0
     """The number of this run, for operators that have a seed of their own."""
+    declared: dict[str, tuple[int, str, int]] | None = None
+    """If given, inputs that share the name of a size must agree. It gets the size, input and axis of each name."""
 
 
 class Context:
@@ -86,6 +88,7 @@ class Context:
             key=g.random_key(self.mode.key if self.instruction.stream is None else self.key, iteration),
             count=g.random_key(self.mode.count, iteration),
             value_of=self.mode.value_of if certain else None,
+            declared=None,
         )
         if same_draws:
             mode = dataclasses.replace(mode, key=self.mode.key, count=self.mode.count)
@@ -144,8 +147,23 @@ def expand(
             details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(instruction.inputs, inputs)
             cause = error.__cause__ if isinstance(error, NetBuilderError) else error
             raise reporting.blame(error, instruction, details) from cause
+        if mode.declared is not None and instruction.type == "Input":
+            _require_declared_sizes(instruction, inputs[0], mode.declared)
         blobs.update(written)
     return blobs
+
+
+def _require_declared_sizes(declaration: Instruction, x: Tensor, declared: dict[str, tuple[int, str, int]]) -> None:
+    """A size of 1 would otherwise broadcast in silence."""
+    own = declaration.recorded[0][0]
+    for axis, (name, size) in enumerate(zip(declaration.keywords.get("shape", ()), x.shape, strict=True)):
+        known, other, other_axis = declared.setdefault(name, (size, own, axis))
+        if size != known:
+            raise ShapeError(
+                f"The inputs {other!r} and {own!r} are both declared with the size {name!r}, but it is {known} along "
+                f"axis {other_axis} of the first and {size} along axis {axis} of the second. Make them agree, or "
+                "declare two names if they may differ."
+            )
 
 
 def _results(op: Context, inputs: list[Tensor]) -> list[Tensor]:

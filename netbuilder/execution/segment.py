@@ -343,7 +343,7 @@ class Segment:
 
         shapes = shapes or {name: self.memory[name].shape for name in self.inputs}
         inputs = {name: g.placeholder(name, shape, self.memory[name].dtype) for name, shape in shapes.items()}
-        mode = dataclasses.replace(self.runner.mode(), value_of=value_of)
+        mode = dataclasses.replace(self.runner.mode(), value_of=value_of, declared={})
         try:
             if sizes and sizes.counts:
                 blobs = expand_counting(self.instructions, inputs, mode, sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ class _Prober:
     """Traces the instructions up to the first that fails, with one size changed wherever it occurs in the data."""
 
     def __init__(self, instructions: Sequence[Instruction], arrays: Mapping[str, Any], mode: Mode) -> None:
-        self.arrays, self.mode = arrays, mode
+        self.arrays, self.mode = arrays, dataclasses.replace(mode, declared=None)
         passed = self._passed(instructions, {name: x.shape for name, x in arrays.items()})
         self.fails = passed < len(instructions)
         needed = prune(instructions[:passed], instructions[passed].inputs, effects=False) if self.fails else []

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from netbuilder import ModelHelper, Trainer, brew, load
-from netbuilder.errors import SizeError
+from netbuilder.errors import ShapeError, SizeError
 from netbuilder.execution import segment
 from netbuilder.modeling.initializers import Initializer
 from netbuilder.ops import operator
 from netbuilder.optimizer import AdamOptimizer
+from tests.support.training import assert_same_bits
 
 
 @operator("AddPositions")
@@ -94,3 +95,19 @@ def test_a_row_longer_than_the_table_is_refused_and_changes_nothing(reference_en
 def test_the_profile_names_the_operator_that_pins_a_size(pins):
     profile = _trainer(pins=pins).profile(_batch(8, 5), batch_size=4, steps=1)
     assert ("Axis 1 of 'tokens' is pinned by CountsItsSteps" in str(profile)) == pins == bool(profile.pins)
+
+
+@pytest.mark.parametrize("before", [(), (4, 6)])
+@pytest.mark.parametrize("other", [1, 3])
+def test_inputs_that_share_the_name_of_a_size_must_agree(before, other, reference_engine):
+    model = ModelHelper("net")
+    x, mask = (model.input(name, ["batch", "time", 2]) for name in ("x", "mask"))
+    loss = (brew.linear(model, x, "y", 2) * mask).mean()
+    trainer = Trainer(model, loss, optimizer=AdamOptimizer(0.01), seed=0)
+    for length in before:
+        trainer.step({"x": np.ones((4, length, 2), "f"), "mask": np.ones((4, length, 2), "f")})
+    bad, state = {"x": np.ones((4, 5, 2), "f"), "mask": np.ones((4, other, 2), "f")}, trainer.get_state()
+    for call in (trainer.step, trainer.evaluate, lambda data: trainer.fit(data, batch_size=2, epochs=1)):
+        with pytest.raises(ShapeError, match=f"'x' and 'mask' are both .* 'time', but it is 5 .* and {other} along"):
+            call(bad)
+    assert_same_bits(trainer.get_state(), state)

@@ -164,7 +164,7 @@ class DataChecker:
 
     def _trace(self, batch: Columns) -> g.Tensor:
         blobs = self._blobs(batch)
-        with ex.naming_limits(self.instructions, blobs, mode := ex.Mode(training=False), list(batch)):
+        with ex.naming_limits(self.instructions, blobs, mode := ex.Mode(training=False, declared={}), list(batch)):
             traced = ex.tracing(self.instructions, blobs, mode)
             results = [x for _, _, written in traced for x in (written or {}).values()]
 
