@@ -145,6 +145,10 @@ def _scope_of(model: Model, device: int) -> str:
     return f"{model._device_prefix}_{device}/"
 
 
+def _scopes(model: Model) -> tuple[str, ...]:
+    return tuple(_scope_of(model, device) for device in model.GetDevices())
+
+
 def _first_scope(model: Model) -> str:
     return _scope_of(model, model.GetDevices()[0])
 
@@ -192,7 +196,7 @@ def _broadcast(model: Model, net: Net, names: Iterable[str]) -> None:
 
 def _initialized(model: Model) -> list[str]:
     """The tensors that the init net writes in devices' scopes. Readers and queues stay each device's own."""
-    scopes = tuple(_scope_of(model, device) for device in model._devices)
+    scopes = _scopes(model)
     fills = (op for op in model.param_init_net.Proto().op if op.type not in ("CreateDB", "CreateBlobsQueue"))
     return [name for name in dict.fromkeys(name for op in fills for name in op.output) if name.startswith(scopes)]
 
@@ -311,9 +315,12 @@ def GetCheckpointParams(model: Model) -> set[BlobReference]:
 
 def FinalizeAfterCheckpoint(model: Model, blobs: Iterable[Any] | None = None, cpu_mode: bool = False) -> None:
     """Copy loaded blobs from the first device to the others; by default, all that the init net fills."""
-    first, net = _first_scope(model), Net("checkpoint_sync_net")
+    scopes, net = _scopes(model), Net("checkpoint_sync_net")
     loaded = [str(blob) for blob in (_initialized(model) if blobs is None else blobs)]
-    names = [stripBlobName(name) for name in loaded if name.startswith(first)]
+    for name in loaded:
+        if not name.startswith(scopes) and not workspace.HasBlob(name):  # All devices share the counter of steps.
+            raise ModelError(f"FinalizeAfterCheckpoint takes names with a device: {scopes[0] + name!r}, not {name!r}.")
+    names = list(dict.fromkeys(stripBlobName(name) for name in loaded if name.startswith(scopes)))
     _group_everywhere(model, [name for name in names if name not in model._device_grouped_blobs])
     _broadcast(model, net, names)
     workspace.RunNetOnce(net)

@@ -113,22 +113,30 @@ def close_blobs_queue(queue: BlobsQueue) -> None:
     _queue(queue).close()
 
 
-@operator("SafeEnqueueBlobs", outputs=lambda inputs, arguments: inputs, host=True, differentiable=False)
-def safe_enqueue_blobs(queue: BlobsQueue, *blobs: Any, op: OpContext) -> list[Any]:
-    """Adds a copy of the blobs, and waits for room. Gives them, and then whether the queue was closed and full."""
+def _enqueue(queue: BlobsQueue, blobs: Sequence[Any], op: OpContext) -> tuple[list[Any], bool]:
+    """The outputs for the blobs, and whether they went in."""
     record = [blob.copy() if isinstance(blob, np.ndarray) else blob for blob in blobs]
     with _queue(queue, len(blobs)).visited(op):
         fitted = queue.put(record)
     # An output that is its input stays as it is: another thread may have fed it during the wait.
     names = zip(op.inputs[1:], op.outputs, record, strict=False)
-    return [*(None if source == target else blob for source, target, blob in names), np.array(not fitted)]
+    return [None if source == target else blob for source, target, blob in names], fitted
+
+
+@operator("SafeEnqueueBlobs", outputs=lambda inputs, arguments: inputs, host=True, differentiable=False)
+def safe_enqueue_blobs(queue: BlobsQueue, *blobs: Any, op: OpContext) -> list[Any]:
+    """Adds a copy of the blobs, and waits for room. Gives them, and then whether the queue was closed and full."""
+    if len(op.outputs) != len(blobs) + 1:
+        raise ArgumentError(f"it needs {len(blobs) + 1} outputs: one for each blob, and the last for the status")
+    outputs, fitted = _enqueue(queue, blobs, op)
+    return [*outputs, np.array(not fitted)]
 
 
 @operator("EnqueueBlobs", outputs=lambda inputs, arguments: inputs - 1, host=True, differentiable=False)
 def enqueue_blobs(queue: BlobsQueue, *blobs: Any, op: OpContext) -> list[Any]:
     """The same, but a queue that is closed and full is an error."""
-    *outputs, failed = safe_enqueue_blobs(queue, *blobs, op=op)
-    if failed:
+    outputs, fitted = _enqueue(queue, blobs, op)
+    if not fitted:
         raise QueueError("the queue is closed and full. SafeEnqueueBlobs reports that in its last output")
     return outputs
 

@@ -68,6 +68,16 @@ def test_a_loaded_checkpoint_reaches_every_device():
         np.testing.assert_array_equal(workspace.FetchBlob(f"cpu_1/{name}"), loaded[f"cpu_0/{name}"])
 
 
+def test_a_loaded_blob_may_be_named_by_any_device_but_not_by_none():
+    model = build("netbuilder", devices=[0, 1])
+    train("netbuilder", model)
+    feed(**{"cpu_0/fc_w": (loaded := workspace.FetchBlob("cpu_0/fc_w") + 1)})
+    with pytest.raises(NetBuilderError, match="'cpu_0/fc_w', not 'fc_w'"):
+        parallel.FinalizeAfterCheckpoint(model, ["fc_w"])
+    parallel.FinalizeAfterCheckpoint(model, ["cpu_1/fc_w", "optimizer_iteration"])
+    np.testing.assert_array_equal(workspace.FetchBlob("cpu_1/fc_w"), loaded)
+
+
 def test_a_test_model_from_another_net_and_its_predictor():
     plain = ModelHelper("plain")
     brew.fc(plain, "x", "y", 2, 1)

@@ -127,3 +127,9 @@ def test_concurrent_steps_of_a_plan_meet_at_a_queue(pool, fails):
 def test_a_record_must_fit_its_queue(pool):
     with pytest.raises(NetBuilderError, match="num_blobs=1"):
         run("DequeueBlobs", ["queue"], ["x", "y"])
+
+
+def test_the_status_needs_an_output_of_its_own(pool):
+    feed(x=np.float32([0]))
+    with pytest.raises(NetBuilderError, match="2 outputs"):
+        run("SafeEnqueueBlobs", ["queue", "x"], ["status"])
