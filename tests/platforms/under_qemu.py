@@ -31,12 +31,15 @@ def send(value, stream):
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_on_host():
+    emulated = native._object_code
     command = [os.environ["NETBUILDER_HOST_PYTHON"], "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
         assert pickle.load(host.stdout) == llvmlite.__version__
 
         def object_code(module, symbol, target):
-            send((module.as_bitcode(), symbol, target), host.stdin)
+            if "asm sideeffect" in (text := str(module)):  # The host's llvmlite cannot read ARM's assembly.
+                return emulated(module, symbol, target)
+            send((text, symbol, target), host.stdin)
             return pickle.load(host.stdout)
 
         with mock.patch.object(native, "_object_code", object_code):
@@ -48,8 +51,8 @@ def serve():
     binding.initialize_all_asmprinters()
     send(llvmlite.__version__, sys.stdout.buffer)
     while sys.stdin.buffer.peek():
-        bitcode, symbol, target = pickle.load(sys.stdin.buffer)
-        send(native._object_code(binding.parse_bitcode(bitcode), symbol, target), sys.stdout.buffer)
+        text, symbol, target = pickle.load(sys.stdin.buffer)
+        send(native._object_code(binding.parse_assembly(text), symbol, target), sys.stdout.buffer)
 
 
 if __name__ == "__main__":
