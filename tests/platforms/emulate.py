@@ -34,7 +34,7 @@ def install(folder, conda_platform, conda_packages, wheel_platform, site, packag
 
 
 def wine(folder):
-    packages = [*requirements("interop", "plot", "sklearn", "tables", "tensorboard"), "pandas"]
+    packages = [*requirements("interop", "plot", "sklearn", "tables", "tensorboard"), "pandas", "polars"]
     install(folder, "win-64", [], "x86_64-pc-windows-msvc", "Lib/site-packages", packages)
     # Wine 8 lacks the library from which Rust, and so safetensors, takes random numbers. This one hands the call on.
     exports = folder / "bcryptprimitives.def"

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 from netbuilder import ModelHelper, Trainer, UseRegularizer, brew, regularizer
 from netbuilder.errors import ArgumentError
@@ -27,12 +26,14 @@ def actor_and_critic(optimizer=None, **options):
 
 
 def torch_losses(p, x=None):
+    torch = pytest.importorskip("torch")
     hidden = torch.tanh((torch.tensor(DATA["x"]) if x is None else x) @ p["body_w"].T + p["body_b"])
     judging = ((hidden @ p["critic_w"].T + p["critic_b"] - torch.tensor(DATA["target"])) ** 2).mean()
     return {"acting": ((hidden @ p["actor_w"].T + p["actor_b"]) ** 2).mean(), "judging": judging, "hidden": hidden}
 
 
 def in_torch(trainer):
+    torch = pytest.importorskip("torch")
     return {name: torch.tensor(value, requires_grad=True) for name, value in trainer.get_params().items()}
 
 
@@ -40,6 +41,7 @@ STEPS = [(None, None)] * 2 + [("judging", "critic_*")] * 3 + [("judging", None),
 
 
 def test_each_parameter_counts_only_its_own_steps(engine, tmp_path):
+    torch = pytest.importorskip("torch")
     trainer = actor_and_critic()
     params = in_torch(trainer)
     optimizer = torch.optim.AdamW(params.values(), 0.05)
@@ -85,6 +87,7 @@ def test_another_loss_keeps_the_penalties_and_reaches_a_table_by_other_ids():
 
 
 def test_gradients_of_any_blob_by_any_blobs():
+    torch = pytest.importorskip("torch")
     trainer = actor_and_critic()
     params, x = in_torch(trainer), torch.tensor(DATA["x"], requires_grad=True)
     blobs = torch_losses(params, x)

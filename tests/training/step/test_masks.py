@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from netbuilder import ModelHelper, Trainer, brew
 from netbuilder import graph as g
@@ -163,6 +162,7 @@ def test_a_masked_logit_of_a_sigmoid_costs_nothing(loss):
 
 
 def test_a_sequence_that_is_masked_throughout_attends_to_nothing(engine):
+    torch = pytest.importorskip("torch")
     model = ModelHelper("pooling")
     scores = model.net.SequenceMask([brew.fc(model, "x", "scores", 5, 4), "lengths"], mode="sequence")
     loss = model.net.AveragedLoss(model.net.Sqr(model.net.Softmax(scores, "shares")))
