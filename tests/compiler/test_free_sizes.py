@@ -7,6 +7,7 @@ import pytest
 
 from netbuilder import graph as g
 from netbuilder.compiler import Memory, compile_plan
+from netbuilder.graph.sizes import Formulas
 from netbuilder.graph.sources import tabulate
 from tests.support.engines import guarded, run
 
@@ -94,6 +95,12 @@ def single_row(b, t):
     return inputs, _with_gradients((y * y).sum(), inputs, y=y)
 
 
+def with_any_rows(b, t):
+    inputs = x, w, v = [g.placeholder(*each) for each in (("x", (b * t, 70)), ("w", (130, 70)), ("v", (b, t, 130)))]
+    y = g.relu(x @ w.T).reshape(b, t, 130) * v
+    return inputs, _with_gradients(y.sum(), inputs, y=y, rows=y.sum(1))
+
+
 def random_net(seed):
     def net(b, t):
         rng, inputs = np.random.default_rng(seed), []
@@ -137,17 +144,19 @@ class Elastic:
     """A net at any sizes, with as many plans as that takes."""
 
     def __init__(self, net, threads, steady=()):
-        self.net, self.threads, self.steady, self.memory, self.plans = net, threads, steady, Memory(), []
+        self.net, self.threads, self.steady, self.memory, self.plans = net, threads, steady, Memory(), {}
 
     def run(self, values, feeds):
         for name, array in feeds.items():
             self.memory.put(name, array)
-        plan = next((plan for plan in self.plans if plan.resize(values)), None)
+        free = {name: n for name, n in zip("bt", values, strict=True) if n > 1}
+        plans = self.plans.setdefault(tuple(min(n, 2) for n in values), [])
+        plan = next((plan for plan in plans if plan.resize(tuple(free.values()))), None)
         if plan is None:
-            sizes = g.FreeSizes(dict(zip("bt", values, strict=True)))
-            results = self.net(sizes["b"], sizes["t"])[1]
-            self.plans.append(plan := compile_plan(results, self.memory, self.threads, self.steady, "jit", sizes))
-            assert plan.resize(values) and not sizes.pins
+            sizes = g.FreeSizes(free)
+            results = self.net(*(sizes[name] if name in free else n for name, n in zip("bt", values, strict=True)))[1]
+            plans.append(plan := compile_plan(results, self.memory, self.threads, self.steady, "jit", sizes))
+            assert plan.resize(tuple(free.values())) and not sizes.pins
         plan.prepare()._arena.space[...] = 0xFF  # What an earlier step left there must not be read.
         plan.run()
         return {name: self.memory[name] for name in plan.results}
@@ -171,11 +180,39 @@ def test_a_random_graph_over_random_sizes(seed):
     _plans_over_random_sizes(random_net(seed), seed)
 
 
+@pytest.mark.parametrize(
+    ("net", "schedule"),
+    [
+        (perceptron, [(7, 17), (1, 17), (1, 3), (3, 1), (7, 17)]),
+        (transformer, [(3, 17), (1, 17), (1, 2), (3, 7)]),
+        (recurrent, [(3, 7), (3, 1), (2, 1), (1, 3), (3, 7)]),
+        (with_any_rows, [(7, 17), (0, 17), (0, 3), (3, 0), (1, 7), (7, 1), (0, 1), (2, 3)]),
+    ],
+)
+def test_sizes_of_0_and_1_between_others(net, schedule):
+    _plans_over(net, schedule, 0)
+
+
+@pytest.mark.parametrize(("net", "rows", "most"), [(perceptron, 2, 300), (single_row, 2, 4200)])
+def test_both_sides_of_each_edge_of_a_plans_range(net, rows, most):
+    elastic, schedule, length = Elastic(net, 2), [], 2
+    while length < most:
+        elastic.run((rows, length), _feeds(net(rows, length)[0]))
+        holds = Formulas(next(plan for plan in elastic.plans[2, 2] if plan.values == (rows, length)).sizes)
+        length = next((n for n in range(length, most) if holds((rows, n)) is None), most)
+        schedule += [(rows, length), (rows, length - 1)]
+    assert 4 <= len(schedule) <= 12
+    _plans_over(net, schedule, 0)
+
+
 def _plans_over_random_sizes(net, seed):
     rng = np.random.default_rng(seed)
+    return _plans_over(net, [(int(rng.choice(EDGES[:8])), int(rng.choice(EDGES))) for _ in range(5)], seed)
+
+
+def _plans_over(net, schedule, seed):
     roomy, tight = Elastic(net, 2, steady=("w", "v") * (seed % 2)), Elastic(net, 3, steady=("w", "v") * (1 - seed % 2))
-    for _ in range(5):
-        values = int(rng.choice(EDGES[:8])), int(rng.choice(EDGES))
+    for values in schedule:
         inputs, results = net(*values)
         feeds = _feeds(inputs)
         expected, fixed, first = (
@@ -186,6 +223,8 @@ def _plans_over_random_sizes(net, seed):
         with guarded(exactly=True):
             second = tight.run(values, feeds)
         for name, want in expected.items():
-            np.testing.assert_allclose(second[name], want, rtol=0, atol=2e-4 * abs(want).max() + 1e-7, err_msg=name)
+            np.testing.assert_allclose(
+                second[name], want, rtol=0, atol=2e-4 * abs(want).max(initial=0) + 1e-7, err_msg=name
+            )
             assert first[name].tobytes() == fixed[name].tobytes(), (name, values)
-    return len(roomy.plans)
+    return sum(map(len, roomy.plans.values()))
