@@ -6,6 +6,8 @@ compiled epoch checks only the loss, and keeps a `Rollback` from which guarded s
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -33,10 +35,10 @@ def greatest_magnitude(x: g.Tensor) -> g.Tensor:
 def require_finite(token: g.Tensor, *values: g.Tensor) -> g.Tensor:
     """`token`, provided that all `values` are finite. They do not pass through, so that they stay free to fuse."""
     greatest: dict[np.dtype, g.Tensor] = {}
-    for value in values:
-        if value.dtype.kind == "f" and value.size:
-            size = greatest_magnitude(value)
-            greatest[value.dtype] = g.maximum(greatest[value.dtype], size) if value.dtype in greatest else size
+    floats = (x for x in values if x.dtype.kind == "f" and x.size)
+    for (_, _, dtype), updated_together in itertools.groupby(floats, lambda x: (id(x.origin), x.shape, x.dtype)):
+        size = functools.reduce(g.maximum, map(abs, updated_together)).max()
+        greatest[dtype] = g.maximum(greatest[dtype], size) if dtype in greatest else size
     for size in greatest.values():
         token = g.check(token, g.isfinite(size), "not finite")
     return token
