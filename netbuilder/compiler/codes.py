@@ -103,6 +103,8 @@ def bounds(x: Tensor, steps_back: int = _MOST_STEPS_BACK) -> Bounds:
 
 def coded(x: Tensor, axes: Sequence[int]) -> Coded | None:
     """`x` as codes that fit in a byte, if its scale and its offset are the same along `axes`."""
+    if x.dtype.kind == "f" and not x.is_static and not (x if x.base is None else x.base).inputs:
+        return None  # Plain weights, as nearly all are.
     factors = operands(x, "multiply")
     for level, scale in (factors, factors[::-1]) if factors else [(x, g.ones_like(x))]:
         if varies_along(scale, axes):

@@ -41,15 +41,12 @@ class Group:
 
 def root(x: Tensor) -> Tensor:
     """The leaf or computed node whose memory `x` is a view of."""
-    while isinstance(x.primitive, View):
-        x = x.inputs[0]
-    return x
+    return x if x.base is None else x.base
 
 
 def producer(x: Tensor) -> Tensor:
-    while isinstance(x.primitive, View):
-        x = x.inputs[0]
-    return x.inputs[0] if isinstance(x.primitive, Result) else x
+    x = x if x.base is None else x.base
+    return x.inputs[0] if type(x.primitive) is Result else x
 
 
 def _is_loop(node: Tensor) -> bool:
@@ -81,22 +78,23 @@ def fuse(
 
 def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], steady: Collection[Tensor]) -> list[Group]:
     """Compute each value in the first kernel that needs it, if that kernel reads it element by element."""
-    readers: dict[Tensor, list[tuple[Group, bool]]] = defaultdict(list)
+    first_reader: dict[Tensor, Group] = {}
+    is_direct: dict[Tensor, bool] = {}  # Whether that group reads it only element by element.
+    read_by_more: set[Tensor] = set()
     groups = []
     after_product: set[Tensor] = set()
     for node in nodes:
         if has_epilogue(node) or (isinstance(node.primitive, Map) and not after_product.isdisjoint(node.inputs)):
             after_product.add(node)
     for position, node in reversed(list(enumerate(nodes))):
-        own_readers = readers.pop(node, [])
-        group = min((group for group, _ in own_readers), key=lambda group: group.position, default=None)
+        group, is_loop = first_reader.pop(node, None), _is_loop(node)
         fits = (
             group is not None
             and group.is_open
             and len(group.body) < _LONGEST_CHAIN
-            and all(is_direct for reader, is_direct in own_readers if reader is group)
+            and is_direct[node]
             # A value that is stored anyway costs less in a product's epilogue than in a reduction's pass.
-            and not (group.axes and node in after_product and any(reader is not group for reader, _ in own_readers))
+            and not (group.axes and node in after_product and node in read_by_more)
             and (node in steady) == (group.body[0] in steady)
         )
         if group and fits and isinstance(node.primitive, Map):
@@ -104,7 +102,7 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
         elif group and fits and has_epilogue(node) and group.head is None and group.axes is None:
             group.head = node
         else:
-            if _is_loop(node):
+            if is_loop:
                 axes = node.primitive.axes if isinstance(node.primitive, Reduce) else None
                 group = Group(node.inputs[0].shape, position, body=[node], axes=axes)
             else:
@@ -112,7 +110,13 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
             groups.append(group)
         for x in node.inputs:
             source = producer(x)
-            readers[source].append((group, x is source and _is_loop(node)))
+            if (first := first_reader.get(source)) is group:
+                is_direct[source] &= is_loop and x is source
+                continue
+            if first is not None:
+                read_by_more.add(source)
+            if first is None or group.position < first.position:
+                first_reader[source], is_direct[source] = group, is_loop and x is source
     return groups[::-1]
 
 
@@ -178,8 +182,9 @@ def _lift(groups: Sequence[Group], steady: Collection[Tensor]) -> None:
             readers[producer(x)].add(node)
     for group in groups:
         # It takes two values from one kernel to save one.
-        hosts = Counter(made_by[x] for x in group.operands if x in made_by)
-        for host in (host for host, count in hosts.items() if count > 1):
+        if len(makers := [made_by[x] for x in group.operands if x in made_by]) == len(set(makers)):
+            continue
+        for host in (host for host, count in Counter(makers).items() if count > 1):
             if not host.is_open or host.shape != group.shape or not _is_alike(host, group, steady):
                 continue
             known, moved = {x for x in host.members if not isinstance(x.primitive, Reduce)}, []

@@ -107,6 +107,9 @@ def recompute(
     nodes: Sequence[Tensor], kept: Collection[Tensor], takes_prologue: Callable[[Tensor, int], bool]
 ) -> dict[Tensor, Tensor]:
     """The twin of each node in a graph that recomputes; empty if nothing is worth it. `kept` values stay stored."""
+    takers = (x for x in nodes if x.base is None and type(x.primitive) is not Map)
+    if not any(takes_prologue(x, position) for x in takers for position in range(len(x.inputs))):
+        return {}
     chosen = _choose(nodes, kept, takes_prologue)
     twins: dict[Tensor, Tensor] = {}
 

@@ -25,10 +25,21 @@ def revise(s: Simplifier, outputs: Sequence[Tensor], revisions: Mapping[Tensor, 
     def needs(node: Tensor) -> Sequence[Tensor]:
         return revisions[node].needs if node in revisions else node.inputs
 
+    reached = dict.fromkeys(pending := [*outputs, *s.checks])
+    for node in pending:
+        for x in needs(node):
+            if x not in reached:
+                reached[x] = None
+                pending.append(x)
     new: dict[Tensor, Tensor] = {}
-    for node in postorder(sorted(postorder([*outputs, *s.checks], needs), key=lambda node: node.serial), needs):
-        inputs = [new[x] for x in needs(node)]
-        s.origin = node.origin
-        new[node] = revisions[node].build(inputs) if node in revisions else s.again(node, inputs)
+
+    def missing(node: Tensor) -> list[Tensor]:
+        return [x for x in needs(node) if x not in new]
+
+    for goal in sorted(reached, key=lambda node: node.serial):
+        for node in () if goal in new else postorder([goal], missing) if missing(goal) else (goal,):
+            inputs = [new[x] for x in needs(node)]
+            s.origin = node.origin
+            new[node] = revisions[node].build(inputs) if node in revisions else s.again(node, inputs)
     s.checks = dict.fromkeys(new[check] for check in s.checks)
     return [new[x] for x in outputs]

@@ -69,7 +69,7 @@ class RowGroup(Group):
     @property
     def operands(self) -> list[Tensor]:
         inside = set(self.body)
-        return list({x: None for node in self.body for x in node.inputs if root(x) not in inside})
+        return list({x: None for node in self.body for x in node.inputs if x not in inside and x.base not in inside})
 
     @property
     def reduces_rows(self) -> bool:
@@ -224,7 +224,8 @@ def _draw_in(groups: Sequence[Group], steady: Collection[Tensor], kept: Collecti
     readers: dict[Tensor, set[Tensor]] = {node: set() for node in made_by}
     for node in made_by:
         for x in node.inputs:
-            readers.get(root(x), set()).add(node)
+            if (source := root(x)) in readers:
+                readers[source].add(node)
     for host in groups:
         if not isinstance(host, RowGroup):
             continue

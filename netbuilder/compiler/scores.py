@@ -84,7 +84,7 @@ def _grow(nodes: Sequence[Tensor]) -> list[Scores]:
     """Follow each stack of products through its maps and reductions. Those that meet in a map belong together."""
     owner: dict[Tensor, Scores] = {}
     for node in nodes:
-        near = [owner[root(x)] for x in node.inputs if root(x) in owner and owner[root(x)].owns(x)]
+        near = [owner[root(x)] for x in node.inputs if (x in owner or x.base in owner) and owner[root(x)].owns(x)]
         if _is_source(node):
             owner[node] = Scores(node.shape, {node})
         elif near and isinstance(node.primitive, Map | Reduce):
@@ -110,7 +110,7 @@ def find_scores(nodes: Sequence[Tensor]) -> list[Scores]:
         return []
     candidates = {node: scores for scores in _grow(nodes) if scores.narrow for node in scores.wide}
     for node in nodes:
-        for scores in {candidates[root(x)] for x in node.inputs if root(x) in candidates}:
+        for scores in {candidates[root(x)] for x in node.inputs if x in candidates or x.base in candidates}:
             if isinstance(node.primitive, MatMul) and (sink := scores.sink(node)):
                 scores.sinks[node] = sink
             for x in (node, *node.inputs) if node in scores.wide and isinstance(node.primitive, Map) else ():

@@ -70,6 +70,13 @@ def _long_axes(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+@functools.lru_cache(1024)
+def _combined(before: Shape | None, axes: Shape) -> Transpose | None:
+    """One transpose for two in a row, or None if they cancel."""
+    axes = axes if before is None else tuple(before[axis] for axis in axes)
+    return None if axes == tuple(range(len(axes))) else Transpose(axes)
+
+
 class Simplifier:
     """Builds the new graph. Its methods take and return tensors of that graph, in their simplest form."""
 
@@ -137,7 +144,7 @@ class Simplifier:
         if node is None:
             node = Tensor(primitive, inputs, shape, dtype)
             node.origin = self.origin
-            if isinstance(primitive, View):
+            if node.base is not None:
                 place = self.place(inputs[0]).through(node)
                 if place is None:
                     return self.make(primitive, [self._in_row_major_order(inputs[0])], shape, dtype)
@@ -177,17 +184,15 @@ class Simplifier:
         return x if x.shape == shape else self.make(_RESHAPE, [x], shape, x.dtype)
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        if isinstance(x.primitive, Broadcast) and not x.inputs[0].ndim:
-            return self.broadcast(x.inputs[0], tuple([x.shape[axis] for axis in axes]))
-        if isinstance(x.primitive, Transpose):
-            axes, x = [x.primitive.axes[axis] for axis in axes], x.inputs[0]
-        if tuple(axes) == tuple(range(x.ndim)):
+        before = x.primitive.axes if type(x.primitive) is Transpose else None
+        x, combined = x if before is None else x.inputs[0], _combined(before, tuple(axes))
+        if combined is None:
             return x
-        shape = tuple([x.shape[axis] for axis in axes])
+        axes, shape = combined.axes, tuple([x.shape[axis] for axis in combined.axes])
         if isinstance(x.primitive, Broadcast):
             (source,) = x.inputs
-            return self.broadcast(self.transpose(source, axes), shape)
-        return self.make(Transpose(tuple(axes)), [x], shape, x.dtype)
+            return self.broadcast(self.transpose(source, axes) if source.ndim else source, shape)
+        return self.make(combined, [x], shape, x.dtype)
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
         if isinstance(x.primitive, Broadcast):
@@ -262,7 +267,7 @@ def _moves_only_ones(x: Tensor) -> bool:
 
 def commonest_transpose(tensors: Sequence[Tensor]) -> Shape | None:
     votes = [x.primitive.axes for x in tensors if isinstance(x.primitive, Transpose)]
-    return max(votes, key=votes.count) if votes else None
+    return None if not votes else votes[0] if len(votes) < 3 else max(votes, key=votes.count)
 
 
 rewrites(Reshape)(lambda s, node, inputs: s.reshape(inputs[0], node.shape))

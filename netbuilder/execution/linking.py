@@ -60,6 +60,11 @@ def _stream(outputs: Sequence[str], occurrence: int) -> int:
     return int.from_bytes(digest, "little")
 
 
+def _own_seed(op: OperatorDef) -> int | None:
+    has_seed = op.HasField("device_option") and op.device_option.HasField("random_seed")
+    return op.device_option.random_seed if has_seed else None
+
+
 def _nets_among(arguments: Mapping[str, Any]) -> list[NetDef]:
     lists = [value if isinstance(value, list) else [value] for value in arguments.values()]
     return [net for items in lists if items and isinstance(items[0], NetDef) for net in items]
@@ -87,7 +92,8 @@ class _Linker:
         """For each place, the blobs to keep in front of it."""
 
     def add(self, op: OperatorDef, depth: int) -> None:
-        require_cpu(op.device_option)
+        if op.HasField("device_option"):
+            require_cpu(op.device_option)
         arguments = arguments_of(op)
         if op.type.endswith(derived.SUFFIX) and "derived_inputs" in arguments:
             instruction = self._gradient(op, arguments, depth)
@@ -108,9 +114,10 @@ class _Linker:
         # Caffe2's brew put `order` on every operator, so its files are full of it.
         schema.warn_of_unknown(a.name for a in op.arg[op.vetted :] if a.name in arguments and a.name != "order")
         arguments = {name: x for name, x in arguments.items() if not (name in schema.ignored and isinstance(x, NetDef))}
+        nested = {}
         if _nets_among(arguments):
             arguments = copy.deepcopy(arguments)
-        nested = {id(net): instructions_of(net.op, depth=depth + 1) for net in _nets_among(arguments)}
+            nested = {id(net): instructions_of(net.op, depth=depth + 1) for net in _nets_among(arguments)}
         if "own_scope" in schema.arguments and not arguments.get("own_scope"):
             inputs, outputs = names = _with_nested_blobs(inputs, outputs, list(nested.values()))
         return Instruction(
@@ -127,7 +134,7 @@ class _Linker:
             keywords=schema.bind(arguments),
             recorded=names,
             stream=_stream(outputs, self.occurrences[outputs]),
-            seed=op.device_option.random_seed if op.device_option.HasField("random_seed") else None,
+            seed=_own_seed(op),
             nested=nested,
         )
 
@@ -138,9 +145,8 @@ class _Linker:
         signature = (op.type.removesuffix(derived.SUFFIX), inputs, outputs)
         if len(places := self.places.get(signature, [])) > derivation.later_twins:
             place = places[-1 - derivation.later_twins]
-            forward = self.instructions[place] = dataclasses.replace(
-                self.instructions[place], remembers=self.instructions[place].host
-            )
+            if (forward := self.instructions[place]).host:
+                forward = self.instructions[place] = dataclasses.replace(forward, remembers=True)
             sources = [self._value_at(place, name) for name in inputs]
             sources += [self._value_at(place + 1, name) for name in outputs if forward.host]
         else:

@@ -51,6 +51,7 @@ class Primitive:
     """A pure function of tensors. Its fields are its attributes, so equal primitives of equal inputs are equal."""
 
     is_variable: ClassVar[bool] = False
+    is_view: ClassVar[bool] = False
 
     def evaluate(self, node: Tensor, /, *arrays: Any) -> Any:
         """The value in NumPy: the definition that every kernel is tested against."""
@@ -64,7 +65,7 @@ class Primitive:
 class Tensor:
     """An immutable value of known shape and type: one node of the primitive graph."""
 
-    __slots__ = ("dtype", "inputs", "is_static", "ndim", "origin", "primitive", "serial", "shape", "size")
+    __slots__ = ("base", "dtype", "inputs", "is_static", "ndim", "origin", "primitive", "serial", "shape", "size")
     __array_ufunc__ = None  # Makes `array * tensor` call our reflected operator.
 
     def __init__(self, primitive: Primitive, inputs: Iterable[Tensor], shape: Shape, dtype: np.dtype) -> None:
@@ -82,6 +83,10 @@ class Tensor:
                 is_static = False
                 break
         self.is_static: bool = is_static
+        self.base: Tensor | None = None
+        """For a view, the leaf or computed node whose elements it shows."""
+        if primitive.is_view:
+            self.base = sources[0] if sources[0].base is None else sources[0].base
 
     def with_inputs(self, inputs: Iterable[Tensor]) -> Tensor:
         """The same computation on other inputs of the same shapes."""
@@ -210,11 +215,11 @@ def normalize_axis(axis: int, ndim: int) -> int:
 
 def toposort(outputs: Iterable[Tensor], since: int = 0) -> list[Tensor]:
     """All that `outputs` depend on, in the order of creation, leaving out what is older than serial `since`."""
-    pending = [node for node in outputs if node.serial >= since]
-    seen = set(pending)
-    while pending:
-        for source in pending.pop().inputs:
+    found = list({node: None for node in outputs if node.serial >= since})
+    seen = set(found)
+    for node in found:
+        for source in node.inputs:
             if source not in seen and source.serial >= since:
                 seen.add(source)
-                pending.append(source)
-    return sorted(seen, key=_serial)
+                found.append(source)
+    return sorted(found, key=_serial)

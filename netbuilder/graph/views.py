@@ -24,6 +24,8 @@ _ENDLESS = 2**62  # Imported models say "to the end" with the greatest integer.
 class View(Primitive):
     """The elements of the one input, under other indices."""
 
+    is_view = True
+
 
 @dataclass(frozen=True)
 class Reshape(View):

@@ -128,7 +128,10 @@ class Tape:
         start, values = len(self._words), list(map(call.arguments.__getitem__, native.arguments))
         self._words += [native.address, *[0] * (header - 1), *values]
         for position, value in enumerate(values, start + header):
-            if type(value) is not int and type(value) is not Size:  # Few are not, and a deep net has millions.
+            if (kind := type(value)) is Address:
+                self._uses.setdefault(value.buffer, []).append(position)
+                self._words[position] = value.offset
+            elif kind is not int and kind is not Size:  # Few are not, and a deep net has millions.
                 self._set(position, value)
         return start
 
