@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -46,17 +46,17 @@ class AllReduceStepper(SharedStepper):
         self._is_hasty = False
         self._sprint: Sprint | None = None
 
-    def run_slice(self, take_steps: Callable[[], int]) -> int:
+    def _run_slice(self, epochs: EpochRunner, most: int) -> int:
         """Through the window, steps check only the loss. If they diverge, guarded steps go over them again."""
         if self.window is None:
-            return take_steps()
+            return super()._run_slice(epochs, most)
         state = self.state
         changing = {*self._plain.keep, *state.starting_with(OWN)}
         self.rollback.take([name for name in (*state.names, *state.starting_with(OWN)) if name in changing])
         self._is_hasty = True
         try:
             with contextlib.suppress(DivergenceError):
-                count = take_steps()
+                count = super()._run_slice(epochs, most)
                 if self.rollback.are_finite(self.builder.watched(self._plain.instructions)):
                     return count
         finally:
@@ -64,9 +64,13 @@ class AllReduceStepper(SharedStepper):
         self.window.close(state)
         self.window = None
         self.rollback.restore()
-        return take_steps()
+        return super()._run_slice(epochs, most)
 
-    def step_many(self, epochs: EpochRunner, most: int) -> int:
+    def _next_steps(self, epochs: EpochRunner, most: int) -> int | None:
+        return self._sprinted(epochs, most) or epochs.advance(1)
+
+    def _sprinted(self, epochs: EpochRunner, most: int) -> int:
+        """Take up to `most` steps in a sprint, and say how many; 0 if these steps allow none."""
         if not (self._is_hasty and self.window and self.window.is_open and isinstance(epochs, ArrayEpochs)):
             return 0
         data, size, cursor = epochs.data, epochs.batch_size, self.state.count(CURSOR)
@@ -120,21 +124,20 @@ class AllReduceStepper(SharedStepper):
         self._record(tallies, norms)
 
     def _buckets(self) -> list[np.ndarray]:
-        known = self.builder.derived
-        if gradient_buckets not in known:
-            dense = [name for name, blobs in self.builder.trained.items() if blobs.indices is None]
-            known[gradient_buckets] = gradient_buckets(self.job, self.state.memory, dense, self.bucket_bytes)
-        return known[gradient_buckets]
+        dense = (name for name, blobs in self.builder.trained.items() if blobs.indices is None)
+        return self.builder.once(
+            gradient_buckets, lambda: gradient_buckets(self.job, self.state.memory, list(dense), self.bucket_bytes)
+        )
 
 
 class AllReducePeers(SharedPeers):
     strategy: AllReduce
     _window: Window | None = None
 
-    def _state_of_rank(
-        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
+    def _new_state(
+        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int | None
     ) -> State:
-        self._state = super()._state_of_rank(definition, program, settings, seed, threads)
+        self._state = super()._new_state(definition, program, settings, seed, threads)
         if self.strategy.shared_memory and self.job.is_one_machine and settings.max_gradient_norm is None:
             self._window = self._new_window(definition, program)
         return self._state

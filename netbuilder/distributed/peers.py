@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
+import math
 import os
 import secrets
 import signal
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,8 +16,8 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.distributed.job import Job
 from netbuilder.distributed.program import describe
-from netbuilder.distributed.stepping import SharedStepper, fingerprint
-from netbuilder.errors import ArgumentError, DistributedError, NetBuilderError
+from netbuilder.distributed.stepping import fingerprint
+from netbuilder.errors import ArgumentError, NetBuilderError
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef
@@ -28,11 +26,12 @@ from netbuilder.training.files.checkpoint import Contents
 from netbuilder.training.files.container import read_archive
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
 from netbuilder.training.loop.hooks import Hooks
+from netbuilder.training.loop.interrupts import uninterrupted
 from netbuilder.training.predicting.predictor import Totals
-from netbuilder.training.state import CURSOR, PENDING_STEPS, RATE_SCALE, SKIPPED, STEPS, State
+from netbuilder.training.state import CURSOR, PENDING_STEPS, SKIPPED, STEPS, State
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import UPDATE, NetDefinition
-from netbuilder.training.strategy import Peers, Strategy
+from netbuilder.training.strategy import Peers, Scope, Strategy
 
 
 class SharedPeers(Peers):
@@ -41,7 +40,7 @@ class SharedPeers(Peers):
     def __init__(self, job: Job, strategy: Strategy, workers: int) -> None:
         self.job, self.strategy, self.workers = job, strategy, workers
         self.turn, self.turns = job.rank, workers
-        self._is_interrupted = False
+        self._interrupts: list[int] = []
 
     def open_state(
         self,
@@ -58,17 +57,12 @@ class SharedPeers(Peers):
             raise self.refusal("accumulate=", "Raise batch_size, of which each worker takes only a part.")
         if seed is None:
             seed = job.gather("Trainer(...)", secrets.randbits(63))[0]
-        state = self._state_of_rank(definition, program, settings, seed, threads or job.threads)
+        state = self._new_state(definition, program, settings, seed, threads or job.threads)
         gradients = {name for blobs in definition.gradients.values() for name in blobs}
         for name in ex.free_inputs(ex.instructions_of(definition.operators_in(UPDATE))):
             if name not in gradients and name not in state.names:
                 raise self.refusal(f"an update that reads {name!r}", "Each worker has another value of that blob.")
         return state
-
-    def _state_of_rank(
-        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
-    ) -> State:
-        return super().open_state(definition, program, settings, seed, threads)
 
     def refusal(self, feature: str, advice: str) -> ArgumentError:
         return ArgumentError(f"{type(self.strategy).__name__} does not support {feature}. {advice}")
@@ -76,7 +70,7 @@ class SharedPeers(Peers):
     def require_alone(self, feature: str) -> None:
         raise self.refusal(feature, "Train that net in one process.")
 
-    def together(self) -> contextlib.AbstractContextManager[object]:
+    def together(self) -> Scope:
         return self.job.together()
 
     @contextlib.contextmanager
@@ -88,7 +82,7 @@ class SharedPeers(Peers):
             self.job.agree(f"the end of {call}")
 
     @contextlib.contextmanager
-    def fitting(self, epochs: EpochRunner, hooks: Hooks, facts: Mapping[str, object]) -> Iterator[EpochRunner]:
+    def fitting(self, epochs: EpochRunner, hooks: Hooks, facts: Mapping[str, object]) -> Iterator[None]:
         state, kind = epochs.state, vars(epochs.stepper.kind)
         facts = {**facts, "the data": epochs.identity, "the steps so far": (state.count(STEPS), state.count(CURSOR))}
         facts |= {name: value for name, value in kind.items() if name not in ("logged", "facts")}
@@ -98,32 +92,19 @@ class SharedPeers(Peers):
         self.job.agree("fit", facts)
         if self.job.rank:
             hooks.leave_out([each for each in hooks.all if not each.every_rank and each not in hooks.gradients])
-        with self._noting_interrupts():
-            yield LockstepEpochs(epochs)
+        with contextlib.ExitStack() as stack:
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self._interrupts = stack.enter_context(uninterrupted(patience=math.inf))
+            yield
             self.should_stop(False)  # A late Ctrl-C is not lost, and rank 0's files are written when fit returns.
 
     def should_stop(self, is_asked: bool) -> bool:
         """`stop` or Ctrl-C on any rank takes effect on all, after the same step."""
-        asked = self.job.gather("the loop of fit", (is_asked, self._is_interrupted))
+        asked = self.job.gather("the loop of fit", (is_asked, bool(self._interrupts)))
         if any(is_interrupted for _, is_interrupted in asked):
+            self._interrupts.clear()
             raise KeyboardInterrupt
         return any(stops for stops, _ in asked)
-
-    @contextlib.contextmanager
-    def _noting_interrupts(self) -> Iterator[None]:
-        handler, self._is_interrupted = signal.getsignal(signal.SIGINT), False
-        if threading.current_thread() is not threading.main_thread() or handler is not signal.default_int_handler:
-            yield
-            return
-
-        def note(number: int, frame: FrameType | None) -> None:
-            self._is_interrupted = True
-
-        signal.signal(signal.SIGINT, note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
 
     def add_up(self, totals: Totals) -> Totals:
         everyones = self.job.gather("validation", totals)
@@ -149,46 +130,6 @@ class SharedPeers(Peers):
     def _read_on_rank(self, path: PathLike) -> tuple[Contents, str]:
         archive = read_archive(path)
         return Contents.from_archive(archive, os.fspath(path)), archive.digest
-
-
-class LockstepEpochs(EpochRunner):
-    """Each rank measures time and listens to callbacks on its own, so they settle on the length of each slice."""
-
-    stepper: SharedStepper
-    slice_seconds = 0.25
-
-    def __init__(self, inner: EpochRunner) -> None:
-        super().__init__(inner.stepper)
-        self.inner, self.identity, self.batch_shapes = inner, inner.identity, inner.batch_shapes
-        self.steps_per_epoch = inner.steps_per_epoch
-
-    def begin(self, epoch: int) -> None:
-        self.inner.begin(epoch)
-
-    def advance(self, most: int) -> int | None:
-        job = self.stepper.job
-        if isinstance(self.inner, ArrayEpochs) and self.state.count(CURSOR) >= self.inner.data.rows:
-            return None
-        # A gradient callback may call stop, which holds from the very next step.
-        wish = 1 if self.stepper.kind.hooked else most, float(self.state.memory[RATE_SCALE])
-        wishes, scales = zip(*job.gather("a step of fit", wish), strict=True)
-        if len(set(scales)) > 1:
-            raise DistributedError(f"The ranks have different values of rate_scale, {scales}. Set it on all of them.")
-        count = self.stepper.run_slice(functools.partial(self._take_steps, min(wishes)))
-        self.steps_per_epoch = self.inner.steps_per_epoch
-        return count or None
-
-    def _take_steps(self, most: int) -> int:
-        count = 0
-        while count < most and (taken := self.stepper.step_many(self.inner, most - count) or self.inner.advance(1)):
-            count += taken
-        return count
-
-    def steps_done(self) -> int:
-        return self.inner.steps_done()
-
-    def close(self) -> None:
-        self.stepper.close()
 
 
 def _described(definition: NetDefinition, fills: Sequence[OperatorDef]) -> dict[str, str]:

@@ -129,8 +129,8 @@ class ServedPeers(SharedPeers):
     def programs(self) -> Transpiled:
         return self._client.layout.programs
 
-    def _state_of_rank(
-        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int
+    def _new_state(
+        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int | None
     ) -> State:
         job, strategy = self.job, self.strategy
         if job.mpi.Query_thread() < job.mpi.THREAD_MULTIPLE:

@@ -151,8 +151,7 @@ class Server:
 
     def update(self, whole: StepBuilder, kind: StepKind) -> Updated:
         """Wait for one batch's gradients from all workers, apply them, and tell the workers."""
-        if Server not in whole.derived:
-            whole.derived[Server] = _BlockBuilder(self, whole)
+        builder = whole.once(Server, lambda: _BlockBuilder(self, whole))
         with self.lock:
             polls = self.job.polls()
             while not all(self._inbox):
@@ -166,7 +165,7 @@ class Server:
             parts = [queue.popleft() for queue in self._inbox]
             tallies, logs = np.sum([part.tallies for part in parts], axis=0), {}
             if not np.isnan(tallies[0]):
-                logs = self._apply(whole.derived[Server], kind, whole.state, parts)
+                logs = self._apply(builder, kind, whole.state, parts)
             result = Updated(tallies, logs, self.copied_arrays())
             for worker in range(self.layout.workers):
                 self._updated.send(worker, result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import numpy as np
 from netbuilder import execution as ex
 from netbuilder.distributed import shares
 from netbuilder.distributed.job import Job
-from netbuilder.errors import DataError, DivergenceError, NetBuilderError, ShapeError
+from netbuilder.errors import DataError, DistributedError, DivergenceError, NetBuilderError, ShapeError
 from netbuilder.training.feeding.tables import Columns, Dataset
-from netbuilder.training.loop.epochs import EpochRunner
+from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
 from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.state import CURSOR, RATE_SCALE, STEPS, TOTAL, WEIGHT, State
@@ -29,6 +29,8 @@ _SAMPLED_ROWS, _SAMPLED_ELEMENTS = 16, 1024
 
 class SharedStepper(Stepper):
     """Cuts a batch into one run of rows for each worker, and keeps the books. Subclasses exchange the gradients."""
+
+    slice_seconds = 0.25
 
     def __init__(
         self, builder: StepBuilder, kind: StepKind, rollback: Rollback, job: Job, workers: int, staleness: int = 0
@@ -62,12 +64,27 @@ class SharedStepper(Stepper):
         if self.kind.cursor:
             memory[CURSOR][...] += len(rows) if self.kind.cursor == "rows" else 1
 
-    def step_many(self, epochs: EpochRunner, most: int) -> int:
-        """Take up to `most` of the epoch's steps at once, if there is a quicker way. Says how many."""
-        return 0
+    def advance(self, epochs: EpochRunner, most: int) -> int | None:
+        """Each rank measures time and listens to callbacks on its own, so they settle on the length of the slice."""
+        if isinstance(epochs, ArrayEpochs) and self.state.count(CURSOR) >= epochs.data.rows:
+            return None
+        # A gradient callback may call stop, which holds from the very next step.
+        wish = 1 if self.kind.hooked else most, float(self.state.memory[RATE_SCALE])
+        wishes, scales = zip(*self.job.gather("a step of fit", wish), strict=True)
+        if len(set(scales)) > 1:
+            raise DistributedError(f"The ranks have different values of rate_scale, {scales}. Set it on all of them.")
+        return self._run_slice(epochs, min(wishes)) or None
 
-    def close(self) -> None:
-        """Let go of the user's data."""
+    def _run_slice(self, epochs: EpochRunner, most: int) -> int:
+        """Take the steps between two meetings of all ranks, and say how many there were."""
+        count = 0
+        while count < most and (taken := self._next_steps(epochs, most - count)):
+            count += taken
+        self.catch_up()
+        return count
+
+    def _next_steps(self, epochs: EpochRunner, most: int) -> int | None:
+        return epochs.advance(1)
 
     def _own_span(self, rows: int) -> tuple[int, int]:
         """Rounds up, so that rank 0 always has rows."""
@@ -84,13 +101,9 @@ class SharedStepper(Stepper):
         """The facts are those of a worker's part, since a net may insist on its number of rows."""
         if data is not self._data:
             facts = self.builder.row_facts(self.kind, data.take(rows[: -(-len(rows) // self.workers)], rows))
-            kind, known = (
-                StepKind(metrics=self.kind.metrics, weighted=self.kind.weighted, facts=facts),
-                self.builder.derived,
-            )
-            if (shares.Share, kind) not in known:
-                known[shares.Share, kind] = shares.share_of(self.builder, kind)
-            self.share, self._data = known[shares.Share, kind], data
+            kind = StepKind(metrics=self.kind.metrics, weighted=self.kind.weighted, facts=facts)
+            self.share = self.builder.once((shares.Share, kind), lambda: shares.share_of(self.builder, kind))
+            self._data = data
 
     def _compute(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> NetBuilderError | None:
         """This worker's gradients. A fault is returned, so that all ranks can learn of it and raise it."""
@@ -107,12 +120,6 @@ class SharedStepper(Stepper):
 
     def _exchange(self, fault: NetBuilderError | None, has_rows: bool) -> None:
         raise NotImplementedError
-
-    def run_slice(self, take_steps: Callable[[], int]) -> int:
-        """Take the steps between two meetings of all ranks, and say how many there were."""
-        count = take_steps()
-        self.catch_up()
-        return count
 
     def catch_up(self) -> None:
         """Bring every rank up to date with all steps so far."""
@@ -166,9 +173,7 @@ def joined_blob(blob: str) -> str:
 def update_call(state: State, builder: StepBuilder, kind: StepKind) -> BoundRoutine:
     """The update from the summed dense gradients and the joined sparse ones."""
     kind = StepKind(norms=kind.norms, hooked=kind.hooked)
-    if ("update", kind) not in builder.derived:
-        builder.derived["update", kind] = _update_routine(builder, kind)
-    routine = builder.derived["update", kind]
+    routine = builder.once(("update", kind), lambda: _update_routine(builder, kind))
     return bound_routine(state, routine)
 
 

@@ -7,8 +7,6 @@ gradients for those rows where the backward passes wrote them. So nothing is cop
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from netbuilder import execution as ex
-from netbuilder import graph as g
 from netbuilder.compiler import Plan
 from netbuilder.compiler.memory import ALIGNMENT, allocate
 from netbuilder.distributed.buffers import adopt_gradients, agreed_orders, flat_bytes, views_of
 from netbuilder.distributed.job import Job
+from netbuilder.execution.instructions import total_of
 from netbuilder.training.state import AVERAGE, State, hidden
 from netbuilder.training.step.bound import bound_routine
 from netbuilder.training.step.builder import RATE, StepBuilder, StepKind
@@ -124,20 +122,16 @@ class Window:
 
     def _look_at(self, state: State, builder: StepBuilder) -> None:
         """Fill a second state with views of the first, in which a divided parameter has only this rank's rows."""
-        if Window not in builder.derived:
-            sums = [
-                ex.inline(_sum, [_gradient(name, rank) for rank in range(self.job.size)], [blobs.values])
-                for name, blobs in builder.trained.items()
-            ]
-            builder.derived[Window] = builder.update_routine(StepKind(guarded=False), sums)
-        routine, part, memory = builder.derived[Window], self._part, state.memory
+        sums = (
+            ex.inline(total_of, [_gradient(name, rank) for rank in range(self.job.size)], [blobs.values])
+            for name, blobs in builder.trained.items()
+        )
+        routine = builder.once(Window, lambda: builder.update_routine(StepKind(guarded=False), list(sums)))
+        part, memory = self._part, state.memory
         if last(RATE) not in memory:
             memory.put(last(RATE), np.float32(0))
-        for name in {
-            *ex.free_inputs(routine.instructions),
-            *routine.keep,
-            *vars(routine.clock).values(),
-        } & memory.keys():
+        used = {*ex.free_inputs(routine.instructions), *routine.keep, *vars(routine.clock).values()}
+        for name in used & memory.keys():
             self._show(name, memory[name], name, memory.order(name))
         for rank, gradients in enumerate(self._gradients):
             for name, array in gradients.items():
@@ -152,7 +146,3 @@ class Window:
 
 def _gradient(parameter: str, rank: int) -> str:
     return hidden(f"gradient of rank {rank}", parameter)
-
-
-def _sum(*gradients: g.Tensor) -> g.Tensor:
-    return functools.reduce(operator.add, gradients)

@@ -1,7 +1,7 @@
 """Runs lists of operators: link, expand into tensors, cut into segments, plan, and cache the plans."""
 
 from netbuilder.execution.expansion import Mode, expand
-from netbuilder.execution.instructions import Instruction, free_inputs, inline, is_hidden, prune
+from netbuilder.execution.instructions import Instruction, free_inputs, inline, is_hidden, prune, redirected
 from netbuilder.execution.linking import instructions_of
 from netbuilder.execution.reporting import explained
 from netbuilder.execution.runner import Clock, Runner, initial_values
@@ -26,6 +26,7 @@ __all__ = [
     "naming_limits",
     "placeholders",
     "prune",
+    "redirected",
     "trace",
     "tracing",
 ]

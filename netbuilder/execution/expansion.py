@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError, NetBuilderError, ShapeError
+from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.instructions import Instruction, is_hidden, visible
 from netbuilder.execution.linking import instructions_of
@@ -144,9 +144,7 @@ def expand(
             with g.origin(instruction):
                 written = _expand_one(Context(instruction, mode), inputs, templates)
         except reporting.BODY_FAULTS as error:
-            details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(instruction.inputs, inputs)
-            cause = error.__cause__ if isinstance(error, NetBuilderError) else error
-            raise reporting.blame(error, instruction, details) from cause
+            reporting.raise_for_body(error, instruction, inputs)
         if mode.declared is not None and instruction.type == "Input":
             _require_declared_sizes(instruction, inputs[0], mode.declared)
         blobs.update(written)

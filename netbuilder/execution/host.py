@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.errors import ArgumentError, NetBuilderError, ShapeError
+from netbuilder.errors import ArgumentError, ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.expansion import Context, Mode
 from netbuilder.execution.instructions import HIDDEN, Instruction
@@ -61,9 +61,7 @@ class HostInstruction(Context):
                 else self._backward(instruction.derivation, inputs)
             )
         except self._faults as error:
-            details = "" if hasattr(error, "is_explained") else reporting.describe_inputs(instruction.inputs, inputs)
-            cause = error.__cause__ if isinstance(error, NetBuilderError) else error
-            raise reporting.blame(error, instruction, details) from cause
+            reporting.raise_for_body(error, instruction, inputs)
         written = self.written(results)
         # A result may be a view of a blob that an earlier result is about to overwrite.
         values = [x.copy() if isinstance(x, np.ndarray) and len(written) > 1 else x for x in written.values()]

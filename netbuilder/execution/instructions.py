@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -99,9 +101,25 @@ def keep(*values: Any) -> tuple[Any, ...]:
     return values
 
 
+def total_of(*terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
 def aliases(names: Mapping[str, str], role: Role = Role.FORWARD) -> Instruction:
     """An instruction that gives each value's name the value of its key, at no cost within a segment."""
     return inline(keep, names, names.values(), role=role, uses=Use.MOVED)
+
+
+def redirected(
+    instructions: Iterable[Instruction], names: dict[str, str], name_of: Callable[[int, str], str]
+) -> list[Instruction]:
+    """Each writes to `name_of(its place, blob)`, and reads where `names` says. That follows the writes."""
+    result = []
+    for place, instruction in enumerate(instructions):
+        inputs = [names.get(name, name) for name in instruction.inputs]
+        names |= {name: name_of(place, name) for name in instruction.outputs}
+        result.append(instruction.renamed(inputs, map(names.__getitem__, instruction.outputs)))
+    return result
 
 
 def with_writers(instructions: Iterable[Instruction]) -> list[Instruction]:

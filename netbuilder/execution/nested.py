@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from netbuilder import graph as g
-from netbuilder.execution.instructions import HIDDEN, Instruction, inline, is_hidden
+from netbuilder.execution.instructions import HIDDEN, Instruction, inline, is_hidden, redirected, total_of
 from netbuilder.execution.store import Store
 from netbuilder.ops.derived import Derivation
 from netbuilder.proto.caffe2_pb2 import Role
@@ -39,15 +39,9 @@ class NestedNet:
 
     def __init__(self, instructions: Sequence[Instruction], parent: Runner, remembers: bool) -> None:
         self._parent, self._remembers = parent, remembers
-        self._instructions: list[Instruction] = []
         self._last: dict[str, str] = {}
-        for number, instruction in enumerate(instructions):
-            inputs = [self._last.get(name, name) for name in instruction.inputs]
-            self._last.update({name: f"{number}{HIDDEN}{name}" if remembers else name for name in instruction.outputs})
-            renamed = instruction.renamed(inputs, map(self._last.__getitem__, instruction.outputs))
-            self._instructions.append(
-                dataclasses.replace(renamed, remembers=instruction.remembers or (remembers and instruction.host))
-            )
+        renamed = redirected(instructions, self._last, lambda at, name: f"{at}{HIDDEN}{name}" if remembers else name)
+        self._instructions = [dataclasses.replace(x, remembers=True) if remembers and x.host else x for x in renamed]
         self._forward = self._runner(self._instructions)
         self._backward: dict[Any, tuple[Runner, dict[str, str]]] = {}
 
@@ -87,10 +81,6 @@ def _seed_of(name: str) -> str:
     return f"seed{HIDDEN}{name}"
 
 
-def add_gradients(*parts: g.Tensor) -> g.Tensor:
-    return functools.reduce(g.add, parts)
-
-
 def _backward_instructions(
     instructions: Sequence[Instruction], seeded: Collection[str], floats: Collection[str]
 ) -> tuple[list[Instruction], dict[str, str]]:
@@ -105,7 +95,7 @@ def _backward_instructions(
 
     def total(name: str) -> str:
         if len(terms := list(parts[name])) > 1:
-            made.append(inline(add_gradients, terms, [new_part(name)], role=Role.BACKWARD))
+            made.append(inline(total_of, terms, [new_part(name)], role=Role.BACKWARD))
         return parts.pop(name)[-1]
 
     for instruction in reversed(instructions):

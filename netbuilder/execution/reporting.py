@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from netbuilder import graph as g
 from netbuilder.errors import MissingBlobError, NetBuilderError, ShapeError, did_you_mean
@@ -23,13 +23,15 @@ def blame(error: Exception, culprit: object, inputs: str = "") -> Exception:
     return blamed
 
 
-def describe_inputs(names: Sequence[str], values: Sequence[Any]) -> str:
+def raise_for_body(error: Exception, instruction: Instruction, inputs: Sequence[Any]) -> NoReturn:
+    """For one of the `BODY_FAULTS`. Only the innermost operator lists its inputs."""
     shown = [
         f"{visible(name)!r} is {value.dtype} {tuple(value.shape)}"
-        for name, value in list(zip(names, values, strict=True))[:8]
-        if hasattr(value, "dtype")
+        for name, value in list(zip(instruction.inputs, inputs, strict=True))[:8]
+        if hasattr(value, "dtype") and not hasattr(error, "is_explained")
     ]
-    return f" Its inputs: {', '.join(shown)}." if shown else ""
+    cause = error.__cause__ if isinstance(error, NetBuilderError) else error
+    raise blame(error, instruction, f" Its inputs: {', '.join(shown)}." if shown else "") from cause
 
 
 def missing_input(instruction: Instruction, name: str, known: Iterable[str]) -> MissingBlobError:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,17 +13,23 @@ from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError, ShapeError, whole_number
 from netbuilder.limits import available_cores
 from netbuilder.proto.caffe2_pb2 import OperatorDef
+from netbuilder.training.feeding import tables
 from netbuilder.training.feeding.inputs import find_inputs
-from netbuilder.training.feeding.reader import TableReader
-from netbuilder.training.feeding.tables import checked_pad, is_stream, is_table, tables_of
+from netbuilder.training.feeding.tables import Columns, Inputs, Reader, is_stream
 from netbuilder.training.metrics import Metric
-from netbuilder.training.predicting.predictor import Predictor, Rewrite, Totals
+from netbuilder.training.predicting.predictor import Predictor, Rewrite
 from netbuilder.training.predicting.stream import Stream
 from netbuilder.training.state import AVERAGE, SharedState, State
 from netbuilder.training.step.averaging import evaluation_weights
 from netbuilder.training.step.bound import BoundRoutine, Routine
-from netbuilder.training.step.definition import NetDefinition, is_many, names_of
+from netbuilder.training.step.definition import NetDefinition, is_many, names_of, plain_names
 from netbuilder.training.step.measures import LOSS, merged
+
+if TYPE_CHECKING:
+    from netbuilder.training.strategy import Peers
+
+_FRAME_COLUMNS = "frame_columns"
+"""The key of `metadata` that lists the columns of each input that was trained on a frame."""
 
 
 class TrainedNet:
@@ -52,9 +58,7 @@ class TrainedNet:
         values = {str(name): np.asarray(array) for name, array in arrays.items()}
         definition = NetDefinition(copy.deepcopy(list(operators)), loss and str(loss), dict.fromkeys(values, ()))
         self._open(definition, State(values, 0, None if threads is None else whole_number("threads", threads)))
-        self.outputs = (
-            [str(name) for name in outputs] if isinstance(outputs, list | tuple) else outputs and str(outputs)
-        )
+        self.outputs = plain_names(outputs)
         self.metadata.update(metadata or {})
 
     def _open(self, definition: NetDefinition, state: State, rewrite: Rewrite = lambda operators, _: operators) -> None:
@@ -72,11 +76,8 @@ class TrainedNet:
         self.input_types: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
         """The shape and the type in which each input was last given."""
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Plans hold addresses, which mean nothing in a copy: it gets the arrays, and plans anew.
-        return object.__new__, (type(self),), self.__getstate__()
-
     def __getstate__(self) -> Any:
+        """Plans hold addresses, which mean nothing in a copy: it gets the arrays, and plans anew."""
         values = {name: self._state.store[name] for name in self._state.names}
         return self._definition.to_plain(), values, self._state.threads, (self.outputs, self.metadata, self.input_types)
 
@@ -146,14 +147,15 @@ class TrainedNet:
         """
         if (outputs := self.outputs if outputs is None else outputs) is None:
             raise ArgumentError('Name the blob to stream, as in stream("logits").')
-        names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
         with self._state.lock:
-            return Stream(self._predictor, names, is_many(outputs), self._reader())
+            return Stream(self._predictor, self._definition.require_blobs(outputs), is_many(outputs), self._reader())
 
     def _free_predictor(self, data: Any) -> Predictor:
         """One that no other thread is using, with its lock held. Those beside the first read the weights in place."""
         state, first, spares = self._state, self._predictor, self._spare_predictors
-        may_share = type(state) is State and is_table(data)  # A stream runs the user's code, which may call anything.
+        may_share = type(state) is State and tables.is_table(
+            data
+        )  # A stream runs the user's code, which may call anything.
         for predictor, view in zip(spares, state.views, strict=False) if may_share else ():
             if view.lock.acquire(False):
                 if view.is_fresh:
@@ -192,15 +194,15 @@ class TrainedNet:
         batch_size: int | None,
         pad: Any,
         key: Any = None,
-        read: TableReader | None = None,
+        read: Reader | None = None,
     ) -> Any:
         if (outputs := self.outputs if outputs is None else outputs) is None:
             raise ArgumentError('Name the blob to predict, as in predict(data, "softmax").')
-        names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
+        names = self._definition.require_blobs(outputs)
         size = None if batch_size is None else whole_number("batch_size", batch_size)
         seed, step = self._clock(seed)
         pieces, middle = [], self._definition.blobs
-        for number, table in enumerate(tables_of(data)):
+        for number, table in enumerate(tables.tables_of(data)):
             keys = map(str, table) if isinstance(table, Mapping) and read is None else ()
             given = [x for x in keys if x in middle and not (x in self._inputs or x in self._state.names or x in names)]
             query = predictor.query(names, sorted(given), training)
@@ -214,9 +216,21 @@ class TrainedNet:
             pieces = [[_joined(*pair) for pair in zip(names, zip(*pieces, strict=True), strict=True)]]
         return pieces[0] if is_many(outputs) else pieces[0][0]
 
-    def _reader(self, pad: Any = None, extra: Collection[str] = (), is_training: bool = False) -> TableReader:
+    def _reader(self, pad: Any = None, extra: Collection[str] = (), is_training: bool = False) -> Reader:
+        """For the tables of one call, which may hold the `extra` keys too. The net remembers what they were like."""
         known = dict.fromkeys([*self._inputs, *extra])
-        return TableReader(known, checked_pad(pad, known), self.input_types, self.metadata, self._inputs, is_training)
+        fills = tables.checked_pad(pad, known)
+
+        def read(table: Any, inputs: Inputs) -> Columns:
+            needed = {name: blob for name, blob in inputs.items() if not ex.is_hidden(name)}
+            columns = tables.columns_of(table, needed, known, fills, self.metadata.get(_FRAME_COLUMNS, {}))
+            self.input_types.update({name: (x.shape, x.dtype) for name, x in columns.items() if name in self._inputs})
+            for key, value in table.items() if is_training and isinstance(table, Mapping) else ():
+                if key in needed and (names := tables.column_names(value)):
+                    self.metadata.setdefault(_FRAME_COLUMNS, {}).setdefault(str(key), names)
+            return columns
+
+        return read
 
     def evaluate(
         self, data: Any, metrics: Any = None, *, batch_size: int | None = None, pad: Mapping[Any, float] | None = None
@@ -238,19 +252,17 @@ class TrainedNet:
         data: Any,
         blobs: Sequence[str],
         functions: Sequence[Metric],
-        read: TableReader,
+        read: Reader,
         batch_size: int | None,
-        turn: int = 0,
-        turns: int = 1,
-        add_up: Callable[[Totals], Totals] = lambda totals: totals,
+        peers: Peers | None = None,
     ) -> dict[str, float]:
         data, reported = list(data) if functions and isinstance(data, Iterator) else data, self._reported(blobs)
-        totals = add_up(self._predictor.totals(reported, data, read, batch_size, turn, turns)) if reported else {}
+        turns = (peers.turn, peers.turns) if peers else (0, 1)
+        totals = self._predictor.totals(reported, data, read, batch_size, *turns) if reported else {}
+        totals = peers.add_up(totals) if peers else totals
         return {name: merged(name, totals) for name in reported} | self._measured(functions, data, read, batch_size)
 
-    def _measured(
-        self, metrics: Sequence[Metric], data: Any, read: TableReader, batch_size: int | None
-    ) -> dict[str, float]:
+    def _measured(self, metrics: Sequence[Metric], data: Any, read: Reader, batch_size: int | None) -> dict[str, float]:
         names = list(dict.fromkeys(name for metric in metrics for name in metric.blobs))
         results = self._predict(self._predictor, data, names, 0, False, batch_size, None, read=read) if names else []
         arrays = {name: np.concatenate(x) if isinstance(x, list) else x for name, x in zip(names, results, strict=True)}
@@ -264,9 +276,8 @@ class TrainedNet:
         """The blobs among them, and the functions."""
         given = list(metrics) if is_many(metrics) else [] if metrics is None else [metrics]
         functions = tuple(dict.fromkeys(x for x in given if isinstance(x, Metric)))
-        for blob in (blob for metric in functions for blob in metric.blobs):
-            self._definition.require_blob(blob, "a metric's argument")
-        names = [self._definition.require_blob(x, "a metric") for x in given if not isinstance(x, Metric)]
+        self._definition.require_blobs([blob for metric in functions for blob in metric.blobs], "a metric's argument")
+        names = self._definition.require_blobs([x for x in given if not isinstance(x, Metric)], "a metric")
         if LOSS in names and self._definition.loss != LOSS:
             raise ArgumentError(
                 f"A metric cannot be named 'loss' while the loss is {self._definition.loss!r}. Rename it."
@@ -286,9 +297,8 @@ class TrainedNet:
         chosen = list(self._definition.parameters) if names is None else self._definition.select(names)
         with self._state.lock:
             params = {name: self._state.copy_of(name) for name in chosen}
-            instructions = (
-                ex.prune(evaluation_weights(self._definition, self._state.names), chosen) if evaluation else []
-            )
+            weights = evaluation_weights(self._definition, self._state.names) if evaluation else []
+            instructions = ex.prune(weights, chosen) if weights else []
             if changed := [name for name in chosen if any(name in instruction.outputs for instruction in instructions)]:
                 params.update(self._run_once(instructions, changed, keep=()))
         return params
@@ -343,8 +353,7 @@ class TrainedNet:
         """
         operators, needed = self._definition.forward_operators, self._definition.blobs
         if outputs is not None:
-            names = [self._definition.require_blob(name, "an output") for name in names_of(outputs)]
-            operators, needed = self._definition.operators_for(names)
+            operators, needed = self._definition.operators_for(self._definition.require_blobs(outputs))
         with self._state.lock:
             held = [name for name in self._state.names if name in needed and name in self._state.memory]
             params = self.get_params([name for name in held if name in self._definition.parameters], evaluation=True)

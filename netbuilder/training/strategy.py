@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from netbuilder import execution as ex
@@ -25,6 +25,8 @@ from netbuilder.training.state import State
 from netbuilder.training.step.builder import Settings, StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
 from netbuilder.training.step.recording import initial_state
+
+Scope = contextlib.AbstractContextManager[object]
 
 
 class Peers:
@@ -47,7 +49,11 @@ class Peers:
         seed: int | None,
         threads: int | None,
     ) -> State:
-        seed = secrets.randbits(63) if seed is None else seed
+        return self._new_state(definition, program, settings, secrets.randbits(63) if seed is None else seed, threads)
+
+    def _new_state(
+        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int | None
+    ) -> State:
         values = ex.initial_values(program.param_init_net.Proto().op, seed)
         return State(initial_state(definition, values, settings), seed, threads)
 
@@ -61,18 +67,17 @@ class Peers:
     def require_alone(self, feature: str) -> None:
         """Refuse what only a trainer without peers can do."""
 
-    def together(self) -> contextlib.AbstractContextManager[object]:
+    def together(self) -> Scope:
         """Around each call that all processes make."""
         return contextlib.nullcontext()
 
-    def changing(self, call: str, facts: object = None) -> contextlib.AbstractContextManager[object]:
+    def changing(self, call: str, facts: object = None) -> Scope:
         """Around each call that changes the state outside a step. All processes must give the same `facts`."""
         return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def fitting(self, epochs: EpochRunner, hooks: Hooks, facts: Mapping[str, object]) -> Iterator[EpochRunner]:
-        """Around the loop of `fit`. Gives the epochs to run, and may leave out callbacks that others run."""
-        yield epochs
+    def fitting(self, epochs: EpochRunner, hooks: Hooks, facts: Mapping[str, object]) -> Scope:
+        """Around the loop of `fit`. It may leave out callbacks that others run."""
+        return contextlib.nullcontext()
 
     def should_stop(self, is_asked: bool) -> bool:
         return is_asked

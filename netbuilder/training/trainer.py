@@ -158,9 +158,7 @@ class Trainer(TrainedNet):
             trainer.step(batch, loss="generator_loss", only="generator/*")
         """
         state = self._state
-        key = (
-            None if loss is None and only is None and outputs is None else tuple(map(_hashable, (loss, only, outputs)))
-        )
+        key = None if loss is None and only is None and outputs is None else _key(loss, only, outputs)
         with state.lock:
             bound = self._shortcuts.get(key)
             if bound is not None and bound.refeed(batch):
@@ -180,7 +178,7 @@ class Trainer(TrainedNet):
                 self._peers.require_alone("loss=, only= or outputs= in step")
             loss = None if loss is None or loss == definition.loss else definition.require_blob(loss, "the loss")
             builder = self._catalogue.builder(Goal(loss, None if only is None else frozenset(definition.select(only))))
-            shown = () if outputs is None else [definition.require_blob(x, "an output") for x in names_of(outputs)]
+            shown = () if outputs is None else definition.require_blobs(outputs)
             stepper = self._peers.stepper(builder, StepKind(outputs=tuple(shown)), self._rollback)
             if (bound := stepper.step_batch(self._reader(is_training=True)(batch, stepper.inputs))) is not None:
                 bound.accept(len(batch), self.input_types)
@@ -194,11 +192,11 @@ class Trainer(TrainedNet):
             of: The blob whose sum to differentiate; by default the loss.
             wrt: Parameters, inputs or blobs between them. By default, each trained parameter that `of` depends on.
         """
-        require = self._definition.require_blob
-        of = None if of is None else require(of, "of=")
-        wrt = None if wrt is None else tuple(dict.fromkeys(require(name, "wrt=") for name in names_of(wrt)))
+        of = None if of is None else self._definition.require_blob(of, "of=")
+        wrt = None if wrt is None else tuple(dict.fromkeys(self._definition.require_blobs(wrt, "wrt=")))
         with self._state.lock:
-            routine, names = self._catalogue.builder().gradient_routine(of, wrt)
+            builder = self._catalogue.builder()
+            routine, names = builder.once(("gradients", of, wrt), lambda: builder.gradient_routine(of, wrt))
             bound = bind(self._state, routine, self._reader()(batch, routine.inputs))
             bound.run()
             return dict(zip(names, map(self._state.copy_of, bound.results), strict=True))
@@ -267,15 +265,13 @@ class Trainer(TrainedNet):
             def score() -> dict[str, float]:
                 logs = self._measured(functions, data, read, None if is_stream(data) else batch_size)
                 if validation is not None:
-                    size, peers = None if is_stream(validation) else batch_size, self._peers
-                    found = self._evaluated(
-                        validation, blobs, functions, read, size, peers.turn, peers.turns, peers.add_up
-                    )
+                    size = None if is_stream(validation) else batch_size
+                    found = self._evaluated(validation, blobs, functions, read, size, self._peers)
                     logs |= {f"val_{name}": value for name, value in found.items()}
                 return logs
 
             facts = {"epochs": epochs, "whether there is validation": validation is not None}
-            with self._peers.fitting(runner, hooks, facts) as runner:
+            with self._peers.fitting(runner, hooks, facts):
                 self._metrics = (*blobs, *functions)
                 return self._run_fit(runner, hooks, score, epochs, show and not self._peers.turn)
 
@@ -400,18 +396,12 @@ class Trainer(TrainedNet):
                 raise CheckpointError(f"{shown!r} does not have the parameters asked for. {error}") from error
 
     def _contents(self) -> Contents:
-        state, memory = self._state, self._state.memory
+        state, memory, settings = self._state, self._state.memory, self._catalogue.settings
         self._progress.frozen = self.frozen
         self._progress.metrics = [name for name in self._metrics if isinstance(name, str)]
         arrays = {name: memory[name] for name in memory if name in state.names or name.startswith(OWN)}
         return Contents(
-            self._definition,
-            self._catalogue.settings,
-            arrays,
-            self._progress,
-            self.input_types,
-            self.metadata,
-            self.outputs,
+            self._definition, settings, arrays, self._progress, self.input_types, self.metadata, self.outputs
         )
 
     def _resume(self, contents: Contents) -> None:
@@ -428,9 +418,8 @@ class Trainer(TrainedNet):
     def _restore(self, contents: Contents, threads: int | None, objects: Mapping[str, Any] = {}) -> None:
         """Become the trainer that `contents` describes, for one process."""
         threads = None if threads is None else whole_number("threads", threads)
-        self._assemble(
-            contents.definition, contents.settings, State(contents.values() | dict(objects), 0, threads), Peers()
-        )
+        state = State(contents.values() | dict(objects), 0, threads)
+        self._assemble(contents.definition, contents.settings, state, Peers())
         self._resume(contents)
 
     def __getstate__(self) -> Any:
@@ -447,5 +436,5 @@ class Trainer(TrainedNet):
         self.metadata = metadata
 
 
-def _hashable(names: Any) -> Hashable:
-    return tuple(names_of(names)) if is_many(names) else names
+def _key(*arguments: Any) -> Hashable:
+    return tuple([tuple(names_of(x)) if is_many(x) else x for x in arguments])

@@ -19,7 +19,7 @@ from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
 from netbuilder.training.feeding.inputs import Input, Kind, exact_limit
 from netbuilder.training.feeding.sequences import Sequences
-from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, row_columns
+from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, row_columns, stand_ins
 
 _SCAN_ELEMENTS = 1 << 17  # The second pass over a piece finds it in the cache.
 _CHECK_ELEMENTS = 1 << 22
@@ -158,9 +158,7 @@ class DataChecker:
         return plan
 
     def _blobs(self, batch: Columns) -> dict[str, g.Tensor]:
-        held = self.store.memory
-        blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(self.instructions) if name in held})
-        return blobs | {name: self.inputs[name].cast(x) for name, x in ex.placeholders(batch).items()}
+        return stand_ins(self.instructions, self.store.memory, self.inputs, batch)
 
     def _trace(self, batch: Columns) -> g.Tensor:
         blobs = self._blobs(batch)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from netbuilder import execution as ex
+from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError, MissingBlobError, NetBuilderWarning, did_you_mean
 from netbuilder.training.feeding.inputs import Input
 from netbuilder.training.feeding.sequences import Sequences
@@ -16,7 +18,10 @@ from netbuilder.training.feeding.sequences import Sequences
 Columns = dict[str, np.ndarray]
 """Until rows are taken from them, some may be `Sequences`."""
 Inputs = Mapping[str, Input]
+Reader = Callable[[Any, Inputs], Columns]
+"""Takes these inputs from a table of the user's."""
 
+NO_BATCH = "The data is empty: it gave no batch. A generator can be run through only once."
 _PAD_ADVICE = " For sequences of different lengths, pass pad=."
 _LARGEST_COPY = 1 << 28
 """An array in a slow layout is copied once if it has no more bytes than this."""
@@ -49,7 +54,7 @@ def tables_of(data: Any) -> Iterator[Any]:
     for count, batch in enumerate(batches, 1):  # noqa: B007
         yield batch
     if not count:
-        raise DataError("The data is empty: it gave no batch. A generator can be run through only once.")
+        raise DataError(NO_BATCH)
 
 
 def checked_pad(pad: Any, inputs: Collection[str]) -> dict[str, Any]:
@@ -172,6 +177,22 @@ def whole(columns: Columns, inputs: Inputs) -> Columns:
     """All rows as one batch."""
     is_ragged = any(isinstance(x, Sequences) for x in columns.values())
     return Dataset(columns, inputs).take(slice(None)) if is_ragged else columns
+
+
+def stand_ins(
+    forward: Iterable[ex.Instruction],
+    held: Mapping[str, Any],
+    inputs: Inputs,
+    batch: Columns,
+    sizes: Mapping[str, Any] = {},
+    axis: int = 0,
+) -> dict[str, g.Tensor]:
+    """What a trace of `forward` on such a batch starts from. The inputs in `sizes` have that one along `axis`."""
+    blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(forward) if name in held})
+    for name, x in batch.items():
+        shape = (*x.shape[:axis], sizes[name], *x.shape[axis + 1 :]) if name in sizes else x.shape
+        blobs[name] = inputs[name].cast(g.placeholder(name, shape, x.dtype))
+    return blobs
 
 
 def row_columns(columns: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:

@@ -31,11 +31,12 @@ from netbuilder.training.state import (
     State,
 )
 from netbuilder.training.step.builder import Settings
-from netbuilder.training.step.definition import NetDefinition
+from netbuilder.training.step.definition import NetDefinition, plain_names
 from netbuilder.training.step.recording import averaged
 
 KIND, VERSION = "checkpoint", 1
 PARAMETERS_KIND, _PARAMETERS_VERSION = "parameters", 1
+_NEWEST = {KIND: SHARDED_VERSION, PARAMETERS_KIND: _PARAMETERS_VERSION}
 
 _CALLBACK = OWN + "callback/"
 _COUNTERS = {SEED: np.int64, STEPS: np.int64, CURSOR: np.int64, RATE_SCALE: np.float64}
@@ -122,28 +123,22 @@ class Contents:
             "callbacks": _as_json("A callback's state", callbacks),
             "inputs": {name: [list(shape), dtype.name] for name, (shape, dtype) in self.input_types.items()},
             "metadata": _as_json("trainer.metadata", self.metadata),
-            "outputs": [str(name) for name in self.outputs]
-            if isinstance(self.outputs, list | tuple)
-            else self.outputs and str(self.outputs),
+            "outputs": plain_names(self.outputs),
         }
         return Archive(KIND, VERSION, description, arrays)
 
     @classmethod
     def from_archive(cls, archive: Archive, path: str, verifies: Callable[[int], bool] = lambda _: True) -> Contents:
         """Arrays in shards stay there until they are used. `verifies` picks the shards whose checksums to check."""
-        if archive.kind == PARAMETERS_KIND:
-            if archive.version > _PARAMETERS_VERSION:
-                raise CheckpointError(
-                    f"{path!r} has format version {archive.version}, from a newer netbuilder. Upgrade."
-                )
-            definition = NetDefinition([], None, dict.fromkeys(archive.arrays, ()))
-            return cls(definition, Settings(), dict(archive.arrays), is_whole=False)
-        if archive.kind != KIND:
+        if archive.kind not in _NEWEST:
             raise CheckpointError(
                 f"{path!r} is a file of the kind {archive.kind!r}, not a checkpoint. Use netbuilder.load."
             )
-        if archive.version > SHARDED_VERSION:
+        if archive.version > _NEWEST[archive.kind]:
             raise CheckpointError(f"{path!r} has format version {archive.version}, from a newer netbuilder. Upgrade.")
+        if archive.kind == PARAMETERS_KIND:
+            definition = NetDefinition([], None, dict.fromkeys(archive.arrays, ()))
+            return cls(definition, Settings(), dict(archive.arrays), is_whole=False)
         try:
             elsewhere = sharded_arrays(archive, path, verifies) if archive.version == SHARDED_VERSION else {}
             return cls._from_version_1(archive.description, {**archive.arrays, **elsewhere})

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.errors import DataError, NetBuilderError, NetBuilderWarning, ShapeError
+from netbuilder.errors import DataError, NetBuilderWarning, ShapeError
 from netbuilder.training.feeding.sequences import like_batches
-from netbuilder.training.feeding.tables import Columns, Dataset, count_rows, row_columns
+from netbuilder.training.feeding.tables import NO_BATCH, Columns, Dataset, count_rows, row_columns
 from netbuilder.training.loop.compiled import CompiledEpoch
 from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.picking import Picker
@@ -28,8 +28,6 @@ class EpochRunner:
     steps_per_epoch: int | None
     batch_shapes: object = None
     """Equal for runners whose steps take equally long."""
-    slice_seconds = 0.05
-    """How long one `advance` should take. Python's signal handlers run only between two compiled calls."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.state = stepper, stepper.state
@@ -118,6 +116,7 @@ class ArrayEpochs(EpochRunner):
             self.compiled.settle()
 
     def close(self) -> None:
+        self.stepper.close()
         if self.compiled is not None:
             self.compiled.close()
 
@@ -164,32 +163,21 @@ class StreamEpochs(EpochRunner):
             batch = next(self._iterator)
         except StopIteration:
             if self._is_empty:
-                raise DataError(
-                    "The data is empty: it gave no batch. A generator can be run through only once."
-                ) from None
+                raise DataError(NO_BATCH) from None
             self.steps_per_epoch = self.steps_done()
             return None
         try:
             self.stepper.step_batch(columns := self.convert(batch))
         except (DataError, ShapeError) as error:
-            raise _in_batch(error, self.steps_done()) from error.__cause__
-        rows = self.batch_size and count_rows(row_columns(columns, self.stepper.inputs))
-        if (
-            rows
-            and self.batch_size not in (None, rows)
-            and (rows > (self.batch_size or 0) or self.steps_per_epoch != 1)
-        ):
-            message = (
-                f"batch_size={self.batch_size} is not used: batches are taken as they come, here with {rows} rows."
-            )
-            warnings.warn(message, NetBuilderWarning, stacklevel=5)
+            error.args = (f"In batch {self.steps_done()}: {error}",)
+            raise
+        if (size := self.batch_size) is not None:
+            rows = count_rows(row_columns(columns, self.stepper.inputs))
+            if rows > size or (rows < size and self.steps_per_epoch != 1):
+                message = f"batch_size={size} is not used: batches are taken as they come, here with {rows} rows."
+                warnings.warn(message, NetBuilderWarning, stacklevel=6)
         self._is_empty, self.batch_size = False, None
         return 1
 
     def steps_done(self) -> int:
         return self.state.count(CURSOR)
-
-
-def _in_batch(error: NetBuilderError, number: int) -> NetBuilderError:
-    error.args = (f"In batch {number}: {error}",)
-    return error

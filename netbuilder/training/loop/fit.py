@@ -46,7 +46,8 @@ class Fit:
         should_stop: Callable[[bool], bool],
     ) -> None:
         self.trainer, self.epochs, self.hooks, self.score, self.should_stop = trainer, epochs, hooks, score, should_stop
-        self.state, self.builder, self.kind = epochs.state, epochs.stepper.builder, epochs.stepper.kind
+        self.stepper = stepper = epochs.stepper
+        self.state, self.builder, self.kind = stepper.state, stepper.builder, stepper.kind
         self.history = History(first_epoch=trainer.epochs + 1)
         self.is_asked_to_stop = False
         self.thread = threading.get_ident()
@@ -90,7 +91,7 @@ class Fit:
             while not self.should_stop(self.is_asked_to_stop) and self._advance():
                 pass
             self.epochs.settle()
-            if self.epochs.stepper.flush():
+            if self.stepper.flush():
                 self._report_update()
             logs = self._means(self.builder.summed(self.kind)) | self.score()
             if self._bar is not None:
@@ -108,18 +109,19 @@ class Fit:
         steps = self.state.count(STEPS)
         most = min([self._slice, *(every - steps % every for _, every in self.hooks.steps)])
         began = time.perf_counter()
-        count = self.epochs.advance(most)
+        count = self.stepper.advance(self.epochs, most)
         if not count:
             return count is not None
-        if count == self._slice or time.perf_counter() - began > self.epochs.slice_seconds:
-            fitting = self.epochs.slice_seconds * count / max(time.perf_counter() - began, 1e-9)
+        seconds = time.perf_counter() - began
+        if count == self._slice or seconds > self.stepper.slice_seconds:
+            fitting = self.stepper.slice_seconds * count / max(seconds, 1e-9)
             self._slice = max(1, int(min(fitting, 32 * count)))
             self.builder.derived[Fit, self.kind] = self.epochs.batch_shapes, self._slice
         if self._bar is not None:
             self._show(count, self._means([LOSS, *self.kind.metrics]))
         if due := [callback for callback, every in self.hooks.steps if (steps + count) % every == 0]:
             self.epochs.settle()
-            names = self.builder.logged(self.kind) if self.epochs.stepper.has_updated else [LOSS, *self.kind.metrics]
+            names = self.builder.logged(self.kind) if self.stepper.has_updated else [LOSS, *self.kind.metrics]
             self.hooks.end_step(self.trainer, due, self._latest(names))
         return True
 

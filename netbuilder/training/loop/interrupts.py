@@ -10,23 +10,25 @@ from types import FrameType
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold a Ctrl-C back until the block ends. A second one gets through at once."""
-    handler = signal.getsignal(signal.SIGINT)
+def uninterrupted(patience: float = 1) -> Iterator[list[int]]:
+    """Hold Ctrl-C back until the block ends, unless it comes more than `patience` times.
+
+    Gives the list of those that are held. To empty it is to take them over.
+    """
+    handler, held = signal.getsignal(signal.SIGINT), list[int]()
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
+        yield held
         return
-    held = False
 
     def hold(number: int, frame: FrameType | None) -> None:
-        nonlocal held
-        held = not held
-        if not held:
+        held.append(number)
+        if len(held) > patience:
+            held.clear()
             handler(number, frame)
 
     try:
         signal.signal(signal.SIGINT, hold)
-        yield
+        yield held
     finally:
         signal.signal(signal.SIGINT, handler)
         if held:

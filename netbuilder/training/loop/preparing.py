@@ -11,8 +11,16 @@ from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError
 from netbuilder.limits import reserve
 from netbuilder.training.feeding.checks import DataChecker
-from netbuilder.training.feeding.reader import TableReader
-from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, is_stream, row_columns, whole
+from netbuilder.training.feeding.tables import (
+    Columns,
+    Dataset,
+    Inputs,
+    Reader,
+    count_rows,
+    is_stream,
+    row_columns,
+    whole,
+)
 from netbuilder.training.feeding.weights import ROW_WEIGHTS, RowWeights
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
 from netbuilder.training.loop.hooks import Hooks
@@ -40,7 +48,7 @@ def row_weights(builder: StepBuilder, class_weights: Any, sample_weights: Any) -
 def epochs_of(
     stepper: Stepper,
     data: Any,
-    read: TableReader,
+    read: Reader,
     batch_size: int | None,
     shuffle: bool,
     weights: RowWeights | None,
@@ -77,7 +85,7 @@ def epochs_of(
     return StreamEpochs(stepper, data, lambda table: whole(columns_of(table), inputs), batch_size)
 
 
-def check_validation(stepper: Stepper, data: Any, read: TableReader, inputs: Inputs, batch_size: int | None) -> None:
+def check_validation(stepper: Stepper, data: Any, read: Reader, inputs: Inputs, batch_size: int | None) -> None:
     """A slip must not wait for the end of a long epoch."""
     try:
         if not is_stream(data):
@@ -94,13 +102,12 @@ def check_validation(stepper: Stepper, data: Any, read: TableReader, inputs: Inp
 
 
 def _checker(stepper: Stepper) -> DataChecker:
-    builder, state, key = stepper.builder, stepper.state, (DataChecker, stepper.kind.metrics)
-    if key not in builder.derived:
-        forward = ex.prune(
-            builder.definition.forward_instructions, [builder.loss, *stepper.kind.metrics], effects=False
-        )
-        builder.derived[key] = DataChecker(forward, builder.inputs, state.store, state.threads)
-    return builder.derived[key]
+    def checker() -> DataChecker:
+        forward = ex.prune(builder.definition.forward_instructions, [builder.loss, *metrics], effects=False)
+        return DataChecker(forward, builder.inputs, builder.state.store, builder.state.threads)
+
+    builder, metrics = stepper.builder, stepper.kind.metrics
+    return builder.once((DataChecker, metrics), checker)
 
 
 def _require_class(checker: DataChecker, data: Dataset, batch_size: int, label: str, number: int) -> None:

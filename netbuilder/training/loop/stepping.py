@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,9 +18,15 @@ from netbuilder.training.step.bound import BoundRoutine, Routine, bind, bound_ro
 from netbuilder.training.step.builder import StepBuilder, StepKind
 from netbuilder.training.step.gradients import NEW_ROWS
 
+if TYPE_CHECKING:
+    from netbuilder.training.loop.epochs import EpochRunner
+
 
 class Stepper:
     """Each step is guarded, so it either succeeds or changes nothing."""
+
+    slice_seconds = 0.05
+    """How long one `advance` should take. Python's signal handlers run only between two compiled calls."""
 
     def __init__(self, builder: StepBuilder, kind: StepKind, rollback: Rollback) -> None:
         self.state, self.builder, self.kind, self.rollback = builder.state, builder, kind, rollback
@@ -41,6 +47,13 @@ class Stepper:
                 if name.startswith((TOTAL, WEIGHT)) and name not in self.state.memory:
                     self.state.memory.put(name, np.float64(0))
         return routine
+
+    def advance(self, epochs: EpochRunner, most: int) -> int | None:
+        """One slice of `fit`: see `EpochRunner.advance`."""
+        return epochs.advance(most)
+
+    def close(self) -> None:
+        """Let go of the user's data."""
 
     def step_batch(self, batch: Columns) -> BoundRoutine | None:
         """Step on a whole batch. Returns what ran, if running that again is all that the next step takes."""

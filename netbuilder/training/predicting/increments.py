@@ -23,7 +23,7 @@ from netbuilder.graph.terms import PLAIN
 from netbuilder.graph.views import Slice
 from netbuilder.ops.expressions import declared_input
 from netbuilder.ops.sequence_layers import CELLS, joined_heads, key_mask, rotated, split_heads
-from netbuilder.training.feeding.tables import Columns, Inputs
+from netbuilder.training.feeding.tables import Columns, Inputs, stand_ins
 
 
 class Kept(NamedTuple):
@@ -62,10 +62,7 @@ class Increments:
         self._time = sizes[ROWS]
         self._timed: list[tuple[Tensor, int | None]] = []
         """What must keep its steps apart, with the axis on which it must have them; None for any or none."""
-        blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(forward) if name in held})
-        for name, x in batch.items():
-            shape = (len(x), self._time, *x.shape[2:]) if name in series else x.shape
-            blobs[name] = inputs[name].cast(g.placeholder(name, shape, x.dtype))
+        blobs = stand_ins(forward, held, inputs, batch, dict.fromkeys(series, self._time), axis=1)
         self._forward = {each: _of_any_length(each, series) for each in forward}
         for original, instruction in self._forward.items():
             self._follow(original, instruction, blobs)

@@ -12,7 +12,7 @@ from netbuilder import graph as g
 from netbuilder.errors import NetBuilderError
 from netbuilder.graph.measuring import AtSizes
 from netbuilder.graph.sizes import is_free
-from netbuilder.training.feeding.tables import Columns
+from netbuilder.training.feeding.tables import Columns, stand_ins
 from netbuilder.training.predicting.cuts import Cut
 
 
@@ -23,10 +23,7 @@ class ResultLengths:
         data, batch = cut.data, cut.sample
         self._lengths = [each.lengths for each in data.sequences.values()]
         self._sizes = sizes = g.FreeSizes({name: max(batch[name].shape[1], 2) for name in data.sequences})
-        blobs = ex.placeholders({name: held[name] for name in ex.free_inputs(forward) if name in held})
-        for name, x in batch.items():
-            shape = (len(x), sizes[name], *x.shape[2:]) if name in data.sequences else x.shape
-            blobs[name] = data.inputs[name].cast(g.placeholder(name, shape, x.dtype))
+        blobs = stand_ins(forward, held, data.inputs, batch, sizes.named, axis=1)
         try:
             self._blobs = ex.trace(forward, blobs, ex.Mode(training=False), held)
         except NetBuilderError:

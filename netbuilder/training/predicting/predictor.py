@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from netbuilder import execution as ex
-from netbuilder.errors import NetBuilderWarning, ShapeError
+from netbuilder.errors import NetBuilderWarning
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.feeding.checks import RowNumbers
 from netbuilder.training.feeding.inputs import find_inputs
-from netbuilder.training.feeding.reader import TableReader
-from netbuilder.training.feeding.tables import Columns, Inputs, tables_of, whole
+from netbuilder.training.feeding.tables import Columns, Inputs, Reader, tables_of, whole
 from netbuilder.training.predicting.cuts import Cut
 from netbuilder.training.predicting.lengths import ResultLengths
 from netbuilder.training.state import SEED, STEPS, State, hidden
 from netbuilder.training.step import measures
-from netbuilder.training.step.analysis import RowAnalysis, RowFacts
+from netbuilder.training.step.analysis import NOTHING_KNOWN, RowAnalysis, RowFacts
 from netbuilder.training.step.averaging import evaluation_weights
 from netbuilder.training.step.bound import ROWS, BoundRoutine, Routine, bind
 from netbuilder.training.step.definition import NetDefinition
@@ -33,7 +32,6 @@ Totals = dict[str, np.ndarray]
 
 _CLOCK = ex.Clock(hidden("test seed"), hidden("test step"), hidden("test first row"))
 _MOST_QUERIES = 256
-_NOTHING_KNOWN = RowFacts({})
 
 
 class Query:
@@ -45,11 +43,8 @@ class Query:
         self.names, self.training, self._held = names, training, state.memory
 
         def instructions_of(operators: list[OperatorDef]) -> list[ex.Instruction]:
-            return (
-                held_still(ex.instructions_of(operators), definition.blobs)
-                if training
-                else ex.instructions_of(operators)
-            )
+            instructions = ex.instructions_of(operators)
+            return held_still(instructions, definition.blobs) if training else instructions
 
         self.forward, running = instructions_of(operators), predictor.rewrite(operators, names)
         weights = ex.prune(evaluation_weights(definition, state.names), needed)
@@ -75,7 +70,7 @@ class Query:
     def means(self, labels: Sequence[str], facts: RowFacts) -> tuple[Routine, list[str]]:
         """Its results are a mean and a weight for each of the parts that are named with it."""
         if not any(value.counted for value in facts.values.values()):
-            facts = _NOTHING_KNOWN
+            facts = NOTHING_KNOWN
         if facts not in self.routines:
             counts = {count: ROWS for value in facts.values.values() for count in value.counted}
             instructions, parts = measures.with_counts(self.instructions, counts), []
@@ -134,7 +129,7 @@ class Predictor:
             facts = query.cutting.of(cut.sample)
             is_proved = all(facts[name].is_apart for name in query.names) and cut.fits(facts)
             may_have_rows = all(facts[name].has_rows or name not in facts.values for name in query.names)
-            if may_have_rows and (is_proved or batch_size or cut.data.sequences):
+            if facts.error is None and may_have_rows and (is_proved or batch_size or cut.data.sequences):
                 cut = cut if is_proved or batch_size else Cut(cut.data, cut.data.rows)
                 if (results := self._in_pieces(query, cut, is_proved, seed, step)) is not None:
                     if len(cut) > 1 and not is_proved:
@@ -156,21 +151,10 @@ class Predictor:
 
         if cut.data.sequences:
             return ResultLengths(query.forward, cut, self.state.memory).joined(query.names, pieces())
-        try:
-            return cut.joined((start, results) for start, _, results in pieces())
-        except ShapeError:
-            if is_proved:
-                raise
-            return None
+        return cut.joined((start, results) for start, _, results in pieces())
 
     def totals(
-        self,
-        blobs: Mapping[str, str],
-        data: Any,
-        read: TableReader,
-        batch_size: int | None,
-        turn: int = 0,
-        turns: int = 1,
+        self, blobs: Mapping[str, str], data: Any, read: Reader, batch_size: int | None, turn: int, turns: int
     ) -> Totals:
         """Of the `blobs`, under their keys, from one batch in `turns`."""
         query, totals = self.query(list(blobs.values())), Totals()
@@ -188,7 +172,7 @@ class Predictor:
 
 
 def _batches(
-    query: Query, data: Any, read: TableReader, batch_size: int | None
+    query: Query, data: Any, read: Reader, batch_size: int | None
 ) -> Iterator[tuple[RowNumbers, Columns, RowFacts, bool]]:
     """Those to evaluate. Each comes with whether it is known to give its part of what one run on all rows would."""
     for table in tables_of(data):
@@ -197,12 +181,12 @@ def _batches(
         if cut is not None and batch_size is not None:
             yield from ((rows, batch, query.counting.of(batch), False) for rows, batch in cut)
             continue
-        facts = query.cutting.of(cut.sample) if cut is not None and len(cut) > 1 else _NOTHING_KNOWN
+        facts = query.cutting.of(cut.sample) if cut is not None and len(cut) > 1 else NOTHING_KNOWN
         if cut is not None and all(facts[name].is_mean for name in query.names) and cut.fits(facts):
             yield from ((rows, batch, facts, table is data) for rows, batch in cut)
         else:
             batch = whole(columns, query.inputs)
-            yield 0, batch, _NOTHING_KNOWN if table is data else query.counting.of(batch), False
+            yield 0, batch, NOTHING_KNOWN if table is data else query.counting.of(batch), False
 
 
 def _place_of(step: int, number: int, rows: RowNumbers, is_proved: bool) -> tuple[int, int]:

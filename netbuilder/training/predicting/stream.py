@@ -15,8 +15,7 @@ import numpy as np
 from netbuilder.errors import DataError, ModelError, NetBuilderError, NetBuilderWarning, ShapeError
 from netbuilder.limits import reserve
 from netbuilder.training.feeding.inputs import declarations
-from netbuilder.training.feeding.reader import TableReader
-from netbuilder.training.feeding.tables import Columns
+from netbuilder.training.feeding.tables import Columns, Reader
 from netbuilder.training.predicting.increments import Increments, Kept
 from netbuilder.training.predicting.predictor import Predictor
 from netbuilder.training.state import hidden
@@ -38,7 +37,7 @@ class Stream:
         second = stream({"tokens": first[:, -1:].argmax(-1)})  # (batch, 1, words)
     """
 
-    def __init__(self, predictor: Predictor, names: Sequence[str], is_many: bool, read: TableReader) -> None:
+    def __init__(self, predictor: Predictor, names: Sequence[str], is_many: bool, read: Reader) -> None:
         # Planning costs more than a short text, so a new stream takes over from one that is no longer used.
         idle = predictor.idle_streams.setdefault(tuple(names), [])
         self._session: _Session = idle.pop() if idle else _Session(predictor, names)
@@ -88,7 +87,7 @@ class _Session:
             with contextlib.suppress(ShapeError):  # Only the data can tell, then. A refusal is raised now.
                 self._first_proof({name: np.broadcast_to(False, shape) for name, shape in sizes.items()})
 
-    def advance(self, data: Any, read: TableReader) -> list[np.ndarray]:
+    def advance(self, data: Any, read: Reader) -> list[np.ndarray]:
         bound = self._bound
         if bound is None or not bound.refeed(data):
             keys, data = len(data) if type(data) is dict else -1, read(data, self._query.inputs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from netbuilder.graph.sizes import value_at_hand
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import toposort
 from netbuilder.graph.views import Reshape
-from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, row_columns
+from netbuilder.training.feeding.tables import Columns, Dataset, Inputs, count_rows, row_columns, stand_ins
 from netbuilder.training.state import hidden
 
 _FIRST_ROW = hidden("first row")
@@ -33,6 +34,19 @@ class Sum(NamedTuple):
     number: int
     place: Place | None
     """Where the rows lie in what is added up."""
+
+
+@contextlib.contextmanager
+def noting_sums() -> Iterator[list[g.Tensor]]:
+    """Gives a list to which each call of `sum` inside adds its result."""
+    results: list[g.Tensor] = []
+
+    def note(x: g.Tensor, add_up: Callable[[g.Tensor], g.Tensor]) -> g.Tensor:
+        results.append(add_up(x))
+        return results[-1]
+
+    with intercepting_sums(note):
+        yield results
 
 
 class BlobFacts(NamedTuple):
@@ -70,6 +84,9 @@ class RowFacts:
 
     def __getitem__(self, name: str) -> BlobFacts:
         return self.values.get(name, BlobFacts())
+
+
+NOTHING_KNOWN = RowFacts({})
 
 
 class RowAnalysis:
@@ -118,13 +135,10 @@ class RowAnalysis:
         rows = count_rows(row_columns(batch, self.inputs))
         members = next((len(x) for name, x in batch.items() if self.inputs[name].lengths and name not in by_row), 0)
         sizes = g.FreeSizes({ROWS: max(rows, 2), MEMBERS: max(members, 2)})
-        blobs = ex.placeholders({x: self.held[x] for x in ex.free_inputs(self.forward) if x in self.held})
-        opaque = []
-        for name, array in batch.items():
-            first = self._first_size(name, array, rows, sizes)
-            x = g.placeholder(name, array.shape if first is None else (first, *array.shape[1:]), array.dtype)
-            opaque += [x] if first is None and array.ndim else []
-            blobs[name] = self.inputs[name].cast(x)
+        firsts = {name: n for name, x in batch.items() if (n := self._first_size(name, x, rows, sizes)) is not None}
+        blobs = stand_ins(self.forward, self.held, self.inputs, batch, firsts)
+        unplaced = [blobs[name] for name, x in batch.items() if x.ndim and name not in firsts]
+        opaque = [x for x in toposort(unplaced) if isinstance(x.primitive, Placeholder)]
         first_row = g.placeholder(_FIRST_ROW, (), np.int64)
         sums = self._trace(blobs, batch, first_row, opaque)
         outputs = {name: blobs[name] for name in self.names if name in blobs}
@@ -144,16 +158,10 @@ class RowAnalysis:
         self, blobs: dict[str, g.Tensor], batch: Columns, first_row: g.Tensor, opaque: list[g.Tensor]
     ) -> dict[g.Tensor, tuple[int | None, int]]:
         """Fill `blobs` and `opaque`, and say which call made each sum."""
-        calls: list[g.Tensor] = []
         sums = {}
-
-        def note(x: g.Tensor, add_up: Callable[[g.Tensor], g.Tensor]) -> g.Tensor:
-            calls.append(add_up(x))
-            return calls[-1]
-
         values = {**self.held, **({} if self.for_cutting else batch), _FIRST_ROW: 0}
         traced = ex.tracing(self.forward, blobs, ex.Mode(self.training, first_row=first_row), values)
-        with ex.naming_limits(self.forward, blobs, ex.Mode(self.training), list(batch)), intercepting_sums(note):
+        with ex.naming_limits(self.forward, blobs, ex.Mode(self.training), list(batch)), noting_sums() as calls:
             for instruction, read, written in traced:
                 for number, total in enumerate(calls):
                     total = total.inputs[0] if isinstance(total.primitive, Reshape) else total

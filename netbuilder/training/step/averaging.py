@@ -27,11 +27,7 @@ def with_statistics(
     if not statistics:
         return list(forward)
     names: dict[str, str] = {}
-    weights = []
-    for instruction in evaluation_weights(definition, held):
-        inputs = [names.get(name, name) for name in instruction.inputs]
-        names |= {name: hidden("to predict with", name) for name in instruction.outputs}
-        weights.append(instruction.renamed(inputs, map(names.__getitem__, instruction.outputs)))
+    weights = ex.redirected(evaluation_weights(definition, held), names, lambda _, x: hidden("to predict with", x))
     return weights + shadowed(forward, "with those weights", renamed=names | statistics)[0]
 
 

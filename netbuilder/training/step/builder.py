@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -32,13 +32,15 @@ from netbuilder.training.state import (
     is_finite,
 )
 from netbuilder.training.step import averaging, goals, gradients, measures, objective
-from netbuilder.training.step.analysis import RowAnalysis, RowFacts
+from netbuilder.training.step.analysis import NOTHING_KNOWN, RowAnalysis, RowFacts
 from netbuilder.training.step.bound import ROWS, Routine
 from netbuilder.training.step.definition import NetDefinition, Phases
 from netbuilder.training.step.divergence import require_bounded, require_finite
 from netbuilder.training.step.goals import Goal
 from netbuilder.training.step.measures import LOSS, Part, last
 from netbuilder.training.step.rewriting import held_still
+
+Made = TypeVar("Made")
 
 NORM, RATE = "gradient_norm", "learning_rate"
 
@@ -48,7 +50,6 @@ BATCH_WEIGHT = hidden("batch weight")
 """The sum of the rows' weights, or else their number."""
 
 _GREATEST_RATE = hidden("greatest rate")
-_NOTHING_KNOWN = RowFacts({})
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class StepKind:
     weighted: bool = False
     guarded: bool = True
     """Check the new parameters before any is stored."""
-    facts: RowFacts = _NOTHING_KNOWN
+    facts: RowFacts = NOTHING_KNOWN
     """Where the rows of its batches go, if that matters to it."""
 
 
@@ -119,9 +120,12 @@ class StepBuilder:
         """Without the peers' changes."""
         self.listeners: list[Callable[[Gradients], object]] = []
         self.derived: dict[Hashable, Any] = {}
-        """What others have made from this builder, to last as long as it does."""
-        self._routines: dict[StepKind, Routine] = {}
-        self._analyses: dict[tuple[str, ...], RowAnalysis] = {}
+        """What has been made from this builder, to last as long as it does."""
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
 
     def _with_slots(self, names: Collection[str]) -> set[str]:
         return {*names, *(slot for name in names for slot in self.definition.slots.get(name, ()))}
@@ -133,16 +137,11 @@ class StepBuilder:
         return objective.smoothed(phases, self.loss, amount) if amount else phases
 
     def row_facts(self, kind: StepKind, batch: Columns) -> RowFacts:
-        if kind.metrics not in self._analyses:
-            self._analyses[kind.metrics] = RowAnalysis(
-                self.plain_phases.forward,
-                [self.loss, *kind.metrics],
-                self.inputs,
-                self.state.memory,
-                self.gradients,
-                True,
-            )
-        return self._analyses[kind.metrics].of(batch)
+        def analysis() -> RowAnalysis:
+            forward, names = self.plain_phases.forward, [self.loss, *kind.metrics]
+            return RowAnalysis(forward, names, self.inputs, self.state.memory, self.gradients, training=True)
+
+        return self.once((RowAnalysis, kind.metrics), analysis).of(batch)
 
     def kind_for(self, kind: StepKind, batch: Columns) -> StepKind:
         """`kind`, with what its steps must know of the rows of such a batch. Most need to know nothing."""
@@ -154,35 +153,34 @@ class StepBuilder:
 
     def inputs_of(self, kind: StepKind) -> dict[str, Input]:
         """What the batches must hold."""
-        plain = dataclasses.replace(kind, weighted=False, facts=_NOTHING_KNOWN)
+        plain = dataclasses.replace(kind, weighted=False, facts=NOTHING_KNOWN)
         plain = plain if self.settings.accumulate == 1 else dataclasses.replace(plain, part="first")
         return ({ROW_WEIGHTS: self.inputs[ROW_WEIGHTS]} if kind.weighted else {}) | dict(self.routine(plain).inputs)
 
     def routine(self, kind: StepKind) -> Routine:
-        if kind not in self._routines:
-            instructions = self._instructions(kind)
-            keep = {*self._lasting(instructions), CHECKED, *map(last, self.logged(kind) if kind.logged else [LOSS])}
-            self._routines[kind] = self.make_routine(instructions, keep, [hidden("shown", x) for x in kind.outputs])
-        return self._routines[kind]
+        return self.once(kind, lambda: self._routine(kind))
+
+    def _routine(self, kind: StepKind) -> Routine:
+        instructions = self._instructions(kind)
+        keep = {*self._lasting(instructions), CHECKED, *map(last, self.logged(kind) if kind.logged else [LOSS])}
+        return self.make_routine(instructions, keep, [hidden("shown", x) for x in kind.outputs])
 
     def gradient_routine(self, of: str | None, wrt: tuple[str, ...] | None) -> tuple[Routine, list[str]]:
         """Its results are dense gradients, by the blobs that are returned with it."""
-        if ("gradients", of, wrt) not in self.derived:
-            phases, found = self.phases, self.trained
-            if of is not None or wrt is not None:
-                trainable = [x for x in (*self.gradients, *self.definition.spare_gradients) if x not in self.frozen]
-                phases, found = goals.differentiated(self.definition, [of or self.loss], wrt or trainable)
-                phases = self._prepared(phases)
-                if missing := [name for name in wrt or () if name not in found] or (() if found else trainable):
-                    raise ArgumentError(
-                        f"No gradient of {of or self.loss!r} reaches {missing[0]!r}: it does not depend on that blob, "
-                        "or only through integers or a StopGradient."
-                    )
-            outputs = [hidden("dense", name) for name in found]
-            dense = [ex.inline(goals.as_dense, [x, *filter(None, found[x])], [hidden("dense", x)]) for x in found]
-            instructions = ex.prune([*phases.forward, *phases.backward, *dense], outputs, effects=False)
-            self.derived["gradients", of, wrt] = self.make_routine(instructions, (), outputs), list(found)
-        return self.derived["gradients", of, wrt]
+        phases, found = self.phases, self.trained
+        if of is not None or wrt is not None:
+            trainable = [x for x in (*self.gradients, *self.definition.spare_gradients) if x not in self.frozen]
+            phases, found = goals.differentiated(self.definition, [of or self.loss], wrt or trainable)
+            phases = self._prepared(phases)
+            if missing := [name for name in wrt or () if name not in found] or (() if found else trainable):
+                raise ArgumentError(
+                    f"No gradient of {of or self.loss!r} reaches {missing[0]!r}: it does not depend on that blob, "
+                    "or only through integers or a StopGradient."
+                )
+        outputs = [hidden("dense", name) for name in found]
+        dense = [ex.inline(goals.as_dense, [x, *filter(None, found[x])], [hidden("dense", x)]) for x in found]
+        instructions = ex.prune([*phases.forward, *phases.backward, *dense], outputs, effects=False)
+        return self.make_routine(instructions, (), outputs), list(found)
 
     def update_routine(self, kind: StepKind, given: list[ex.Instruction]) -> Routine:
         """An update from gradients that were made elsewhere. The instructions `given` put them in their blobs."""
@@ -223,7 +221,7 @@ class StepBuilder:
             return self._applying(kind, gradients.from_pending(self.trained))
         instructions, parts = self.passes(self.weighted(self.phases, kind), kind)
         if kind.part == "whole":
-            instructions += self._hook(kind) + self._norms(kind) + self.updates(kind, instructions)
+            instructions += self._learning(kind, instructions)
         else:
             dense = [blobs.values for blobs in self.trained.values() if blobs.indices is None]
             instructions.append(self._guard(instructions, *dense))
@@ -236,13 +234,7 @@ class StepBuilder:
         return instructions
 
     def _applying(self, kind: StepKind, given: list[ex.Instruction]) -> list[ex.Instruction]:
-        return [
-            ex.inline(g.identity, [ROWS], [CHECKED]),
-            *given,
-            *self._hook(kind),
-            *self._norms(kind),
-            *self.updates(kind),
-        ]
+        return [ex.inline(g.identity, [ROWS], [CHECKED]), *given, *self._learning(kind)]
 
     def _require_additive(self, facts: RowFacts) -> None:
         value = facts[self.loss]
@@ -278,8 +270,10 @@ class StepBuilder:
             *phases.backward,
         ], parts
 
-    def _hook(self, kind: StepKind) -> list[ex.Instruction]:
-        return [gradients.GradientHook(self.trained, self.listeners).instruction()] if kind.hooked else []
+    def _learning(self, kind: StepKind, before: Sequence[ex.Instruction] = ()) -> list[ex.Instruction]:
+        """All that follows once the gradients are there."""
+        hook = [gradients.GradientHook(self.trained, self.listeners).instruction()] if kind.hooked else []
+        return hook + self._norms(kind) + self.updates(kind, before)
 
     def _norms(self, kind: StepKind) -> list[ex.Instruction]:
         """The norms, their sums over the epoch, and clipping. Without them, updates fuse into the backward pass."""
@@ -297,29 +291,24 @@ class StepBuilder:
     def updates(self, kind: StepKind, before: Sequence[ex.Instruction] = ()) -> list[ex.Instruction]:
         """The optimizers' operators, under `rate_scale`. The guard also covers what the passes `before` wrote."""
         # A norm that an optimizer takes over all gradients must leave out those that are not trained.
-        recorded = self.definition.gradients
-        instructions = [
-            ex.inline(
-                g.zeros_like,
-                [values if indices and name in self.gradients and kind.part != "apply" else name],
-                [values],
-            )
-            for name, (values, indices) in recorded.items()
-            if name not in self.trained
-        ]
+        instructions = []
+        for name, (values, indices) in self.definition.gradients.items():
+            if name not in self.trained:
+                like = values if indices and name in self.gradients and kind.part != "apply" else name
+                instructions.append(ex.inline(g.zeros_like, [like], [values]))
         rates: list[str] = []
         if SKIPPED in self.held:
             ticks = [x for x in self.phases.update if x.type == "Iter"]
             counters, places = [x.outputs[0] for x in ticks], list(self.definition.parameters)
             for cohort in self._cohorts():
                 untouched = self.untouched | self._with_slots(self.trained.keys() - cohort)
-                own = self._rated([x for x in self.phases.update if untouched.isdisjoint(x.outputs)], cohort, rates)
+                update = [x for x in self.phases.update if untouched.isdisjoint(x.outputs)]
+                own = self._rated(ex.prune(update, self._with_slots(cohort)), rates)
                 instructions += goals.on_own_count(own, counters, self.held, places.index(cohort[0]))
             instructions += [*ticks, goals.sitting_out(self.definition.parameters, self._idle)]
         else:
-            instructions += self._rated(
-                [x for x in self.phases.update if self.untouched.isdisjoint(x.outputs)], (), rates
-            )
+            update = [x for x in self.phases.update if self.untouched.isdisjoint(x.outputs)]
+            instructions += self._rated(update, rates)
         instructions.append(ex.inline(_greatest, rates, [last(RATE)]))
         if kind.guarded:
             instructions.append(self._guard([*before, *instructions]))
@@ -331,10 +320,10 @@ class StepBuilder:
             instructions += averaging.averaging([x for x in moving if AVERAGE + x in self.held], self.settings.average)
         return instructions
 
-    def _rated(self, update: Sequence[ex.Instruction], needed: Sequence[str], rates: list[str]) -> list[ex.Instruction]:
+    def _rated(self, update: Sequence[ex.Instruction], rates: list[str]) -> list[ex.Instruction]:
         """Scales each learning rate, and adds a blob with its size to `rates`."""
         scaled = []
-        for instruction in ex.prune(update, self._with_slots(needed)) if needed else update:
+        for instruction in update:
             scaled.append(instruction)
             if instruction.type == "LearningRate":
                 rate = instruction.outputs[0]

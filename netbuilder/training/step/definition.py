@@ -28,6 +28,12 @@ class GradientBlobs(NamedTuple):
     values: str
     indices: str | None = None
 
+    @classmethod
+    def of(cls, recorded: Any) -> GradientBlobs:
+        return cls(
+            *map(str, (recorded.values, recorded.indices) if isinstance(recorded, GradientSlice) else [recorded])
+        )
+
 
 class Phases(NamedTuple):
     """The instructions of a step. Gradient edits, such as weight decay, open the update: they come after clipping."""
@@ -66,12 +72,7 @@ class NetDefinition:
             list(program.net.Proto().op),
             loss,
             tags | {str(name): tags.get(str(name), ("COMPUTED_PARAM",)) for name in program.computed},
-            {
-                str(name): GradientBlobs(str(blob.values), str(blob.indices))
-                if isinstance(blob, GradientSlice)
-                else GradientBlobs(str(blob))
-                for name, blob in program.param_to_grad.items()
-            },
+            {str(name): GradientBlobs.of(blob) for name, blob in program.param_to_grad.items()},
             {str(name): tuple(map(str, slots)) for name, slots in program.slots.items()},
             copy.deepcopy(list(program.evaluation_ops)),
             {str(name): GradientBlobs(str(blob)) for name, blob in program.spare_gradients.items()},
@@ -159,6 +160,10 @@ class NetDefinition:
             )
         return str(name)
 
+    def require_blobs(self, names: object, purpose: str = "an output") -> list[str]:
+        """`require_blob`, for one or many."""
+        return [self.require_blob(name, purpose) for name in names_of(names)]
+
     def select(self, patterns: object) -> list[str]:
         """The parameters that any of `patterns` stands for: a name, a tag such as "BIAS", or a glob such as "fc1_*"."""
         chosen: set[str] = set()
@@ -203,6 +208,11 @@ def _as_far_as_read(op: OperatorDef, read: set[str]) -> list[OperatorDef]:
 
 def is_many(blobs: object) -> bool:
     return isinstance(blobs, Iterable) and not isinstance(blobs, str | bytes)
+
+
+def plain_names(blobs: Any) -> Any:
+    """None, one name or a list of them, as JSON holds them."""
+    return names_of(blobs) if isinstance(blobs, list | tuple) else blobs and str(blobs)
 
 
 def names_of(blobs: object) -> list[str]:

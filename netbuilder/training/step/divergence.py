@@ -22,6 +22,7 @@ from netbuilder.graph.autodiff import Identity
 from netbuilder.graph.indexing import Gather
 from netbuilder.graph.views import Reshape
 from netbuilder.training.state import SEED, STEPS, is_finite
+from netbuilder.training.step.gradients import GradientHook
 
 _LARGEST_SPARSE_STEP = 1e18
 """Its square, which adaptive optimizers keep, still fits in float32."""
@@ -65,7 +66,7 @@ def diagnose(instructions: Sequence[ex.Instruction], store: ex.Store) -> Diverge
         cause = "its loss or its update is too large to be finite"
     else:
         what = "NaN" if np.isnan(value).any() else "infinity"
-        operator = "A gradient callback" if culprit.type == "on_gradients" else culprit
+        operator = "A gradient callback" if isinstance(culprit.schema.body, GradientHook) else culprit
         cause = f"{operator} was the first operator to give {what}, in {visible(blob)!r}"
     error = DivergenceError(
         f"Training diverged at step {number}: {cause}. The trainer keeps the last finite parameters, those from "
@@ -99,8 +100,8 @@ def _first_fault(instructions: Sequence[ex.Instruction], store: ex.Store) -> tup
 
 
 def _evaluated(instruction: ex.Instruction, values: Mapping[str, Any]) -> dict[str, Any]:
-    if instruction.type == "on_gradients":
-        return dict(zip(instruction.outputs, instruction.schema.body.last_results, strict=True))  # type: ignore[attr-defined]
+    if isinstance(hook := instruction.schema.body, GradientHook):
+        return dict(zip(instruction.outputs, hook.last_results, strict=True))
     try:
         return ex.evaluate(instruction, values, True, int(values[SEED]), int(values[STEPS]))
     except g.CheckError:

@@ -9,7 +9,6 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
-from netbuilder.core import GradientSlice
 from netbuilder.core.backward import IR
 from netbuilder.execution.instructions import aliases
 from netbuilder.ops.derived import SEED_SUFFIX
@@ -29,13 +28,7 @@ def differentiated(
 ) -> tuple[Phases, dict[str, GradientBlobs]]:
     """The forward pass with a backward pass of its own, and the gradients of those of `wrt` that it reaches."""
     backward, found = IR(definition.forward_operators).GetBackwardPass(list(losses), wrt, distinct=wrt)
-    gradients = {
-        name: GradientBlobs(str(blob.values), str(blob.indices))
-        if isinstance(blob, GradientSlice)
-        else GradientBlobs(str(blob))
-        for name in wrt
-        if (blob := found.get(name)) is not None  # type: ignore[call-overload]
-    }
+    gradients = {name: GradientBlobs.of(blob) for name in wrt if (blob := found.get(name)) is not None}  # type: ignore[call-overload]
     return NetDefinition([*definition.forward_operators, *backward], None, definition.parameters).phases, gradients
 
 
@@ -94,14 +87,13 @@ def on_own_count(
     def own_count(counter: g.Tensor, skipped: g.Tensor) -> g.Tensor:
         return counter - skipped[place].astype(counter.dtype)
 
-    names = {name: hidden(f"for parameter {place}", name) for name in counters}
-    own = [ex.inline(own_count, [name, SKIPPED], [blob]) for name, blob in names.items()]
-    for instruction in update:
-        inputs = [names.get(name, name) for name in instruction.inputs]
-        passing = [name for name in instruction.outputs if name not in held and not ex.is_hidden(name)]
-        names |= {name: hidden(f"for parameter {place}", name) for name in passing}
-        own.append(instruction.renamed(inputs, [names.get(name, name) for name in instruction.outputs]))
-    return own
+    def own_name(_: int, name: str) -> str:
+        is_shared = name not in counters and (name in held or ex.is_hidden(name))
+        return name if is_shared else hidden(f"for parameter {place}", name)
+
+    names = {name: own_name(0, name) for name in counters}
+    counting = [ex.inline(own_count, [name, SKIPPED], [blob]) for name, blob in names.items()]
+    return counting + ex.redirected(update, names, own_name)
 
 
 def sitting_out(parameters: Mapping[str, object], idle: Collection[str]) -> ex.Instruction:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
+from netbuilder.execution.instructions import total_of
 from netbuilder.training.gradients import Gradients
 from netbuilder.training.state import PENDING_GRADIENT, PENDING_INDICES, PENDING_STEPS, PENDING_WEIGHT, hidden
 from netbuilder.training.step.definition import GradientBlobs
@@ -71,7 +70,7 @@ def square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
 
 
 def _norm(*squares: g.Tensor) -> g.Tensor:
-    return g.sqrt(functools.reduce(operator.add, squares))
+    return g.sqrt(total_of(*squares))
 
 
 def norms(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Instruction]:

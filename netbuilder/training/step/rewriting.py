@@ -11,7 +11,7 @@ from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.graph.reductions import intercepting_sums
 from netbuilder.training.state import hidden
-from netbuilder.training.step.analysis import Sum
+from netbuilder.training.step.analysis import Sum, noting_sums
 
 Body = Callable[..., Any]
 AddUp = Callable[[g.Tensor], g.Tensor]
@@ -66,14 +66,9 @@ def with_sum_shown(instructions: Iterable[ex.Instruction], total: Sum, output: s
 
     def showing(instruction: ex.Instruction) -> ex.Instruction:
         def body(*inputs: g.Tensor, op: Any, **keywords: Any) -> g.Tensor:
-            seen: list[g.Tensor] = []
-
-            def note(_: Sum, x: g.Tensor, add_up: AddUp) -> g.Tensor:
-                seen.append(add_up(x))
-                return seen[-1]
-
-            _editing(instruction, [total], note, 0)(*inputs, op=op, **keywords)
-            return seen[0]
+            with noting_sums() as sums:
+                call_body(instruction, inputs, op, keywords)
+            return sums[total.number]
 
         changed = with_body(instruction, body)
         return dataclasses.replace(changed, outputs=(output,), recorded=(instruction.recorded[0], (output,)))
