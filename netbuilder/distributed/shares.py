@@ -19,13 +19,13 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.ops.derived import SEED_SUFFIX
 from netbuilder.training.feeding.tables import Dataset
-from netbuilder.training.feeding.weights import ROW_WEIGHTS
 from netbuilder.training.state import SEED, STEPS, State, hidden
 from netbuilder.training.step.analysis import RowFacts, Sum
 from netbuilder.training.step.bound import Routine, bind
 from netbuilder.training.step.builder import CHECKED, StepBuilder, StepKind
 from netbuilder.training.step.definition import Phases
 from netbuilder.training.step.measures import count_blob, weighed
+from netbuilder.training.step.objective import BATCH_WEIGHT
 from netbuilder.training.step.rewriting import AddUp, with_sums
 
 TALLIES = hidden("tallies")
@@ -67,24 +67,23 @@ class Share:
     """The length of `TALLIES`."""
     counts: list[Sum]
     counting: Routine | None
-    """Gives the `counts` of a batch, and computes nothing else."""
+    """Gives the weight and the `counts` of a batch, and computes nothing else."""
     may_merge_late: bool
     """Whether no step needs the merged tallies of the one before, nor anything else from the whole batch."""
 
     def factors(self, state: State, data: Dataset, rows: np.ndarray, start: int, stop: int) -> dict[str, Any]:
         """The scalars that the routine reads, for a worker that has `rows[start:stop]`."""
-        share = row_share = (stop - start) / len(rows)
-        if ROW_WEIGHTS in data.columns and (total := (weights := data.columns[ROW_WEIGHTS][rows]).sum()) > 0:
-            share = float(weights[start:stop].sum() / total)
-        factors = {_FIRST_ROW: start, _SHARE: share, _ROW_SHARE: row_share, _SUM_FACTOR: 1 / (row_share or 1)}
+        row_share = (stop - start) / len(rows)
         own, whole = (self._counted(state, data, rows, *span) for span in ((start, stop), (0, len(rows))))
-        for count, part, total in zip(self.counts, own, whole, strict=True):
+        share = own[0] / whole[0] if whole[0] else row_share
+        factors = {_FIRST_ROW: start, _SHARE: share, _ROW_SHARE: row_share, _SUM_FACTOR: 1 / (row_share or 1)}
+        for count, part, total in zip(self.counts, own[1:], whole[1:], strict=True):
             factors[_factor_blob(count)] = part / total / share if total and share else 0.0
         return factors
 
     def _counted(self, state: State, data: Dataset, rows: np.ndarray, start: int, stop: int) -> list[float]:
         if self.counting is None or start == stop:
-            return [0.0] * len(self.counts)
+            return [0.0] * (1 + len(self.counts))
         state.memory.put(_FIRST_ROW, start)
         batch = data.take(rows[start:stop], rows)
         bound = bind(state, self.counting, {name: batch[name] for name in self.counting.inputs})
@@ -124,7 +123,7 @@ def share_of(builder: StepBuilder, kind: StepKind) -> Share:
         statistics,
         2 * len(parts) + sum(held[name].size for name in statistics),
         counts or [],
-        _counting(builder, kind, counts) if counts else None,
+        _counting(builder, kind, counts or []) if counts or kind.weighted else None,
         not counts and all(x.schema.state_is_mean for x in touching),
     )
 
@@ -165,7 +164,7 @@ def _scaled(phases: Phases, facts: RowFacts, loss: str) -> Phases:
 
 def _counting(builder: StepBuilder, kind: StepKind, counts: list[Sum]) -> Routine:
     forward = builder.counting(builder.weighted(builder.plain_phases, kind).forward, kind)
-    blobs = list(map(count_blob, counts))
+    blobs = [BATCH_WEIGHT, *map(count_blob, counts)]
     return dataclasses.replace(builder.make_routine(ex.prune(forward, blobs, effects=False), (), blobs), clock=_CLOCK)
 
 

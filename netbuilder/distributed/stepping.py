@@ -92,7 +92,7 @@ class SharedStepper(Stepper):
 
     def _put_factors(self, data: Dataset, rows: np.ndarray, start: int, stop: int) -> None:
         factors = self.share.factors(self.state, data, rows, start, stop)
-        if factors != self._factors or self.share.counts:
+        if factors != self._factors or self.share.counting:
             self._factors = factors
             for name, factor in factors.items():
                 self.state.memory.put(name, factor)
@@ -101,7 +101,9 @@ class SharedStepper(Stepper):
         """The facts are those of a worker's part, since a net may insist on its number of rows."""
         if data is not self._data:
             facts = self.builder.row_facts(self.kind, data.take(rows[: -(-len(rows) // self.workers)], rows))
-            kind = StepKind(metrics=self.kind.metrics, weighted=self.kind.weighted, facts=facts)
+            kind = StepKind(
+                metrics=self.kind.metrics, weighted=self.kind.weighted, classes=self.kind.classes, facts=facts
+            )
             self.share = self.builder.once((shares.Share, kind), lambda: shares.share_of(self.builder, kind))
             self._data = data
 

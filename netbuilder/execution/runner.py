@@ -12,6 +12,7 @@ import numpy as np
 
 from netbuilder import graph as g
 from netbuilder.compiler import Plan
+from netbuilder.execution.deferral import unread_gradients
 from netbuilder.execution.expansion import Mode
 from netbuilder.execution.host import HostInstruction
 from netbuilder.execution.instructions import (
@@ -21,6 +22,7 @@ from netbuilder.execution.instructions import (
     free_inputs,
     is_hidden,
     prune,
+    redirected,
     visible,
     with_writers,
 )
@@ -83,10 +85,10 @@ class Runner:
         self._is_one_segment = bool(instructions) and not any(instruction.host for instruction in instructions)
         self.is_random = not self._is_one_segment
         """Whether a run so far may have read the clock."""
-        self._defers = defers and self._is_one_segment
         self._parts = self._cut(
-            instructions if self._is_one_segment else self._made_private(instructions, kept is not None)
+            instructions if self._is_one_segment else self._made_private(instructions, kept is not None), defers
         )
+        self._segments = [part for part in self._parts if isinstance(part, Segment)]
 
     def hidden(self, name: str, purpose: str = "") -> str:
         """A name for a blob of this runner alone."""
@@ -95,28 +97,25 @@ class Runner:
     def _made_private(self, instructions: Sequence[Instruction], staged: bool) -> list[Instruction]:
         """Let values cross the host under names of our own: hidden ones always, and all if `staged`."""
         last_host = max((place for place, instruction in enumerate(instructions) if instruction.host), default=-1)
-        private: dict[str, str] = {}
-        renamed = []
-        for place, instruction in enumerate(instructions):
-            inputs = [private.get(name, name) for name in instruction.inputs]
-            for name in instruction.outputs:
-                if place <= last_host and (staged or is_hidden(name)):
-                    private[name] = self.hidden(name)
-                else:
-                    private.pop(name, None)
-            renamed.append(instruction.renamed(inputs, [private.get(name, name) for name in instruction.outputs]))
-        commits = {private[name]: name for name in self.outputs if name in private}
+
+        def name_of(place: int, name: str) -> str:
+            return self.hidden(name) if place <= last_host and (staged or is_hidden(name)) else name
+
+        latest: dict[str, str] = {}
+        renamed = redirected(instructions, latest, name_of)
+        commits = {latest[name]: name for name in self.outputs if latest[name] != name}
         return [*renamed, aliases(commits)] if commits else renamed
 
-    def _cut(self, instructions: Sequence[Instruction]) -> list[Segment | HostInstruction]:
+    def _cut(self, instructions: Sequence[Instruction], defers: bool) -> list[Segment | HostInstruction]:
         parts: list[Segment | HostInstruction] = []
-        wanted = set(self.outputs)
+        wanted, unread = set(self.outputs), set(unread_gradients(instructions) if defers else ())
         for is_host, group in itertools.groupby(reversed(instructions), key=lambda instruction: instruction.host):
             run = list(group)[::-1]
             if is_host:
                 parts += [HostInstruction(instruction, self) for instruction in reversed(run)]
             else:
-                parts.append(Segment(run, wanted, self, self._defers))
+                parts.append(Segment(run, wanted, self, unread))
+            unread = unread.difference(*(instruction.outputs for instruction in run))  # Only a last write may wait.
             wanted.update(free_inputs(run))
         return parts[::-1]
 
@@ -155,23 +154,26 @@ class Runner:
         except g.CheckError as error:
             raise explain(error) from None
 
+    def _whole_segment(self) -> Segment | None:
+        """The one that does a whole run, unless Python has to take part."""
+        return self._segments[0] if self._is_one_segment and not self._segments[0].reads_objects() else None
+
     def plan(self) -> Plan | None:
         """The one plan that does a whole run for the present shapes; None if Python has to take part in each."""
-        if not self._is_one_segment or not isinstance(segment := self._parts[0], Segment):
+        if not self._is_one_segment:
             return None
+        segment = self._segments[0]
         if segment.ready is not None and segment.version == segment.memory.version:
             return segment.ready
         if segment.reads_objects():
             return None
-        try:
+        with explained():
             shaped = segment.select()
-        except g.CheckError as error:
-            raise explain(error) from None
         return segment.plan(shaped) if shaped.lasts else None
 
     def plan_for(self, schedule: Sequence[Extents]) -> None:
         """Get ready for `run_through`, and raise now if the net cannot take the greatest or least of these shapes."""
-        if self._is_one_segment and isinstance(segment := self._parts[0], Segment) and not segment.reads_objects():
+        if segment := self._whole_segment():
             sizes = np.array([sum(extents.values(), ()) for extents in schedule])
             with explained():
                 segment.foresee(schedule)
@@ -183,10 +185,10 @@ class Runner:
 
         Steps that one plan serves are taken in one compiled call.
         """
-        memory, segment = self.store.memory, self._parts[0] if self._is_one_segment else None
+        memory = self.store.memory
         while schedule:
             count = 0
-            if isinstance(segment, Segment) and not segment.reads_objects():
+            if segment := self._whole_segment():
                 with explained():
                     shaped, values = segment.schedule(schedule)
                     count = segment.plan(shaped).run_through(values) if shaped.lasts else 0
@@ -201,9 +203,8 @@ class Runner:
 
         They are those that have changed so far, and any of `inputs`, whose shapes the store holds.
         """
-        segments = [part for part in self._parts if isinstance(part, Segment)]
-        pinned = segments[0].pins_among(inputs) if inputs and self._is_one_segment else {}
-        for segment in segments:
+        pinned = self._segments[0].pins_among(inputs) if inputs and self._is_one_segment else {}
+        for segment in self._segments:
             pinned |= segment.axes.pinned
         return [
             f"Axis {axis} of {visible(name)!r} is pinned by {why}, so each size of it needs a plan of its own."
@@ -212,15 +213,13 @@ class Runner:
 
     def refresh(self) -> None:
         """Say that the steady inputs have changed."""
-        for part in self._parts:
-            if isinstance(part, Segment):
-                part.refresh()
+        for segment in self._segments:
+            segment.refresh()
 
     def close(self) -> None:
         """Free the runner's own blobs and plans. It cannot run after this."""
-        for part in self._parts:
-            if isinstance(part, Segment):
-                part.close()
+        while self._segments:
+            self._segments.pop().close()
         self.store.discard_all(self._prefix)
         self._parts.clear()
 

@@ -16,7 +16,7 @@ from netbuilder.errors import ShapeError
 from netbuilder.execution import reporting
 from netbuilder.execution.axes import Axis, FreeAxes, Pattern, declared_sizes
 from netbuilder.execution.bags import expand_counting, id_inputs
-from netbuilder.execution.deferral import Deferred, defer, unread_gradients
+from netbuilder.execution.deferral import Deferred, defer
 from netbuilder.execution.expansion import expand
 from netbuilder.execution.instructions import Instruction, free_inputs, is_hidden, visible
 from netbuilder.execution.plans import Key, ShapedGraph
@@ -44,7 +44,7 @@ Extents = Mapping[str, g.Shape]
 
 class Segment:
     def __init__(
-        self, instructions: Sequence[Instruction], wanted: Collection[str], runner: Runner, defers: bool = False
+        self, instructions: Sequence[Instruction], wanted: Collection[str], runner: Runner, unread: Collection[str] = ()
     ) -> None:
         self.instructions, self.runner, self.memory = instructions, runner, runner.store.memory
         self.inputs = free_inputs(instructions)
@@ -57,7 +57,7 @@ class Segment:
         counts = [(name, 0) for name in id_inputs(instructions, self.inputs)]
         self.axes = FreeAxes(declared_sizes(instructions, self.inputs), counts)
         self.pieces: list[Segment] = []
-        self.deferrable = set(unread_gradients(instructions)) if defers else set()
+        self.deferrable = {name for name in self.outputs if name in unread}
         self.deferred: dict[str, Deferred] = {}
         self.has_run = False
         self.ready: Plan | None = None

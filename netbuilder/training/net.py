@@ -208,8 +208,8 @@ class TrainedNet:
             query = predictor.query(names, sorted(given), training)
             columns = (read or self._reader(pad, query.inputs))(table, query.inputs)
             results, bound = predictor.predict(query, columns, size, seed, step + number)
-            if key is not None and table is data and bound and is_many(outputs) == (type(key) is tuple):
-                bound.accept(len(table), self.input_types)
+            if bound and key is not None and type(data) is dict and is_many(outputs) == (type(key) is tuple):
+                bound.accept(data, self.input_types)
                 predictor.shortcuts[key] = bound
             pieces.append(results)
         if is_stream(data):

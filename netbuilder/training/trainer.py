@@ -180,8 +180,9 @@ class Trainer(TrainedNet):
             builder = self._catalogue.builder(Goal(loss, None if only is None else frozenset(definition.select(only))))
             shown = () if outputs is None else definition.require_blobs(outputs)
             stepper = self._peers.stepper(builder, StepKind(outputs=tuple(shown)), self._rollback)
-            if (bound := stepper.step_batch(self._reader(is_training=True)(batch, stepper.inputs))) is not None:
-                bound.accept(len(batch), self.input_types)
+            bound = stepper.step_batch(self._reader(is_training=True)(batch, stepper.inputs))
+            if bound is not None and type(batch) is dict:
+                bound.accept(batch, self.input_types)
                 self._shortcuts[key] = bound
             return stepper.bound.results if shown else []
 
@@ -251,6 +252,7 @@ class Trainer(TrainedNet):
                 norms=None if not builder.trained else "tags" if gradient_norms else "global" if needs_norm else None,
                 hooked=bool(hooks.gradients),
                 weighted=weights is not None,
+                classes=weights.classes if weights else None,
             )
             stepper = self._peers.stepper(builder, kind, self._rollback)
             read = self._reader(pad, [weights.key] if weights and weights.key else [], is_training=True)

@@ -73,3 +73,17 @@ def test_the_last_writer_wins():
     step(created_net())
     workspace.FeedBlob("x_grad", np.ones(1))
     assert workspace.FetchBlob("x_grad") == 1
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_it_waits_beside_an_operator_in_python_unless_that_reads_it(is_read):
+    net, seen = core.Net("layer"), []
+    net.FC(["x", "w", "b"], "y")
+    net.Sub(["w", net.AddGradientOperators(["y"])["w"]], "w")
+    net.Python(lambda inputs, outputs: seen.append(inputs[0].data.copy()))(["x_grad" if is_read else "y"], [])
+    net.Negative("y", "later")
+    workspace.CreateNet(net)
+    step(net)
+    expected = step(net, repeats=2)
+    assert is_deferred() != is_read
+    np.testing.assert_allclose(seen[-1] if is_read else workspace.FetchBlob("x_grad"), expected, rtol=1e-5)

@@ -1,44 +1,46 @@
-"""The weight of each row."""
+"""The weights of rows and of classes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netbuilder.errors import ArgumentError, DataError
-from netbuilder.training.feeding.tables import Columns, as_array
+from netbuilder.training.feeding.tables import as_array
 from netbuilder.training.state import hidden
 
 ROW_WEIGHTS = hidden("row weights")
 """The input that holds a weight for each row."""
+CLASS_WEIGHTS = hidden("class weights")
+"""The blob that holds a weight for each class, up to the last that was given one."""
+
+_MOST_CLASSES = 1 << 26
+
+
+class WeightedClasses(NamedTuple):
+    """All that a step must know of `CLASS_WEIGHTS`, whose values may change without a new plan."""
+
+    number: int
+    are_all: bool
+    """They came as a list, so a label beyond them is a slip. Otherwise it weighs 1."""
 
 
 class RowWeights:
-    """Makes the weight of each row from `fit`'s `class_weights` and `sample_weights`."""
+    """`fit`'s `class_weights` and `sample_weights`, checked."""
 
-    def __init__(self, class_weights: Any, sample_weights: Any, labels: Sequence[str]) -> None:
+    def __init__(self, class_weights: Any, sample_weights: Any) -> None:
         self.key = sample_weights if isinstance(sample_weights, str) else None
         self.samples = None if self.key or sample_weights is None else _valid("sample_weights", sample_weights)
-        self.classes: tuple[np.ndarray, np.ndarray] | None = None
         if hasattr(class_weights, "to_dict"):  # A pandas series, which `value_counts` sorts by count and not by class.
             class_weights = class_weights.to_dict()
-        self.lists_all_classes = not isinstance(class_weights, Mapping)
-        if class_weights is not None:
-            if len(labels) != 1:
-                raise ArgumentError(
-                    "class_weights needs one cross-entropy loss whose labels are an input of the net. "
-                    "Give each row its weight through sample_weights instead."
-                )
-            self.label = labels[0]
-            weights = _valid("class_weights", class_weights if self.lists_all_classes else list(class_weights.values()))
-            classes = np.arange(len(weights)) if self.lists_all_classes else np.array(list(class_weights))
-            if classes.dtype.kind not in "iub" or (classes < 0).any():
-                raise ArgumentError(f"The keys of class_weights must be class numbers, not {list(class_weights)}.")
-            self.classes = np.sort(classes), weights[np.argsort(classes)]
+        self.by_class = np.ones(0) if class_weights is None else _by_class(class_weights)
+        are_all = not isinstance(class_weights, Mapping)
+        self.classes = None if class_weights is None else WeightedClasses(len(self.by_class), are_all)
 
-    def of(self, data: Any, columns: Columns, rows: int) -> np.ndarray:
+    def of(self, data: Any, rows: int) -> np.ndarray:
+        """The `ROW_WEIGHTS` of a table."""
         weights = np.ones(rows) if self.samples is None else self.samples
         if self.key is not None:
             if self.key not in data:
@@ -46,21 +48,25 @@ class RowWeights:
             weights = _valid(self.key, data[self.key])
         if len(weights) != rows:
             raise DataError(f"There are {len(weights)} sample weights for {rows} rows.")
-        return weights if self.classes is None else weights * self._by_class(columns[self.label], *self.classes, rows)
+        return weights
 
-    def _by_class(self, labels: np.ndarray, classes: np.ndarray, weights: np.ndarray, rows: int) -> np.ndarray:
-        if (
-            not isinstance(labels, np.ndarray)
-            or labels.size != rows
-            or (labels.dtype.kind == "f" and (labels % 1 > 0).any())
-        ):
-            raise DataError(f"class_weights needs one class number for each row in {self.label!r}.")
-        places = np.minimum(np.searchsorted(classes, labels.reshape(-1)), len(classes) - 1)
-        is_listed = classes[places] == labels.reshape(-1)
-        if self.lists_all_classes and not is_listed.all():
-            row = int(np.argmin(is_listed))
-            raise DataError(f"{self.label!r} is {labels.flat[row]} in row {row}, but class_weights has {len(classes)}.")
-        return np.where(is_listed, weights[places], 1.0)
+    def require_some(self, rows: np.ndarray, labels: Any) -> None:
+        """Given the `ROW_WEIGHTS`, and the labels if they are an input."""
+        if not self.by_class.all() and isinstance(labels, np.ndarray) and labels.shape[:1] == rows.shape:
+            rows = rows * ~np.isin(labels, np.flatnonzero(self.by_class == 0)).reshape(len(rows), -1).all(1)
+        if not rows.any():
+            raise DataError("Every row has the weight 0, so there is nothing to train on.")
+
+
+def _by_class(given: Any) -> np.ndarray:
+    if not isinstance(given, Mapping):
+        return _valid("class_weights", given)
+    values, classes = _valid("class_weights", list(given.values())), np.array(list(given))
+    if classes.dtype.kind not in "iub" or not 0 <= classes.min() <= classes.max() < _MOST_CLASSES:
+        raise ArgumentError(f"The keys of class_weights must be class numbers, not {list(given)}.")
+    weights = np.ones(int(classes.max()) + 1)
+    weights[classes.astype(np.int64)] = values
+    return weights
 
 
 def _valid(name: str, values: Any) -> np.ndarray:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 
 from netbuilder.errors import DataError, NetBuilderWarning, ShapeError
+from netbuilder.training.feeding.checks import DataChecker
 from netbuilder.training.feeding.sequences import like_batches
 from netbuilder.training.feeding.tables import NO_BATCH, Columns, Dataset, count_rows, row_columns
 from netbuilder.training.loop.compiled import CompiledEpoch
@@ -57,13 +58,14 @@ class ArrayEpochs(EpochRunner):
         self,
         stepper: Stepper,
         read: Callable[[], Dataset],
-        check: Callable[[Dataset, Collection[str]], None],
+        checker: DataChecker,
         batch_size: int,
         shuffle: bool,
         hooks: Hooks,
     ) -> None:
         super().__init__(stepper)
-        self.batch_size, self.shuffle, self._read, self._check, self._hooks = batch_size, shuffle, read, check, hooks
+        self.batch_size, self.shuffle = batch_size, shuffle
+        self._read, self._checker, self._hooks = read, checker, hooks
         self._open(read())
         rows = self.data.rows
         self.identity = ["rows", rows, shuffle]
@@ -76,7 +78,7 @@ class ArrayEpochs(EpochRunner):
         self.data = data
         picker = self.picker() if self.stepper.compiles_epochs else None
         self.compiled = None if picker is None else CompiledEpoch(self.stepper, picker, self.batch_size)
-        self._check(data, self.compiled.unscanned if self.compiled else ())
+        self._checker.check(data, self.batch_size, self.compiled.unscanned if self.compiled else ())
 
     def picker(self) -> Picker | None:
         """A callback may change the arrays, and steps must see that whether or not their layout calls for a copy."""

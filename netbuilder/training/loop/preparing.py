@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError, DataError, NetBuilderError
@@ -21,7 +19,7 @@ from netbuilder.training.feeding.tables import (
     row_columns,
     whole,
 )
-from netbuilder.training.feeding.weights import ROW_WEIGHTS, RowWeights
+from netbuilder.training.feeding.weights import CLASS_WEIGHTS, ROW_WEIGHTS, RowWeights, WeightedClasses
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
 from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.stepping import Stepper
@@ -41,8 +39,10 @@ def require_repeatable(**given: Any) -> None:
 def row_weights(builder: StepBuilder, class_weights: Any, sample_weights: Any) -> RowWeights | None:
     if class_weights is None and sample_weights is None:
         return None
-    labels = {x.inputs[1] for x in objective.classifiers(builder.definition.forward_instructions, builder.loss)}
-    return RowWeights(class_weights, sample_weights, list(labels) if labels <= builder.inputs.keys() else [])
+    weights = RowWeights(class_weights, sample_weights)
+    if weights.classes is not None:
+        builder.state.memory.put(CLASS_WEIGHTS, weights.by_class)
+    return weights
 
 
 def epochs_of(
@@ -54,18 +54,19 @@ def epochs_of(
     weights: RowWeights | None,
     hooks: Hooks,
 ) -> EpochRunner:
-    inputs, checker = stepper.inputs, _checker(stepper)
+    inputs, builder, classes = stepper.inputs, stepper.builder, stepper.kind.classes
+    label = classes and objective.labelled(builder.definition.forward_instructions, builder.loss).inputs[1]
 
     def columns_of(table: Any) -> Columns:
         columns = read(table, inputs)
         if weights is None:
             return columns
-        return {ROW_WEIGHTS: weights.of(table, columns, count_rows(row_columns(columns, inputs)))} | columns
+        return {ROW_WEIGHTS: weights.of(table, count_rows(row_columns(columns, inputs)))} | columns
 
     def dataset() -> Dataset:
         found = Dataset(columns_of(data), inputs)
-        if weights is not None and not found.columns[ROW_WEIGHTS].any():
-            raise DataError("Every row has the weight 0, so there is nothing to train on.")
+        if weights is not None:
+            weights.require_some(found.columns[ROW_WEIGHTS], found.columns.get(label or ""))
         if batch_size is None:
             raise ArgumentError("fit needs a batch_size to cut arrays into batches.")
         if not row_columns(found.columns, inputs):
@@ -73,13 +74,8 @@ def epochs_of(
         reserve(16 * found.rows, f"The order of {found.rows:,} rows")
         return found
 
-    def check(found: Dataset, unscanned: Collection[str]) -> None:
-        checker.check(found, batch_size or 1, unscanned)
-        if weights is not None and weights.classes is not None:
-            _require_class(checker, found, batch_size or 1, weights.label, int(weights.classes[0][-1]))
-
     if stepper.kind.cursor == "rows":
-        return ArrayEpochs(stepper, dataset, check, batch_size or 1, shuffle, hooks)
+        return ArrayEpochs(stepper, dataset, _checker(stepper, classes), batch_size or 1, shuffle, hooks)
     if weights is not None and weights.samples is not None:
         raise ArgumentError("With batches, put each one's weights in it, and pass their key as sample_weights.")
     return StreamEpochs(stepper, data, lambda table: whole(columns_of(table), inputs), batch_size)
@@ -101,23 +97,11 @@ def check_validation(stepper: Stepper, data: Any, read: Reader, inputs: Inputs, 
         raise
 
 
-def _checker(stepper: Stepper) -> DataChecker:
+def _checker(stepper: Stepper, classes: WeightedClasses | None = None) -> DataChecker:
     def checker() -> DataChecker:
         forward = ex.prune(builder.definition.forward_instructions, [builder.loss, *metrics], effects=False)
+        forward += [] if classes is None else objective.class_checks(forward, builder.loss, classes)
         return DataChecker(forward, builder.inputs, builder.state.store, builder.state.threads)
 
     builder, metrics = stepper.builder, stepper.kind.metrics
-    return builder.once((DataChecker, metrics), checker)
-
-
-def _require_class(checker: DataChecker, data: Dataset, batch_size: int, label: str, number: int) -> None:
-    """Only the net's own check of a label knows how many classes there are."""
-    if number > data.columns[label].max():
-        batch = data.take(slice(batch_size))
-        batch[label] = np.full(batch[label].shape, number)
-        try:
-            checker.check(Dataset(batch, data.inputs), batch_size, unscanned=batch)
-        except DataError:
-            raise ArgumentError(
-                f"class_weights has a weight for the class {number}, which the net has not. Classes count from 0."
-            ) from None
+    return builder.once((DataChecker, metrics, classes), checker)

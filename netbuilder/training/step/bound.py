@@ -76,6 +76,8 @@ class BoundRoutine:
         """That of the state when the work on steady inputs was done."""
         self.keys = -1
         """How many keys the dicts that `refeed` takes have; none has -1."""
+        self._unfed: set[Any] = set()
+        """Those that go to no input. Another in their place might be a blob from the middle of the net."""
         self._is_recurrent = any(instruction.nested for instruction in routine.instructions)
         self._views: list[tuple[str, np.ndarray]] = []
         self._version = -1
@@ -92,20 +94,20 @@ class BoundRoutine:
         for name, feed in self._feeds.items():
             self.memory.put(feed, batch[name])
 
-    def accept(self, keys: int, input_types: InputTypes) -> None:
-        """Say that the latest batch came in a dict of so many keys and ran whole, so `refeed` may take its like.
+    def accept(self, keys: Collection[Any], input_types: InputTypes) -> None:
+        """Say that the latest batch came in a dict with these keys and ran whole, so `refeed` may take its like.
 
         `refeed` keeps `input_types` up to date.
         """
         if len(self._accepted) >= _MOST_ACCEPTED:
             self._accepted.clear()
         types = {name: (self.memory[feed].shape, self.memory[feed].dtype) for name, feed in self._feeds.items()}
-        self.keys, self._input_types = keys, input_types
-        self._accepted[(keys, *types.values())] = self.rows, types
+        self.keys, self._unfed, self._input_types = len(keys), set(keys) - self._feeds.keys(), input_types
+        self._accepted[tuple(types.values())] = self.rows, types
 
     def refeed(self, data: Any) -> bool:
         """Copy in the user's data if it is like some that has been looked at closely. Say whether it was."""
-        if type(data) is not dict or len(data) != self.keys:
+        if type(data) is not dict or len(data) != self.keys or (self._unfed and not self._unfed <= data.keys()):
             return False
         if self._version != self.memory.version:
             if len(self._accepted) > 1:
@@ -120,7 +122,7 @@ class BoundRoutine:
         return True
 
     def _refeed_in_other_sizes(self, data: dict[str, Any]) -> bool:
-        types: list[Any] = [len(data)]
+        types = []
         for name in self._feeds:
             if type(array := data.get(name)) is not np.ndarray:
                 return False

@@ -16,7 +16,7 @@ from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.training.feeding.inputs import Input, Kind
 from netbuilder.training.feeding.tables import Columns
-from netbuilder.training.feeding.weights import ROW_WEIGHTS
+from netbuilder.training.feeding.weights import ROW_WEIGHTS, WeightedClasses
 from netbuilder.training.gradients import Gradients
 from netbuilder.training.state import (
     AVERAGE,
@@ -38,6 +38,7 @@ from netbuilder.training.step.definition import NetDefinition, Phases
 from netbuilder.training.step.divergence import require_bounded, require_finite
 from netbuilder.training.step.goals import Goal
 from netbuilder.training.step.measures import LOSS, Part, last
+from netbuilder.training.step.objective import BATCH_WEIGHT
 from netbuilder.training.step.rewriting import held_still
 
 Made = TypeVar("Made")
@@ -46,8 +47,6 @@ NORM, RATE = "gradient_norm", "learning_rate"
 
 CHECKED = hidden("checked")
 """Keeping this blob keeps a step's guards."""
-BATCH_WEIGHT = hidden("batch weight")
-"""The sum of the rows' weights, or else their number."""
 
 _GREATEST_RATE = hidden("greatest rate")
 
@@ -78,6 +77,7 @@ class StepKind:
     norms: Literal["global", "tags"] | None = None
     hooked: bool = False
     weighted: bool = False
+    classes: WeightedClasses | None = None
     guarded: bool = True
     """Check the new parameters before any is stored."""
     facts: RowFacts = NOTHING_KNOWN
@@ -153,7 +153,7 @@ class StepBuilder:
 
     def inputs_of(self, kind: StepKind) -> dict[str, Input]:
         """What the batches must hold."""
-        plain = dataclasses.replace(kind, weighted=False, facts=NOTHING_KNOWN)
+        plain = dataclasses.replace(kind, weighted=False, classes=None, facts=NOTHING_KNOWN)
         plain = plain if self.settings.accumulate == 1 else dataclasses.replace(plain, part="first")
         return ({ROW_WEIGHTS: self.inputs[ROW_WEIGHTS]} if kind.weighted else {}) | dict(self.routine(plain).inputs)
 
@@ -248,14 +248,14 @@ class StepBuilder:
             warnings.warn(message, NetBuilderWarning, stacklevel=2)
 
     def weighted(self, phases: Phases, kind: StepKind) -> Phases:
-        return objective.weighted(phases, self.loss, kind.facts) if kind.weighted else phases
+        return objective.weighted(phases, self.loss, kind.facts, kind.classes) if kind.weighted else phases
 
     def counting(self, forward: Sequence[ex.Instruction], kind: StepKind) -> list[ex.Instruction]:
         """The forward pass, and what its values are means over."""
         counts = {count: ROWS for name in kind.metrics for count in kind.facts[name].counted}
         counts |= dict.fromkeys(kind.facts[self.loss].counted, BATCH_WEIGHT)
-        weight = ex.inline(g.Tensor.sum, [ROW_WEIGHTS if kind.weighted else ROWS], [BATCH_WEIGHT])
-        return [weight, *measures.with_counts(forward, counts)]
+        weight = [] if kind.weighted else [ex.inline(g.identity, [ROWS], [BATCH_WEIGHT])]
+        return [*weight, *measures.with_counts(forward, counts)]
 
     def passes(self, phases: Phases, kind: StepKind) -> tuple[list[ex.Instruction], list[Part]]:
         """Forward and backward, with the measured values and the check of the loss between them."""

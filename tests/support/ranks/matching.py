@@ -94,7 +94,7 @@ def losses():
         return net.SpatialSoftmaxWithLoss([image, "pixels"], ["softmax", "loss"])[1]
 
     data["pixels"] = rng.integers(-1, 3, (11, 1, 2))
-    check(pixels)
+    check(pixels, class_weights=[3, 1, 0.5])
     check(distances)
     check(lambda net, logits: net.ReduceBackSum(distances(net, logits), "loss"))
     check(mixed)

@@ -166,3 +166,10 @@ def test_a_child_that_is_forked_during_a_call_can_go_on_and_draws_its_own_noise(
     theirs = os.read(read, 16)
     os.waitpid(child, 0)
     assert len(theirs) == 16 and theirs != trainer.predict(data, "noise").tobytes()
+
+
+def test_a_blob_from_the_middle_is_used_whatever_keys_came_before():
+    trainer, data = classifier_trainer(), points(3)
+    trainer.predict(data, "logits")
+    logits = trainer.predict({"data": data["data"], "hidden": np.zeros((3, 8), np.float32)}, "logits")
+    np.testing.assert_array_equal(logits, np.tile(trainer.get_params()["logits_b"], (3, 1)))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from netbuilder import ModelHelper, Trainer, UseOptimizer, brew, optimizer
+from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DataError
 from netbuilder.optimizer import AdamOptimizer, ScheduleFreeAdamWOptimizer, SgdOptimizer
 from netbuilder.training import OnStep
@@ -125,6 +126,37 @@ def test_the_labels_of_pixels_are_smoothed_as_in_pytorch():
     loss.backward()
     assert_close(trainer.gradients(data, wrt="logits"), {"logits": logits.grad.numpy()})
     assert trainer.step(data) == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("ignore", "accumulate"), [(None, 1), (0, 1), (0, 2), (255, 1)])
+def test_class_weights_go_to_each_token_as_in_pytorch(ignore, accumulate):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    model = ModelHelper("tokens")
+    tokens = model.input("tokens", ["batch", "time"], "int32")
+    logits = brew.linear(model, brew.embedding(model, g.minimum(tokens, 3), "words", 4, 3), "logits", 4)
+    loss = brew.cross_entropy(model, logits[:, :-1], tokens[:, 1:], "loss", ignore=ignore)
+    trainer = Trainer(model, loss, optimizer=plain_sgd(), seed=0, accumulate=accumulate)
+    rows = [rng.integers(1, 4, length) for length in (3, 5, 2, 6)]
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, ignore or 0)
+    params = {name: torch.tensor(x, requires_grad=True) for name, x in trainer.get_params().items()}
+    scores = params["words_w"][padded[:, :-1].clamp(max=3)] @ params["logits_w"].T + params["logits_b"]
+    weights, skipped = [2.0, 1.0, 5.0, 0.5], -100 if ignore is None else ignore
+    expected = torch.nn.functional.cross_entropy(scores.mT, padded[:, 1:], torch.tensor(weights), ignore_index=skipped)
+    expected.backward()
+    options = {"batch_size": 4 // accumulate, "shuffle": False, "pad": {"tokens": ignore or 0}}
+    history = trainer.fit({"tokens": rows}, epochs=1, class_weights=weights, **options)
+    assert history["loss"] == [pytest.approx(expected.item(), rel=1e-5)]
+    assert_close(trainer.get_params(), {name: (x - 0.1 * x.grad).detach().numpy() for name, x in params.items()})
+
+
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_class_weights_are_refused_where_a_sum_has_no_loss_for_each_label(is_one_hot):
+    model, labels = ModelHelper("odd"), np.eye(2)[[0, 1, 1, 0]] if is_one_hot else np.eye(4, 2, dtype=int)
+    x = brew.fc(model, "data", "x", 4, 2 if is_one_hot else 4)
+    loss = brew.cross_entropy(model, x if is_one_hot else x.reshape(-1, 2, 2), "label", "entropy")
+    trainer = Trainer(model, loss if is_one_hot else loss + (x[:, :2] ** 2).mean(), optimizer=plain_sgd())
+    with pytest.raises(ArgumentError, match="does not add up one loss for each"):
+        trainer.fit({**points(4), "label": labels}, batch_size=4, epochs=1, class_weights=[1, 2])
 
 
 def test_sigmoid_targets_are_smoothed_towards_a_half():
