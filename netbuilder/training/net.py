@@ -28,6 +28,8 @@ from netbuilder.training.step.measures import LOSS, merged
 if TYPE_CHECKING:
     from netbuilder.training.strategy import Peers
 
+_SPREAD = 0x9E3779B97F4A7C15
+"""Odd, and takes neighbouring seeds to steps that lie far apart."""
 _FRAME_COLUMNS = "frame_columns"
 """The key of `metadata` that lists the columns of each input that was trained on a frame."""
 
@@ -182,7 +184,7 @@ class TrainedNet:
         if self._process != os.getpid():  # Forked workers must not all draw alike.
             self._draws, self._process = np.random.default_rng(), os.getpid()
         seed = int(self._draws.integers(2**62)) if seed is None else whole_number("seed", seed, least=0)
-        return seed, seed >> 1
+        return seed, seed * _SPREAD % 2**62
 
     def _predict(
         self,

@@ -32,7 +32,8 @@ class RowWeights:
 
     def __init__(self, class_weights: Any, sample_weights: Any) -> None:
         self.key = sample_weights if isinstance(sample_weights, str) else None
-        self.samples = None if self.key or sample_weights is None else _valid("sample_weights", sample_weights)
+        self.samples = None if self.key else sample_weights
+        """Read anew with the data, since a callback may change them too."""
         if hasattr(class_weights, "to_dict"):  # A pandas series, which `value_counts` sorts by count and not by class.
             class_weights = class_weights.to_dict()
         self.by_class = np.ones(0) if class_weights is None else _by_class(class_weights)
@@ -41,7 +42,7 @@ class RowWeights:
 
     def of(self, data: Any, rows: int) -> np.ndarray:
         """The `ROW_WEIGHTS` of a table."""
-        weights = np.ones(rows) if self.samples is None else self.samples
+        weights = np.ones(rows) if self.samples is None else _valid("sample_weights", self.samples)
         if self.key is not None:
             if self.key not in data:
                 raise DataError(f"sample_weights names the key {self.key!r}, which the data does not have.")
@@ -60,7 +61,7 @@ class RowWeights:
 
 def _by_class(given: Any) -> np.ndarray:
     if not isinstance(given, Mapping):
-        return _valid("class_weights", given)
+        return _valid("class_weights", given).astype(np.float64)
     values, classes = _valid("class_weights", list(given.values())), np.array(list(given))
     if classes.dtype.kind not in "iub" or not 0 <= classes.min() <= classes.max() < _MOST_CLASSES:
         raise ArgumentError(f"The keys of class_weights must be class numbers, not {list(given)}.")
@@ -70,9 +71,9 @@ def _by_class(given: Any) -> np.ndarray:
 
 
 def _valid(name: str, values: Any) -> np.ndarray:
-    weights = as_array(name, values).astype(np.float64)
+    weights = as_array(name, values)
     if weights.ndim == 0 or weights.size != len(weights) or not weights.size:
         raise DataError(f"{name} must be a list of numbers, but has the shape {weights.shape}.")
-    if (bad := np.flatnonzero(~((weights >= 0) & (weights < 1e30)))).size:
+    if (bad := np.flatnonzero(~((weights >= 0) & (weights < np.float64(1e30))))).size:
         raise DataError(f"{name} has {weights.flat[bad[0]]} in row {bad[0]}, but weights are finite and not negative.")
     return weights.reshape(-1)

@@ -23,6 +23,7 @@ from netbuilder.training.feeding.weights import CLASS_WEIGHTS, ROW_WEIGHTS, RowW
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner, StreamEpochs
 from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.stepping import Stepper
+from netbuilder.training.state import CURSOR
 from netbuilder.training.step import objective
 from netbuilder.training.step.builder import StepBuilder
 
@@ -78,7 +79,14 @@ def epochs_of(
         return ArrayEpochs(stepper, dataset, _checker(stepper, classes), batch_size or 1, shuffle, hooks)
     if weights is not None and weights.samples is not None:
         raise ArgumentError("With batches, put each one's weights in it, and pass their key as sample_weights.")
-    return StreamEpochs(stepper, data, lambda table: whole(columns_of(table), inputs), batch_size)
+
+    def batch_of(table: Any) -> Columns:
+        batch = whole(columns_of(table), inputs)
+        if classes is not None and not stepper.state.count(CURSOR):  # No step sees a class that the net has not.
+            _checker(stepper, classes).check(Dataset(batch, inputs), len(batch[ROW_WEIGHTS]))
+        return batch
+
+    return StreamEpochs(stepper, data, batch_of, batch_size)
 
 
 def check_validation(stepper: Stepper, data: Any, read: Reader, inputs: Inputs, batch_size: int | None) -> None:

@@ -143,14 +143,17 @@ class Predictor:
     def _in_pieces(self, query: Query, cut: Cut, is_proved: bool, seed: int, step: int) -> list[Any] | None:
         """None if the results cannot be joined by rows."""
 
+        def run(batch: Columns, rows: RowNumbers = 0) -> list[np.ndarray]:
+            results = self.run(bind(self.state, query.values(), batch), rows).results
+            return [self.state.memory[name] for name in results]
+
         def pieces() -> Iterator[tuple[Any, Columns, list[np.ndarray]]]:
             for number, (rows, batch) in enumerate(cut):
                 self.set_clock(seed, *_place_of(step, number, rows, is_proved))
-                bound = self.run(bind(self.state, query.values(), batch), rows)
-                yield rows, batch, [self.state.memory[name] for name in bound.results]
+                yield rows, batch, run(batch, rows)
 
         if cut.data.sequences:
-            return ResultLengths(query.forward, cut, self.state.memory).joined(query.names, pieces())
+            return ResultLengths(query.forward, cut, self.state.memory, run).joined(query.names, pieces())
         return cut.joined((start, results) for start, _, results in pieces())
 
     def totals(

@@ -105,7 +105,7 @@ class StepBuilder:
     ) -> None:
         self.definition, self.settings, self.state, self.held = definition, settings, state, state.names
         self.loss = goal.loss or str(definition.loss)
-        self.inputs = {ROW_WEIGHTS: Input(ROW_WEIGHTS, None, Kind.AS_GIVEN, np.dtype(np.float64)), **inputs}
+        self.inputs = {ROW_WEIGHTS: Input(ROW_WEIGHTS, None, Kind.FLOAT, np.dtype(np.float64)), **inputs}
         phases, self.gradients = (running or definition).phases, definition.gradients
         if goal.loss is not None:
             phases, self.gradients = goals.for_loss(definition, goal.loss, self.held)
@@ -260,7 +260,10 @@ class StepBuilder:
     def passes(self, phases: Phases, kind: StepKind) -> tuple[list[ex.Instruction], list[Part]]:
         """Forward and backward, with the measured values and the check of the loss between them."""
         forward, parts = self.counting(phases.forward, kind), []
-        for label, blob, weight in [(LOSS, self.loss, BATCH_WEIGHT), *((name, name, ROWS) for name in kind.metrics)]:
+        weighed = set(kind.facts[self.loss].last_sums)
+        for label, blob in [(LOSS, self.loss), *((name, name) for name in kind.metrics)]:
+            # A metric that is a term of the loss has got the rows' weights with it.
+            weight = BATCH_WEIGHT if label == LOSS or weighed.intersection(kind.facts[blob].last_sums) else ROWS
             forward, own = measures.measured(forward, label, blob, kind.facts[blob], weight)
             parts += own
         return [

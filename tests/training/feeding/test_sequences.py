@@ -9,7 +9,7 @@ from netbuilder.errors import ArgumentError, DataError, NetBuilderError
 from netbuilder.optimizer import AdamOptimizer
 from netbuilder.training import Metric, OnStep
 from netbuilder.training.feeding.sequences import Sequences, like_batches
-from tests.support.training import assert_close, assert_same_bits, interrupt_at
+from tests.support.training import assert_close, assert_same_bits, interrupt_at, plain_sgd
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
@@ -122,3 +122,15 @@ def test_bad_sequences_are_refused(rows, pad, message):
     trainer = language_model()
     with pytest.raises((ArgumentError, DataError), match=message):
         trainer.fit({"tokens": rows}, batch_size=1, epochs=1, pad=pad, callbacks=[OnStep(lambda *_: 1 / 0)])
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_behind_python_an_axis_is_cut_only_if_it_follows_the_lengths(is_pooled):
+    """There are as many units as the longest row has steps."""
+    model, lengths = ModelHelper("opaque"), (1, 3, 2)
+    x = model.input("x", ["batch", "time", 2])
+    y = brew.linear(model, x.sum(1) if is_pooled else x, "y", 3)
+    model.net.Python(lambda inputs, outputs: outputs[0].feed(inputs[0].data))([y], ["z"])
+    trainer = Trainer(model, y.mean(), optimizer=plain_sgd())
+    rows = trainer.predict({"x": [np.ones((n, 2)) for n in lengths]}, "z", pad={"x": 0})
+    assert [row.shape for row in rows] == [(3,) if is_pooled else (n, 3) for n in lengths]

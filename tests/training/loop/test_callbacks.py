@@ -84,7 +84,7 @@ def test_a_sparse_gradient_comes_as_rows_with_their_ids():
 
 def test_callbacks_of_epochs_and_of_rare_steps_leave_the_steps_between_in_one_call(engine, monkeypatch):
     counts, advance = [], compiled.CompiledEpoch.advance
-    monkeypatch.setattr("netbuilder.training.loop.epochs.EpochRunner.slice_seconds", 1e9)
+    monkeypatch.setattr("netbuilder.training.loop.stepping.Stepper.slice_seconds", 1e9)
     monkeypatch.setattr(compiled.CompiledEpoch, "advance", lambda *a: counts.append(advance(*a)) or counts[-1])
     callbacks = [EarlyStopping(), OnStep(lambda *_: None, every_steps=30)]
     classifier_trainer().fit(points(160), batch_size=8, epochs=2, callbacks=callbacks)

@@ -8,10 +8,10 @@ import threading
 import numpy as np
 import pytest
 
-from netbuilder import ModelHelper, Trainer, brew
+from netbuilder import ModelHelper, Trainer, brew, core
 from netbuilder import graph as g
 from netbuilder.ops import operator
-from netbuilder.training import OnGradients
+from netbuilder.training import OnGradients, TrainedNet
 from tests.support.training import assert_same_bits, classifier_trainer, numpy_logits, plain_sgd, points
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
@@ -173,3 +173,10 @@ def test_a_blob_from_the_middle_is_used_whatever_keys_came_before():
     trainer.predict(data, "logits")
     logits = trainer.predict({"data": data["data"], "hidden": np.zeros((3, 8), np.float32)}, "logits")
     np.testing.assert_array_equal(logits, np.tile(trainer.get_params()["logits_b"], (3, 1)))
+
+
+def test_an_operator_with_its_own_seed_draws_afresh_for_each_seed_and_batch():
+    net, batch = core.Net("noise"), {"x": np.zeros((2, 1))}
+    net.GaussianFill(["x"], "noise", device_option=core.DeviceOption(0, random_seed=4))
+    noise = TrainedNet(net.Proto().op, {})
+    assert len(np.unique([noise.predict([batch, batch], "noise", seed=seed) for seed in range(5)])) == 20

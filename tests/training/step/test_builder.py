@@ -276,3 +276,27 @@ def test_a_class_with_a_weight_need_not_be_in_the_data():
     trainer, data = classifier_trainer(), {**points(), "label": points()["label"] % 2}
     expected = numpy_loss(trainer.get_params(), data)
     assert trainer.fit(data, batch_size=20, epochs=1, class_weights={2: 9})["loss"] == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize("batch_size", [20, 3, 1])
+def test_a_metric_that_is_a_term_of_the_loss_is_its_weighted_mean(batch_size):
+    model, data, weights = classifier(), points(), np.arange(20.0) ** 3
+    trainer = Trainer(
+        model, model.net.Scale(model.net.Copy("loss", "term"), "twice", scale=2.0), optimizer=plain_sgd(0)
+    )
+    history = trainer.fit(data, batch_size=batch_size, epochs=1, metrics=["term", "accuracy"], sample_weights=weights)
+    assert history["term"] == [pytest.approx(numpy_loss(trainer.get_params(), data, weights), rel=1e-5)]
+    assert history["accuracy"] == [pytest.approx(trainer.evaluate(data)["accuracy"])]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.uint8])
+def test_sample_weights_that_a_callback_changes_are_seen_from_the_next_step(dtype):
+    trainer, data, weights = classifier_trainer(plain_sgd(0)), points(), np.ones(20, dtype)
+    change = OnStep(lambda *_: weights[10:15].fill(0))
+    history = trainer.fit(data, batch_size=10, epochs=1, shuffle=False, sample_weights=weights, callbacks=[change])
+    assert history["loss"] == [pytest.approx(numpy_loss(trainer.get_params(), data, weights), rel=1e-5)]
+
+
+def test_batches_too_refuse_a_weight_for_a_class_that_the_net_has_not():
+    with pytest.raises(ArgumentError, match="the class 3, which the net has not"):
+        classifier_trainer().fit([points()], epochs=1, class_weights={1: 1, 2: 2, 3: 4})
