@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
 from netbuilder.graph.views import Concatenate, Embed, Reshape, Transpose, View, inverse
 from netbuilder.kernels.chain import Step
 from netbuilder.kernels.jumps import Jump
+from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Buffer, Call
 
 Lower = Callable[["Emitter", Tensor, Any], None]
@@ -167,6 +169,14 @@ class Emitter:
     def is_steady(self, x: Tensor) -> bool:
         """Whether `x` keeps its value between runs, so that work on it may go to `program.in_setup()`."""
         return x in self._steady and x not in self._resized
+
+    def is_far(self, x: Tensor) -> bool:
+        """Whether `x` is a steady weight of a net whose weights outgrow the caches, so that each run fetches it."""
+        return self.is_steady(x) and self._steady_bytes > self.program.threads * second_level_cache_bytes()
+
+    @functools.cached_property
+    def _steady_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.program.steady)
 
     def output(self, node: Tensor) -> Strided:
         """Where to write `node`: a dense place, or for element-wise work and `fills_rows` part of a concatenation."""

@@ -166,10 +166,24 @@ class Gemm(Kernel):
                 wishes.add_matrix(after.a(next_start), (after.rows, span), k.integers("a_row a_depth"))
             with k.when(is_last & k.integer("wishes_streams").ne(0)):
                 wishes.add_streams(block.batch, (block.row, block.rows), (block.column, block.columns))
+            with k.when(is_new_b & k.integer("wishes_b").ne(0)):
+                after = _Block(k, self.dtype, is_last.select((block.of_b + 1) * k.integer("row_blocks"), unit))
+                self._wish_for_panels(k, block, start, after, next_start, wishes)
             self._slice(k, block, start, block_depth.min(depth - start), is_new_b, wishes)
         is_flat, sums = k.integer("is_flat").ne(0), k.scratch.of(self.dtype)
         rows, columns = is_flat.select(1, block.rows), is_flat.select(block.rows * block.columns, block.columns)
         finish(k, sums, k.integer("sums_row"), block.batch, (block.row, rows), (block.column, columns))
+
+    def _wish_for_panels(
+        self, k: Builder, block: _Block, start: Value, after: _Block, next_start: Value, wishes: Wishes
+    ) -> None:
+        """Of a packed B, each panel fetches the one that is multiplied after it. The last panel comes first."""
+        panel, depth, block_depth = k.integers("panel depth block_depth")
+        size, last = self.dtype.itemsize, (after.columns - 1) / panel * panel
+        nbytes = block_depth.min(depth - next_start) * panel * size
+        wishes.add_rows((after.b(next_start) + last * depth).address, k.constant(1), nbytes, nbytes)
+        nbytes = block_depth.min(depth - start) * panel * size
+        wishes.add_rows(block.b(start).address, (block.columns - 1) / panel, depth * panel * size, nbytes)
 
     def _slice(self, k: Builder, block: _Block, start: Value, span: Value, is_new_b: Value, wishes: Wishes) -> None:
         lanes = k.target.lanes(self.dtype.itemsize)

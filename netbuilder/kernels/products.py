@@ -9,9 +9,9 @@ import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable
 from netbuilder.kernels.gemm import Tile
-from netbuilder.kernels.lookahead import advance
+from netbuilder.kernels.lookahead import LINE_BYTES, advance
 from netbuilder.kernels.patches import call_with, table_row
-from netbuilder.kernels.values import I64, Pointer, Value
+from netbuilder.kernels.values import I64, U8, Pointer, Value
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Products(Kernel):
 
     That is done for each of the `panels`, whose fields are its offsets in b and c, and how many lanes of its last
     vector count. The tables of rows repeat their last entry to fill the last tile.
+
+    Each step prefetches `lines_ahead` lines of b. They start `lead` bytes into a panel, and move on by `pace` bytes.
     """
 
     dtype: np.dtype
@@ -27,12 +29,14 @@ class Products(Kernel):
     vectors: int
     adds: bool
     has_next: bool  # Whether the argument "next" does the panels of another width.
+    lines_ahead: int = 0
 
     def write(self, k: Builder) -> None:
         *matrices, queue = k.fields(4)
         a, b, c = (k.at(address, self.dtype) for address in matrices)
         with k.loop(0, k.integer("panel_count")) as panel:
             b_offset, c_offset, live = table_row(k.pointer("panels", I64), panel, 3)
+            ahead = Variable((b + b_offset).of(U8) + (k.integer("lead") if self.lines_ahead else 0))
             with k.loop(0, k.integer("row_count"), self.height) as row:
                 tile = Tile(k, self.height, self.vectors, self.dtype)
                 starts = [(a + offset).pinned() for offset in table_row(k.pointer("a_rows", I64) + row, 0, self.height)]
@@ -43,9 +47,16 @@ class Products(Kernel):
                     with k.loop(first, first + k.integer("depth") * step, step) as position:
                         tile.add([start + position for start in starts], vectors.get())
                         vectors.set(vectors.get() + k.integer("b_step"))
+                        self._prefetch(k, ahead)
                 self._store(k, tile, c + c_offset, row, k.mask(live, tile.lanes))
         if self.has_next:
             k.call_kernel("next", k.begin, k.end, k.scratch)
+
+    def _prefetch(self, k: Builder, ahead: Variable[Pointer]) -> None:
+        for line in range(self.lines_ahead):
+            (ahead.get() + line * LINE_BYTES).prefetch(level=2)
+        if self.lines_ahead:
+            ahead.set(ahead.get() + k.integer("pace"))
 
     def _store(self, k: Builder, tile: Tile, c: Pointer, row: Value, is_live: Value) -> None:
         for i, totals in enumerate(tile.sums):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
-from netbuilder.compiler import Memory, compile_plan
+from netbuilder.compiler import Memory, compile_plan, emitter
 from netbuilder.compiler.lowering.convolution import deep, layer, winograd
 from netbuilder.graph.tensor import toposort
 from tests.support.engines import assert_engines_agree, guarded, placeholders, run
@@ -182,6 +182,17 @@ def test_steady_filters_are_prepared_once(size):
     plan.refresh()
     plan.run()
     np.testing.assert_allclose(memory["result0"], 2 * g.evaluate([y], feeds)[0], atol=2e-3)
+
+
+@pytest.mark.parametrize(("side", "size", "filters"), [(3, 1, 150), (2, 3, 140), (7, 2, 300)])
+def test_far_filters_on_few_pixels(vector_width, side, size, filters, monkeypatch):
+    monkeypatch.setattr(emitter, "second_level_cache_bytes", lambda: 0)
+    (y, *_), feeds = convolution(np.random.default_rng(14), 1, (side, side), (size, size), 21, filters, (1, size // 2))
+    with guarded():
+        plan, memory = planned([y], feeds, threads=2, steady=["w"])
+        plan.run()
+    assert plan.prepare().program.rows[0].call.arguments["multiply"].kernel.lines_ahead
+    np.testing.assert_allclose(memory["result0"], g.evaluate([y], feeds)[0], atol=2e-4)
 
 
 @pytest.mark.parametrize(("batch", "side", "stride"), [(64, 8, 1), (50, 32, 2), (1, 128, 1)])

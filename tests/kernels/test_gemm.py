@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from netbuilder import graph as g
+from netbuilder.compiler import emitter
 from netbuilder.compiler.lowering import blocking, matmul
 from tests.support.engines import assert_engines_agree, guarded, placeholders, run
 
@@ -68,6 +69,16 @@ def test_prefetching_stays_inside_its_scratch_memory(vector_width, sizes, monkey
         y, feeds = product(rng, *sizes, np.float32, case, not case)
         feeds["total"] = rng.standard_normal(y.shape, np.float32)
         assert_engines_agree({"y": y, "total": placeholders(feeds)[-1] + y}, feeds, steps=2)
+
+
+@pytest.mark.parametrize("sizes", [(1, 70, 1100), (64, 1100, 130), (101, 200, 590)])
+def test_prefetching_far_weights_changes_no_bit(vector_width, sizes, monkeypatch):
+    y, feeds = product(np.random.default_rng(9), *sizes, np.float32, False, True)
+    plain = run({"y": y}, feeds)["y"]
+    monkeypatch.setattr(emitter, "second_level_cache_bytes", lambda: 0)
+    for threads in (1, 3):
+        with guarded():
+            assert run({"y": y}, feeds, threads=threads, steady=["b"])["y"].tobytes() == plain.tobytes()
 
 
 @pytest.mark.parametrize("sizes", [(65, 40, 1100), (13, 130, 70), (197, 300, 530), (66, 3, 2100)])

@@ -60,12 +60,12 @@ def guarded(exactly=False):
     assert all((guard == GUARD).all() for guard in guards), "a kernel wrote outside its buffer"
 
 
-def run(results, feeds, engine="jit", threads=1, steps=1):
+def run(results, feeds, engine="jit", threads=1, steps=1, steady=()):
     """The named results after `steps` steps."""
     state = Memory()
     for name, array in feeds.items():
         state.put(name, array)
-    compile_plan(results, state, threads=threads, engine=engine).run(steps)
+    compile_plan(results, state, threads, steady, engine).run(steps)
     return {name: state[name].copy() for name in results}
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from netbuilder.kernels.target import second_level_cache_bytes
+from netbuilder.kernels.target import first_level_cache_bytes, second_level_cache_bytes
 
 _BLOCK_ROWS = 48  # A multiple of every tile's height and every vector's width.
 _BLOCK_COLUMNS = 256
@@ -15,7 +15,7 @@ _WIDE_COLUMNS = 1024
 _SHALLOW = 32  # With no more depth, storing the result is most of the work.
 _DEEPEST_BLOCK = 1024
 _LEAST_SLICED_DEPTH = 512
-_SLICE_DEPTH = 128  # A panel of this depth stays in the first-level cache.
+_SLICE_DEPTH = 128
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -74,7 +74,8 @@ class Product:
 
     def _square_blocks(self) -> Blocks:
         """For a weight's gradient over many rows: large blocks of sums stay in the cache as A and B stream by."""
-        depth = even_block(self.depth, _SLICE_DEPTH)
+        fitting_depth = first_level_cache_bytes() // (2 * self.widest * self.itemsize)  # Half of it for a panel.
+        depth = even_block(self.depth, min(fitting_depth, _SLICE_DEPTH))
         columns = even_block(self.n, _BLOCK_COLUMNS, self.lanes, 1 if self.m > self.n else self.shares)
         fitting_rows = max(_BLOCK_ROWS, self._cache * 3 // 4 // (columns + 2 * depth))
         return self._with_rows(fitting_rows, columns, depth, even_block(columns, self.widest, self.lanes))

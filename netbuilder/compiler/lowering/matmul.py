@@ -71,18 +71,19 @@ def _listing(streams: Sequence[Strided]) -> Call | None:
     return listing
 
 
-def _prefetching(product: Product, blocks: Blocks, a: Shape, streams: Shape) -> tuple[dict[str, int], int]:
-    """The arguments that make the tiles prefetch A and the epilogue's arrays, and the bytes that their list takes."""
+def _prefetching(product: Product, blocks: Blocks, setting: _Setting) -> tuple[dict[str, int], int]:
+    """The arguments that make the tiles prefetch A, B and the epilogue's arrays, and the bytes of their list."""
+    a, streams, size = setting.a, setting.streams, product.itemsize
+    room = setting.is_b_far * wish_bytes(-(-blocks.columns // blocks.panel), blocks.depth * blocks.panel, size)
+    wishes = {"wishes_a": 0, "wishes_b": int(setting.is_b_far), "wishes_streams": 0}
     elements = product.count * product.m * product.depth + product.depth * product.n
-    nbytes = product.itemsize * elements + product.count * product.m * product.n * sum(streams)
+    nbytes = size * elements + product.count * product.m * product.n * sum(streams)
     if 4 * nbytes < second_level_cache_bytes() * product.shares:  # They will be in the cache already.
-        return {"wishes_a": 0, "wishes_streams": 0}, 0
+        return wishes, room
     a_shape = (blocks.rows, blocks.depth) if a[1] == 1 else (blocks.depth, blocks.rows)
-    room = wish_bytes(*a_shape, product.itemsize) + sum(wish_bytes(blocks.rows, blocks.columns, x) for x in streams)
-    has_room = (
-        4 * product.itemsize * blocks.depth * (2 * blocks.rows + blocks.columns) <= 3 * second_level_cache_bytes()
-    )
-    return {"wishes_a": int(has_room and 1 in a), "wishes_streams": int(bool(streams))}, room
+    room += wish_bytes(*a_shape, size) + sum(wish_bytes(blocks.rows, blocks.columns, x) for x in streams)
+    has_room = 4 * size * blocks.depth * (2 * blocks.rows + blocks.columns) <= 3 * second_level_cache_bytes()
+    return wishes | {"wishes_a": int(has_room and 1 in a), "wishes_streams": int(bool(streams))}, room
 
 
 def _packing(product: Product, blocks: Blocks, a: Shape, b: Shape, once: bool) -> dict[str, int]:
@@ -122,6 +123,7 @@ class _Setting(NamedTuple):
     updates: bool
     is_flat: bool
     packs_once: bool
+    is_b_far: bool
     panel: int
 
 
@@ -131,7 +133,7 @@ def _cut_up(product: Product, setting: _Setting) -> dict[str, int]:
     band_rows = product.band_rows(blocks.bands)
     row_blocks, column_blocks = -(-band_rows // blocks.rows), -(-product.n // blocks.columns)
     is_flat = setting.is_flat and column_blocks == 1 and blocks.depth == product.depth
-    prefetching, wish_room = _prefetching(product, blocks, setting.a, setting.streams)
+    prefetching, wish_room = _prefetching(product, blocks, setting)
     packing = _packing(product, blocks, setting.a, setting.b, setting.packs_once)
     return {
         **dict(zip(("block_rows", "block_columns", "block_depth", "panel", "bands"), blocks, strict=True)),
@@ -167,7 +169,7 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     epilogue, places = e.epilogue(node, (count, m, n))
     streams = list(dict.fromkeys(listed := _streams(places, (count, m, n))))
     facts = tuple(x.dtype.itemsize for x in streams), len(streams) < len(listed), epilogue.arguments["is_flat"]
-    setting = _Setting(a.strides[2:], b.strides[2:], *facts, packs_once, panel)
+    setting = _Setting(a.strides[2:], b.strides[2:], *facts, packs_once, packs_once and e.is_far(node.inputs[1]), panel)
     chosen = derive(_cut_up, derive(Product, count, m, n, depth, itemsize, lanes, widest, shares), setting)
     wishes = is_free(chosen["wishes_streams"]) or chosen["wishes_streams"]
     arguments = {

@@ -21,6 +21,7 @@ from netbuilder.compiler.lowering.convolution.pieces import (
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.windows import Window
 from netbuilder.kernels.gemm import Pack, tile_rows
+from netbuilder.kernels.lookahead import LINE_BYTES
 from netbuilder.kernels.products import PackFilters, Products
 from netbuilder.runtime.tape import Call
 
@@ -28,6 +29,8 @@ _PIXELS, _LEAST_PIXELS = 128, 48
 _BLOCK_COLUMNS = 128
 _PIXELS_PER_FEATURE = 8
 _LEAST_COLUMNS = 32
+_FEW_TILES = 4  # With no more, the spare rows of the last are a large part of the work.
+_LEAD_BYTES = 2048
 _STRETCH = 8  # Of depth between two prefetches, where a tile has no runs of its own.
 _CONFLICTING_BYTES = 512  # Pixels a multiple of this apart crowd into a few sets of the first-level cache.
 
@@ -60,11 +63,18 @@ def _products(
     a_step: int = 1,
     b_step: int | None = None,
     adds: bool = False,
+    streams: bool = False,
 ) -> Work:
-    """`rows` are offsets in a and c, and `runs` in a. Without `b_step`, b is packed: its rows are a panel wide."""
+    """`rows` are offsets in a and c, and `runs` in a. Without `b_step`, b is packed: its rows are a panel wide.
+
+    A b that `streams` comes from far memory. All tiles then share the work of fetching it, at an even rate.
+    """
     program, call, prefetches = layer.program, None, 0
     for width in sorted({panel.width for panel in panels}):
         height = tile_rows(program.target, width // layer.lanes)
+        tiles, row_bytes = ceil_div(len(rows[0]), height), width * layer.dtype.itemsize
+        if tiles <= _FEW_TILES:
+            height = ceil_div(len(rows[0]), tiles)
         a_rows, c_rows = (np.pad(part, (0, -len(part) % height), "edge") for part in rows)
         fields = [(p.b, p.c, p.columns - width + layer.lanes) for p in panels if p.width == width]
         arguments: dict[str, Any] = {
@@ -79,8 +89,12 @@ def _products(
             "a_step": a_step,
             "b_step": b_step or width,
             "next": call,
+            "pace": ceil_div(row_bytes, tiles),
+            # The first tile reads the whole panel, so most of it must be there when it starts.
+            "lead": len(runs) * depth * (row_bytes - row_bytes // tiles) + _LEAD_BYTES,
         }
-        call = Call(Products(layer.dtype, height, width // layer.lanes, adds, call is not None), arguments)
+        lines = streams * ceil_div(arguments["pace"], LINE_BYTES)
+        call = Call(Products(layer.dtype, height, width // layer.lanes, adds, call is not None, lines), arguments)
         prefetches += len(fields) * len(a_rows) // height * len(runs)
     assert call is not None
     return Work(call, prefetches)
@@ -165,7 +179,8 @@ def emit_forward(layer: Layer) -> None:
     rows = offsets(sums.box.extents, source.window_steps(window)), offsets(sums.box.extents, sums.pitches)
     features = _features(window, source)
     length = _run_length(features)
-    work = _products(layer, panels, rows, features[::length], length)
+    streams = pieces.total == 1 and layer.e.is_far(layer.w)
+    work = _products(layer, panels, rows, features[::length], length, streams=streams)
     layer.emit_convolve(images, pieces, blocks, packed, (source, sums), work)
 
 
