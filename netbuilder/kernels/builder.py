@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from netbuilder.kernels.target import Target
-from netbuilder.kernels.values import I32, I64, U8, Pointer, Value, literal, llvm_type
+from netbuilder.kernels.values import F32, I32, I64, U8, Pointer, Value, literal, llvm_type
 
 Held = TypeVar("Held", Value, Pointer)
 ENTRY = "kernel"
@@ -60,6 +60,8 @@ class Builder:
         self._body: list[str] = []
         self._declarations: dict[str, None] = {}
         self._count = 0
+        self._held: dict[tuple[str, str, int], Value] = {}
+        self._holds_constants = False
 
     def module(self) -> str:
         """The LLVM IR of all that was written."""
@@ -100,7 +102,29 @@ class Builder:
         return Pointer(self, self.allocate(f"[{count * dtype.itemsize} x i8], align 64"), dtype)
 
     def constant(self, number: float, dtype: np.dtype = I64, lanes: int = 1) -> Value:
-        return Value(self, literal(number, dtype), dtype) if lanes == 1 else self.vector([number] * lanes, dtype)
+        if lanes == 1:
+            return Value(self, literal(number, dtype), dtype)
+        if self._holds_constants and dtype in (F32, I32):
+            return self._hold(self.constant(number, dtype), lanes)
+        return self.vector([number] * lanes, dtype)
+
+    @contextlib.contextmanager
+    def holding_constants(self) -> Iterator[None]:
+        """Inside, a repeated constant is made once, at the kernel's start, where LLVM cannot see its value.
+
+        In jitted code, LLVM reaches each constant that it knows through an integer register. A polynomial runs out of
+        those, and its loop becomes twice as long.
+        """
+        self._holds_constants = True
+        yield
+        self._holds_constants = False
+
+    def _hold(self, x: Value, lanes: int) -> Value:
+        if (key := (x.type, x.name, lanes)) not in self._held:
+            body, self._body = self._body, self._entry
+            hidden = self.value(f'call i32 asm "", "=r,0"({x.bits(I32)})', I32)
+            self._held[key], self._body = hidden.bits(x.dtype).splat(lanes), body
+        return self._held[key]
 
     def vector(self, numbers: Iterable[float], dtype: np.dtype) -> Value:
         numbers, element = list(numbers), llvm_type(dtype)

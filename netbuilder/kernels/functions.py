@@ -48,12 +48,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _split_exponential(x: Value) -> tuple[Value, Value]:
-    """The integer n and the small p for which exp(x) = 2**n * (1 + p)."""
+def _split_exponential(x: Value) -> tuple[Value, Value, Value]:
+    """The whole n, as an integer and as a float, and the small p for which exp(x) = 2**n * (1 + p)."""
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    return shifted.bits(I32) - int(np.float32(_ROUNDER).view(I32)), (r * r).fma(_polynomial(r, _EXP_SERIES), r)
+    return shifted.bits(I32) - int(np.float32(_ROUNDER).view(I32)), n, (r * r).fma(_polynomial(r, _EXP_SERIES), r)
 
 
 def _power_of_two(n: Value) -> Value:
@@ -65,16 +65,16 @@ def _is_avx512(x: Value) -> bool:
 
 
 def _exp(x: Value) -> Value:
-    n, p = _split_exponential(x.max(-110.0).min(90.0))
+    n, whole, p = _split_exponential(x.max(-110.0).min(90.0))
     if _is_avx512(x):
-        arguments = [p + 1, n.to(F32), x, "i16 -1", "i32 4"]  # All lanes, rounded as usual.
+        arguments = [p + 1, whole, x, "i16 -1", "i32 4"]  # All lanes, rounded as usual.
         return x.k.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, F32, 16)
     half = n >> 1  # In two factors, so that the ends of the range round to zero and to infinity.
     return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
 
 
 def _expm1_of_moderate(x: Value) -> Value:
-    n, p = _split_exponential(x)
+    n, _, p = _split_exponential(x)
     scale = _power_of_two(n)
     return scale.fma(p, scale - 1)
 
@@ -128,7 +128,10 @@ _FLOAT32: dict[str, Callable[..., Value]] = {
 
 
 def _transcendental(name: str, *xs: Value) -> Value:
-    return _FLOAT32[name](*xs) if name in _FLOAT32 and xs[0].dtype == F32 else _libm(name, *xs)
+    if name not in _FLOAT32 or xs[0].dtype != F32:
+        return _libm(name, *xs)
+    with xs[0].k.holding_constants():
+        return _FLOAT32[name](*xs)
 
 
 def _divide(a: Value, b: Value) -> Value:
