@@ -25,6 +25,7 @@ from netbuilder.runtime.tape import Call, Row
 _COLUMNS_PER_SUM = 4096
 _ROWS_PER_SUM = 256
 _LONG_ROW = 1024
+_FEW_COLUMNS = 4
 _ROWS_PER_BAND = 8  # Column totals stay in registers for so many rows. This changes no bit.
 BYTES_PER_CYCLE = 12  # From the second-level cache, or from another core's.
 _CYCLES = {"divide": 10, "sqrt": 15, "sigmoid": 25, "draw": 10, **dict.fromkeys(LIBM, 20)}  # For a vector.
@@ -219,6 +220,14 @@ def emit_loop(program: Program, loop: Loop) -> None:
     program.rows.append(Row(call, known.units, known.shares, 0, None, *costs, program.origins))
 
 
+def _is_short_and_strided(axis: _Axis, outer: _Axis) -> bool:
+    """As an image's colours are when they become its innermost axis. Vectors then run better along the pixels."""
+    if is_free(axis.size) or axis.size > _FEW_COLUMNS:
+        return False
+    pairs = zip(axis.strides, outer.strides, strict=True)
+    return any(not is_free(step) and step == 1 and stride != 0 for stride, step in pairs)
+
+
 def _emit_new_loop(program: Program, loop: Loop) -> None:
     places = loop.places
     *outer, inner = _merged_axes(loop, places) or [_Axis(1, (0,) * len(places))]
@@ -227,6 +236,8 @@ def _emit_new_loop(program: Program, loop: Loop) -> None:
         program.emit(Single(chain), arguments)
         return
     lanes = program.target.lanes()
+    if outer and not loop.axes and _is_short_and_strided(inner, outer[-1]):
+        outer[-1], inner = inner, outer[-1]
     kept, reduced = ([axis for axis in outer if axis.is_reduced == flag] for flag in (False, True))
     cycles = math.prod(axis.size for axis in outer) * (2 + -(-inner.size // lanes) * loop.cycles_per_vector())
     traffic = loop.traffic()

@@ -55,3 +55,10 @@ def test_strided_broadcast_and_counted_operands(vector_width):
     counter = g.arange(6 * 21 * 35).reshape(35, 6, 21).transpose(1, 2, 0).astype(np.float32)
     assembled = g.concatenate([x[:, ::2], g.pad(x[..., :3], [(0, 0), (1, 0), (30, 2)], fill=2)], axis=1)
     assert_engines_agree([x[::-1, :, ::-1] * x[:, :1] + x[..., :1], x + counter, assembled, x.T.reshape(-1)], feeds)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_a_few_colours_become_the_innermost_axis(dtype):
+    feeds = {"x": np.arange(2 * 3 * 5 * 7).reshape(2, 3, 5, 7).astype(dtype)}
+    (x,) = placeholders(feeds)
+    assert_engines_agree([g.pad(x.transpose(0, 2, 3, 1), [(0, 0), (1, 1), (2, 0), (0, 0)], fill=9)], feeds)
