@@ -249,7 +249,7 @@ class Emitter:
         )
         self._escaping = {root(x) for group in groups for x in group.operands} | set(self._homes)
         groups, postponed = self._order(groups, state)
-        self._find_parts(nodes, state)
+        self._find_parts(nodes, groups, state)
         if self.program.late is not None:
             self._find_resized(nodes, groups)
         for group in groups:
@@ -323,9 +323,10 @@ class Emitter:
         assert self.program.late is not None
         self.program.late.append(Late(row, lower))
 
-    def _find_parts(self, nodes: Sequence[Tensor], state: set[Buffer | None]) -> None:
+    def _find_parts(self, nodes: Sequence[Tensor], groups: Sequence[Group], state: set[Buffer | None]) -> None:
         """Note the results that only a concatenation or a padding reads: they are written in their places in it."""
         reads = Counter(x for node in nodes for x in node.inputs)
+        in_epilogues = {x for group in groups if group.head is not None for x in group.body}
 
         def offer(x: Tensor, whole: Tensor, starts: Shape) -> None:
             if reads[x] == 1 and x not in self._homes and x not in self._steady and _can_be_a_part(x):
@@ -339,7 +340,9 @@ class Emitter:
                     offer(x, node, tuple(starts))
                     starts[node.primitive.axis] += x.shape[node.primitive.axis]
             elif isinstance(node.primitive, Embed) and not is_state and has_fixed_margins(node):
-                offer(node.inputs[0], node, node.primitive.starts)
+                x = node.inputs[0]
+                if x not in in_epilogues or x.ndim <= 2:  # An epilogue cannot step over the margins of an image.
+                    offer(x, node, node.primitive.starts)
 
     def _order(self, groups: list[Group], state: set[Buffer | None]) -> tuple[list[Group], dict[Tensor, Strided]]:
         """Schedule the groups. A write that would come before a check or a reader of the old value is postponed."""

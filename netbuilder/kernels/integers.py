@@ -11,29 +11,34 @@ A panel is small enough to stay in the cache at its whole depth, so nothing is b
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
 from netbuilder.kernels.lookahead import LINE_BYTES
-from netbuilder.kernels.loops import finish
+from netbuilder.kernels.loops import finish, nested_loops
 from netbuilder.kernels.stealing import claimed_units
 from netbuilder.kernels.target import Target
-from netbuilder.kernels.values import F32, I32, U8, Pointer, Value, llvm_type
+from netbuilder.kernels.values import F32, I32, I64, U8, Pointer, Value, llvm_type
 
 I8, I16 = np.dtype("i1"), np.dtype("i2")
 QUAD = 4
+_TALLEST_TILE = 8  # More rows run out of pointers.
 _INSTRUCTIONS = {  # By the bytes in a vector: the CPU's feature, and the intrinsics for bytes and for 16-bit words.
     64: ("+avx512bw", "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
     32: ("+avx2", "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
 }
+_VNNI = {64: ["+avx512vnni"], 32: ["+avx512vnni", "+avxvnni"]}
 
 
-def multiplies_codes(target: Target) -> bool:
-    """Whether `CodeGemm` can run."""
-    return target.vector_bytes in _INSTRUCTIONS and _INSTRUCTIONS[target.vector_bytes][0] in target.features.split(",")
+def code_depths(target: Target) -> list[int]:
+    """Those with which `CodeGemm` can run, the fastest first."""
+    features, size = set(target.features.split(",")), target.vector_bytes
+    if size not in _INSTRUCTIONS or _INSTRUCTIONS[size][0] not in features:
+        return []
+    return [1] if features.intersection(_VNNI[size]) else [4, 2]
 
 
 def _reinterpreted(x: Value, dtype: np.dtype) -> Value:
@@ -41,21 +46,30 @@ def _reinterpreted(x: Value, dtype: np.dtype) -> Value:
     return x.k.value(f"bitcast {x} to {llvm_type(dtype, lanes)}", dtype, lanes)
 
 
+def _offset(k: Builder, index: Sequence[Value], name: str) -> Value:
+    return sum((i * k.integer(f"{name}.{axis}") for axis, i in enumerate(index)), k.constant(0))
+
+
 @dataclass(frozen=True)
 class _PanelGemm(Kernel):
-    """epilogue(A @ B). A unit of work is `block_rows` of one panel, panels fastest, and comes from `claimed_units`."""
+    """epilogue(A @ B). A unit of work is `block_rows` of one panel, panels fastest, and comes from `claimed_units`.
 
-    def vectors(self, target: Target) -> int:
-        """Of columns, in a panel."""
-        raise NotImplementedError
+    Scratch memory holds the sums of a tile, and at the offset `block` what the kernel keeps of the block's rows.
+    """
+
+    vectors: int  # Of columns, in a panel.
 
     def tallest(self, target: Target) -> int:
         """The rows of a register tile."""
         raise NotImplementedError
 
+    @property
+    def quads_at_once(self) -> int:
+        return 1
+
     def write(self, k: Builder) -> None:
         m, n, quads, block_rows, panels = k.integers("m n quads block_rows panels")
-        width, sums = self.vectors(k.target) * k.target.lanes(), k.scratch.of(F32)
+        width, sums = self.vectors * k.target.lanes(), k.scratch.of(F32)
         held = Variable(k.constant(-1))
         with claimed_units(k) as unit:
             block, panel = unravel(unit, [k.end, panels])
@@ -74,21 +88,22 @@ class _PanelGemm(Kernel):
                 start, end = (rows * (tile + i) / tiles for i in range(2))
                 for height in range(1, tallest + 1):
                     with k.when((end - start).eq(height)):
-                        totals = self._tile(k, first, start, rows, height, b, ahead)
-                        for i, row in enumerate(totals):
+                        for i, row in enumerate(self._tile(k, start, rows, height, b, ahead)):
                             for j, total in enumerate(row):
                                 (sums + i * width + j * total.lanes).store(total)
                 # After each tile, so that the epilogue's stores drain behind the next one's arithmetic.
                 finish(k, sums, k.constant(width), k.constant(0), (first + start, end - start), (column, columns))
 
     def _begin_block(self, k: Builder, first: Value, rows: Value) -> None:
-        pass
-
-    def _tile(
-        self, k: Builder, first: Value, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead
-    ) -> list[list[Value]]:
-        """The sums of `height` rows, from row `start` of the block of `rows` that begins at `first`."""
         raise NotImplementedError
+
+    def _tile(self, k: Builder, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead) -> list[list[Value]]:
+        """The sums of `height` rows, from row `start` of the block of `rows`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _block(k: Builder, dtype: np.dtype) -> Pointer:
+        return (k.scratch.of(F32) + k.integer("block")).of(dtype)
 
 
 @dataclass(frozen=True)
@@ -100,10 +115,10 @@ class _Ahead:
     most: int
 
     @contextlib.contextmanager
-    def quads(self, k: Builder, step: int) -> Iterator[Value]:
+    def quads(self, count: Value, step: int) -> Iterator[Value]:
         lines = max(1, step * self.most // LINE_BYTES)
         gap = self.pace * step / lines
-        with k.loop(0, k.integer("quads"), step) as quad:
+        with count.k.loop(0, count, step) as quad:
             for _ in range(lines):
                 self.place.get().prefetch(2)
                 self.place.set(self.place.get() + gap)
@@ -115,65 +130,88 @@ class CodeGemm(_PanelGemm):
     """A holds unsigned bytes. Their products with `depth` weights are added in 16 bits, and then in 32.
 
     x86 does the first two with saturation, so the caller must know that no such sum overflows. A `depth` of 2 takes
-    three instructions for the work of four FMAs, and a `depth` of 4 takes five for eight.
+    three instructions for the work of four FMAs, and a `depth` of 4 takes five for eight. A `depth` of 1 is VNNI's one
+    instruction for four, in which nothing saturates.
+
+    With `axes`, A is an image and its rows are windows, read where they lie: the rows count through rows.0, rows.1, ...
+    by the steps row.0, row.1, ..., and a row's runs of `run_quads` through runs.0, ... by run.0, ...
     """
 
     depth: int
-
-    def vectors(self, target: Target) -> int:
-        return target.registers // 8
+    axes: int = 0
 
     def tallest(self, target: Target) -> int:
-        return 3 if (target.registers, self.depth) == (16, 4) else 4
+        step = self.quads_at_once
+        spare = step * (self.vectors + 1) + (self.depth > 1) * (step + 1)  # Weights, codes, products and ones.
+        return min(_TALLEST_TILE if self.depth == 1 else 4, (target.registers - spare) // self.vectors)
 
-    def _tile(
-        self, k: Builder, first: Value, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead
-    ) -> list[list[Value]]:
-        size, lanes, vectors, step = k.target.vector_bytes, k.target.lanes(), self.vectors(k.target), self.depth // 2
-        _, of_bytes, of_words = _INSTRUCTIONS[size]
-        starts = [(k.pointer("a", U8) + (first + start + i) * k.integer("a_row")).pinned() for i in range(height)]
-        totals = [[Variable(k.constant(0, I32, lanes)) for _ in range(vectors)] for _ in range(height)]
-        ones = k.constant(1, I16, 2 * lanes)
-        with ahead.quads(k, step) as quad:
-            weights = [
-                [(b + (quad + q) * (vectors * size) + j * size).load(size) for q in range(step)] for j in range(vectors)
-            ]
-            for row, sums in zip(starts, totals, strict=True):
-                words = [(row + (quad + q) * QUAD).of(I32).load().splat(lanes) for q in range(step)]
-                codes = [_reinterpreted(word, U8) for word in words]
-                for column, total in zip(weights, sums, strict=True):
-                    pairs = [k.call(of_bytes, pair, I16, 2 * lanes) for pair in zip(codes, column, strict=True)]
-                    total.set(total.get() + k.call(of_words, [sum(pairs[1:], pairs[0]), ones], I32, lanes))
+    @property
+    def quads_at_once(self) -> int:
+        return max(1, self.depth // 2)
+
+    def _begin_block(self, k: Builder, first: Value, rows: Value) -> None:
+        sizes = [k.integer(f"rows.{axis}") for axis in range(1 + self.axes)]
+        done = Variable(k.constant(0))
+        with k.repeat(lambda: done.get() < rows):  # A line of pixels at a time, which saves divisions.
+            index = unravel(first + done.get(), sizes)
+            count, start = (sizes[-1] - index[-1]).min(rows - done.get()), _offset(k, index, "row")
+            with k.loop(0, count) as i:
+                (self._block(k, I64) + done.get() + i).store(start + i * k.integer(f"row.{self.axes}"))
+            done.set(done.get() + count)
+
+    def _tile(self, k: Builder, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead) -> list[list[Value]]:
+        size, lanes, step = k.target.vector_bytes, k.target.lanes(), self.quads_at_once
+        starts = [(k.pointer("a", U8) + (self._block(k, I64) + start + i).load()).pinned() for i in range(height)]
+        totals = [[Variable(k.constant(0, I32, lanes)) for _ in range(self.vectors)] for _ in range(height)]
+        panel = Variable(b)
+        with nested_loops(k, [k.integer(f"runs.{axis}") for axis in range(self.axes)]) as run:
+            place = Variable(_offset(k, run, "run"))
+            with ahead.quads(k.integer("run_quads"), step):
+                quads = [panel.get() + q * self.vectors * size for q in range(step)]
+                weights = [[(quad + j * size).load(size) for quad in quads] for j in range(self.vectors)]
+                for row, sums in zip(starts, totals, strict=True):
+                    words = [(row + place.get() + q * QUAD).of(I32).load().splat(lanes) for q in range(step)]
+                    for column, total in zip(weights, sums, strict=True):
+                        total.set(self._added(total.get(), words, column))
+                panel.set(panel.get() + step * self.vectors * size)
+                place.set(place.get() + step * QUAD)
         return [[total.get().to(F32) for total in row] for row in totals]
+
+    def _added(self, total: Value, words: list[Value], weights: list[Value]) -> Value:
+        k, lanes = total.k, total.lanes
+        if self.depth == 1:
+            operands = [total, words[0], _reinterpreted(weights[0], I32)]
+            return k.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", operands, I32, lanes)
+        _, of_bytes, of_words = _INSTRUCTIONS[k.target.vector_bytes]
+        codes = [_reinterpreted(word, U8) for word in words]
+        pairs = [k.call(of_bytes, pair, I16, 2 * lanes) for pair in zip(codes, weights, strict=True)]
+        return total + k.call(of_words, [sum(pairs[1:], pairs[0]), k.constant(1, I16, 2 * lanes)], I32, lanes)
 
 
 @dataclass(frozen=True)
 class WideningGemm(_PanelGemm):
     """A holds floats, and the weights become floats in registers. That pays for a few rows, which wait for memory.
 
-    The rows are first copied to the scratch memory at `packed_a`, as [quad][row][4], so a tile needs one pointer.
+    The rows are first copied to the scratch memory, as [quad][row][4], so a tile needs one pointer.
     """
 
-    def vectors(self, target: Target) -> int:
-        return 2
+    vectors: int = 2
 
     def tallest(self, target: Target) -> int:
         return 12 if target.registers > 16 else 6
 
     def _begin_block(self, k: Builder, first: Value, rows: Value) -> None:
-        packed = k.scratch.of(F32) + k.integer("packed_a")
+        packed = self._block(k, F32)
         with k.loop(0, rows) as row:
-            source, target = k.pointer("a", F32) + (first + row) * k.integer("a_row"), packed + row * QUAD
+            source, target = k.pointer("a", F32) + (first + row) * k.integer("row.0"), packed + row * QUAD
             with k.loop(0, k.integer("quads")) as quad:
                 (target + quad * rows * QUAD).store((source + quad * QUAD).load(QUAD))
 
-    def _tile(
-        self, k: Builder, first: Value, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead
-    ) -> list[list[Value]]:
-        lanes, vectors = k.target.lanes(), self.vectors(k.target)
+    def _tile(self, k: Builder, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead) -> list[list[Value]]:
+        lanes, vectors = k.target.lanes(), self.vectors
         totals = [[Variable(k.constant(0, F32, lanes)) for _ in range(vectors)] for _ in range(height)]
-        packed = k.scratch.of(F32) + k.integer("packed_a") + start * QUAD
-        with ahead.quads(k, 1) as quad:
+        packed = self._block(k, F32) + start * QUAD
+        with ahead.quads(k.integer("quads"), 1) as quad:
             a, codes = packed + quad * rows * QUAD, b + quad * (QUAD * vectors * lanes)
             for d in range(QUAD):
                 weights = [(codes + (d * vectors + j) * lanes).load(lanes).to(F32) for j in range(vectors)]

@@ -76,7 +76,7 @@ class Nest(Kernel):
     def _reduce_along(self, k: Builder, writer: ChainWriter, kept: list[Value], columns: Value) -> None:
         lanes = k.target.lanes()
         totals = {i: Accumulator(k, kind, dtype, lanes) for i, kind, dtype in self._reductions()}
-        with _loops(k, self._reduced_sizes(k, kept)) as index:
+        with nested_loops(k, self._reduced_sizes(k, kept)) as index:
             for column, mask in k.vectors(columns, lanes):
                 values = writer.run(kept + index, column, mask)
                 for i, total in totals.items():
@@ -92,7 +92,7 @@ class Nest(Kernel):
                 writer.targets[i].store(kept, column, mask, k.constant(neutral(kind, dtype), register_type(dtype)))
         *outer, rows = self._reduced_sizes(k, kept) or [k.constant(1)]
         band = k.integer("band") if self.reduced else 1
-        with _loops(k, outer) as index, k.loop(0, rows, band) as first:
+        with nested_loops(k, outer) as index, k.loop(0, rows, band) as first:
             for column, mask in k.vectors(columns, lanes):
                 totals = {i: Variable(writer.targets[i].load(kept, column, mask)) for i, *_ in self._reductions()}
                 with k.loop(first, rows.min(first + band)) as row:
@@ -104,7 +104,7 @@ class Nest(Kernel):
 
 
 @contextlib.contextmanager
-def _loops(k: Builder, sizes: list[Value]) -> Iterator[list[Value]]:
+def nested_loops(k: Builder, sizes: list[Value]) -> Iterator[list[Value]]:
     with contextlib.ExitStack() as loops:
         yield [loops.enter_context(k.loop(0, size)) for size in sizes]
 

@@ -1,24 +1,36 @@
 """Products with int8 weights against exact arithmetic, and which kernel each gets."""
 
+import re
+
 import numpy as np
 import pytest
 
 from netbuilder import core
 from netbuilder.compiler.program import Program
-from netbuilder.kernels.integers import CodeGemm, WideningGemm, multiplies_codes
+from netbuilder.kernels.integers import CodeGemm, WideningGemm, code_depths
 from netbuilder.kernels.target import current_target
 from netbuilder.training import TrainedNet
+from tests.support.engines import guarded
 
 RNG = np.random.default_rng(0)
 
 
+@pytest.fixture(params=["as it is", "without VNNI"])
+def cpu(request, monkeypatch):
+    features = current_target().features
+    if request.param == "without VNNI":
+        if code_depths(current_target()) != [1]:
+            pytest.skip("this CPU has no VNNI")
+        monkeypatch.setenv("NUMBA_CPU_FEATURES", re.sub(r"\+(\w+vnni)", r"-\1", features))
+
+
 @pytest.fixture
 def kernels(monkeypatch):
-    """The int8 kernels that have been planned."""
+    """The int8 kernels that have been planned: the depth of each `CodeGemm`, or "widening"."""
     found, emit = set(), Program.emit
 
     def noting(program, kernel, *arguments, **options):
-        found.update([kernel] if isinstance(kernel, CodeGemm | WideningGemm) else [])
+        found.update([getattr(kernel, "depth", "widening")] if isinstance(kernel, CodeGemm | WideningGemm) else [])
         return emit(program, kernel, *arguments, **options)
 
     monkeypatch.delenv("NETBUILDER_ENGINE", raising=False)
@@ -27,7 +39,9 @@ def kernels(monkeypatch):
 
 
 def where_possible(kernel):
-    return {kernel} if kernel and multiplies_codes(current_target()) else set()
+    """With VNNI, all codes have one kernel."""
+    depths = code_depths(current_target())
+    return {1} if depths == [1] else {kernel} if kernel and depths else set()
 
 
 def layer(kind, codes, scale, limit=128, grid=None, **arguments):
@@ -48,10 +62,10 @@ def assert_as_reference(monkeypatch, build, x):
 
 @pytest.mark.parametrize(
     ("top", "limit", "kernel"),
-    [(127, 128, CodeGemm(2)), (255, 64, CodeGemm(2)), (127, 64, CodeGemm(4)), (255, 128, None)],
+    [(127, 128, 2), (255, 64, 2), (127, 64, 4), (255, 128, None)],
 )
 @pytest.mark.parametrize("bits", ["256", "512"])
-def test_no_sum_saturates_at_the_extremes(monkeypatch, kernels, top, limit, kernel, bits):
+def test_no_sum_saturates_at_the_extremes(monkeypatch, cpu, kernels, top, limit, kernel, bits):
     monkeypatch.setenv("NETBUILDER_VECTOR_BITS", bits)
     codes, x = RNG.integers(-limit, min(limit, 127) + 1, (70, 77)), RNG.integers(0, top + 1, (103, 77))
     codes[0], codes[1], x[:2] = -limit, min(limit, 127), [[top], [1000]]
@@ -67,10 +81,10 @@ def test_a_limit_holds_even_if_a_file_breaks_it(kernels):
 
 @pytest.mark.parametrize("grid", [{"scale": 0.03, "zero": 50}, {}], ids=["fixed", "by row"])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 19)])
-def test_scales_and_offsets_move_behind_the_product(monkeypatch, kernels, grid, shape):
+def test_scales_and_offsets_move_behind_the_product(monkeypatch, cpu, kernels, grid, shape):
     codes, scale, x = RNG.integers(-127, 128, (40, 64)), RNG.random(40), RNG.standard_normal((*shape, 64), np.float32)
     assert_as_reference(monkeypatch, lambda: layer("FC", codes, scale, grid={"top": 127, **grid}, axis=2), x)
-    assert kernels == where_possible(CodeGemm(2))
+    assert kernels == where_possible(2)
 
 
 def test_few_rows_of_floats_widen_large_weights_in_registers(monkeypatch, kernels, vector_width):
@@ -80,24 +94,44 @@ def test_few_rows_of_floats_widen_large_weights_in_registers(monkeypatch, kernel
     for rows in (1, 11):
         x = RNG.standard_normal((rows, 402), np.float32)
         assert_as_reference(monkeypatch, lambda: layer("FC", codes, scale), x)
-    assert kernels == {WideningGemm()}
+    assert kernels == {"widening"}
+
+
+FIXED = {"scale": 0.03, "zero": 50}
 
 
 @pytest.mark.parametrize(
-    ("window", "grid", "kernel"),
+    ("channels", "filters", "window", "grid", "kernel"),
     [
-        ({"kernel": 1}, {"axis": 1}, CodeGemm(2)),
-        ({"kernel": 3, "stride": 2, "pad": 1, "dilation": 2}, {"scale": 0.03, "zero": 50}, CodeGemm(2)),
-        ({"kernel": 2, "pad": 1}, {"axis": 1}, None),
-        ({"kernel": 3}, {"scale": 0.03}, None),
+        (65, 33, {"kernels": [1, 1]}, {"axis": 1}, 2),
+        (65, 33, {"kernels": [3, 3], "stride": 2, "pad": 1, "dilation": 2}, FIXED, 2),
+        (3, 70, {"kernels": [5, 7], "strides": [1, 2], "pads": [2, 3, 1, 0]}, FIXED, 2),
+        (21, 17, {"kernels": [2, 3]}, {"axis": 1}, 2),
+        (23, 33, {"kernels": [3], "pads": [2, 0]}, FIXED, 2),
+        (9, 33, {"kernels": [2, 2, 2], "pad": 1}, FIXED, 2),
+        (65, 33, {"kernels": [2, 2], "pad": 1}, {"axis": 1}, None),
+        (65, 17, {"kernels": [3, 3]}, FIXED, None),
     ],
-    ids=["pointwise", "padded", "padded by image", "Winograd's"],
+    ids=["pointwise", "dilated", "colours", "by image", "series", "volume", "padded by image", "Winograd's"],
 )
-def test_convolutions(monkeypatch, kernels, window, grid, kernel):
-    codes, scale = RNG.integers(-127, 128, (33, 65, *[window["kernel"]] * 2)), RNG.random(33)
-    x = RNG.standard_normal((2, 65, 7, 6), np.float32)
-    assert_as_reference(monkeypatch, lambda: layer("Conv", codes, scale, grid={"top": 127, **grid}, **window), x)
-    assert kernels == where_possible(kernel)
+def test_convolutions_of_changing_sizes(monkeypatch, cpu, kernels, channels, filters, window, grid, kernel):
+    codes, scale = RNG.integers(-127, 128, (filters, channels, *window["kernels"])), RNG.random(filters)
+    net, reference = (layer("Conv", codes, scale, grid={"top": 127, **grid}, **window) for _ in range(2))
+    for rows, *space in [(2, 7, 6, 5), (3, 9, 13, 4), (5, 6, 7, 3)]:
+        x = {"x": RNG.standard_normal((rows, channels, *space[: codes.ndim - 2]), np.float32)}
+        with monkeypatch.context() as patch:
+            patch.setenv("NETBUILDER_ENGINE", "reference")
+            want = reference.predict(x)
+        with guarded():
+            got = net.predict(x)
+        np.testing.assert_allclose(got, want, atol=3e-6 * abs(want).max())
+    assert kernels == (where_possible(kernel) if kernel else set())
+
+
+def test_the_deepest_sums_do_not_overflow(cpu):
+    codes, x = np.full((16, 1 << 16), -128), np.full((1, 1 << 16), 255, np.float32)
+    got = layer("FC", codes, np.ones(16), grid={"top": 255, "scale": 1.0}).predict({"x": x})
+    np.testing.assert_allclose(got, np.full((1, 16), -128.0 * 255 * 2**16), rtol=1e-3)
 
 
 def test_a_table_is_widened_only_where_it_is_looked_up(kernels):
