@@ -116,17 +116,19 @@ def as_list(blobs: Any) -> list[Any]:
     """One blob, several or None, as a list."""
     if blobs is None:
         return []
-    return [blobs] if isinstance(blobs, str | bytes | BlobReference) or not isinstance(blobs, Iterable) else list(blobs)
+    is_one = isinstance(blobs, (str, bytes, BlobReference)) or not isinstance(blobs, (list, tuple, Iterable))
+    return [blobs] if is_one else list(blobs)
 
 
 def full_names(blobs: Any) -> list[str]:
     """The names that an operator records: strings get the name scope, and references do not."""
-    names = []
-    for blob in as_list(blobs):
-        if not isinstance(blob, str | bytes | BlobReference):
-            raise UsageError(f"A blob is a string or a BlobReference, not {type(blob).__name__} ({blob!r:.60}).")
-        names.append(str(blob) if isinstance(blob, BlobReference) else ScopedName(blob))
-    return names
+    return [blob._name if isinstance(blob, BlobReference) else _scoped(blob) for blob in as_list(blobs)]
+
+
+def _scoped(name: Any) -> str:
+    if not isinstance(name, (str, bytes)):
+        raise UsageError(f"A blob is a string or a BlobReference, not {type(name).__name__} ({name!r:.60}).")
+    return ScopedName(name)
 
 
 def output_to_list(op_output: Any) -> list[BlobReference]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from netbuilder.core.blob import GradientSlice
 from netbuilder.graph import NoGradientError
 from netbuilder.ops import derived, registry
-from netbuilder.proto.caffe2_pb2 import OperatorDef, Role
+from netbuilder.proto.caffe2_pb2 import Argument, OperatorDef, Role
 from netbuilder.proto.values import arguments_of, make_argument, nested_operators
 
 Gradient = str | GradientSlice | None
@@ -75,6 +76,7 @@ def gradient_of(
     if op.type in CUSTOM_RULES:
         made, gradients = CUSTOM_RULES[op.type](op, list(seeds))
         operators = [] if made is None else [made] if isinstance(made, OperatorDef) else list(made)
+        operators = [OperatorDef._copy_of(each, [0]) for each in operators]  # The rule may keep its own.
         for each in operators:
             each.role = Role.BACKWARD
         return operators, [plain(gradient) for gradient in gradients]
@@ -104,12 +106,17 @@ def gradient_of(
     inputs = [*op.input, *op.output, *(str(seed) for seed in seeds if seed is not None)]
     made = backward_operator(op, op.type + derived.SUFFIX, inputs, list(names.values()))
     made.is_gradient_op = True
-    made.arg.extend([*op.arg, *(make_argument(*pair) for pair in derivation.to_arguments().items())])
+    made.arg.extend([*op.arg, *_recorded(derivation)])
     made.vetted = len(made.arg)
     return [made], [
         GradientSlice(op.input[sparse[place]], names[place]) if place in sparse else names.get(place)
         for place in places
     ]
+
+
+@functools.lru_cache(256)
+def _recorded(derivation: derived.Derivation) -> list[Argument]:
+    return [make_argument(*pair) for pair in derivation.to_arguments().items()]
 
 
 def _refuse_nested_rules(op: OperatorDef) -> None:

@@ -35,8 +35,9 @@ class BlobIndex:
 
     def add_inputs(self, names: Iterable[str]) -> None:
         """Make external inputs of those blobs that are not defined."""
+        self._refresh()
         for name in names:
-            if not self.defines(name):
+            if name not in self._written and name not in self._external:
                 self.add_input(name)
 
     def add_input(self, name: str) -> None:
@@ -46,8 +47,13 @@ class BlobIndex:
         self._revision = self._proto.revision
 
     def add_operators(self, operators: Iterable[OperatorDef]) -> None:
+        """Append copies of them."""
+        self.take_operators([OperatorDef._copy_of(op, [0]) for op in operators])
+
+    def take_operators(self, operators: list[OperatorDef]) -> None:
+        """Append these very operators, which nothing else may hold."""
         self._refresh()
-        operators = list(operators)
-        self._proto.op.extend(operators)
-        self._written.update(name for op in operators for name in op.output)
+        self._proto.op._take(operators)
+        for op in operators:
+            self._written.update(op.output)
         self._revision = self._proto.revision

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from netbuilder import ops, scope
 from netbuilder.core import cloning, dag
 from netbuilder.core.backward import IR, GradientMap
-from netbuilder.core.blob import BlobReference, GradientSlice, ScopedBlobReference, ScopedName, as_list, full_names
+from netbuilder.core.blob import BlobReference, GradientSlice, ScopedBlobReference, ScopedName, as_list
 from netbuilder.core.constants import constant_fill
 from netbuilder.core.derivatives import move_gradients_forward
 from netbuilder.core.gradient_rules import GradientOfGradientError
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _prefix: ContextVar[str] = ContextVar("net name prefix", default="")
+_UNCHECKED = contextlib.nullcontext()
 
 
 def net_name_prefix(prefix: str) -> contextlib.AbstractContextManager[None]:
@@ -113,7 +114,7 @@ class Net:
         return sorted({*super().__dir__(), *ops.operator_names()})
 
     def _CreateAndAddToSelf(self, op_type: str, inputs: Any, outputs: Any = None, **kwargs: Any) -> Any:
-        reads = [BlobReference(name) for name in full_names(inputs)]
+        reads = as_list(inputs)
         if outputs is None:
             count = ops.lookup(op_type).output_count(len(reads), kwargs)
             outputs = self.NextName(op_type) if count == 1 else count
@@ -122,16 +123,17 @@ class Net:
         op = CreateOperator(op_type, reads, outputs, **kwargs)
         if op_type == DECLARATION:
             self._followed()
-        with self._shapes.checking(op) if self._shapes else contextlib.nullcontext():
-            self._index.add_inputs(op.input)
-            for name in op.output:
-                if name not in op.input and self._index.defines(name):
-                    self._generations[name] = self._generations.get(name, 0) + 1
-            self._index.add_operators([op])
-        written = tuple(BlobReference(name, self) for name in op.output)
+        reads, writes, generations = list(op.input), list(op.output), self._generations
+        with self._shapes.checking(op) if self._shapes else _UNCHECKED:
+            self._index.add_inputs(reads)
+            for name in writes:
+                if name not in reads and self._index.defines(name):
+                    generations[name] = generations.get(name, 0) + 1
+            self._index.take_operators([op])
+        written = [BlobReference(name, self) for name in writes]
         for blob in written:
-            blob._generation = self._generations.get(str(blob), 0)
-        return written[0] if len(written) == 1 else written or None
+            blob._generation = generations.get(blob._name, 0)
+        return written[0] if len(written) == 1 else tuple(written) or None
 
     def _followed(self) -> Shapes:
         """From the first call on, each new operator is traced as it is recorded."""
@@ -389,7 +391,7 @@ class Net:
         except GradientOfGradientError:
             move_gradients_forward(self, map(str, ys if isinstance(ys, Mapping) else as_list(ys)))
             operators, gradients = IR(self._net.op[skip:]).GetBackwardPass(ys, wrt, distinct)
-        self._index.add_operators(operators)
+        self._index.take_operators(operators)
         for gradient in gradients.values():
             if isinstance(gradient, BlobReference):
                 gradient._from_net = self

@@ -76,17 +76,18 @@ def CreateOperator(
     )
     if (seed := kwargs.pop("random_seed", None)) is not None:
         op.device_option.random_seed = seed
-    op.arg.extend(make_argument(key, value) for key, value in kwargs.items() if value is not None)
+    arguments = op.arg
+    arguments._take([make_argument(key, value) for key, value in kwargs.items() if value is not None])
 
     frame, level = user_frame()
     op.role, op.caller = _role.get(), frame.f_code.co_name
     op.location = _location.get() or f"{frame.f_code.co_filename}:{frame.f_lineno}"
     if (schema := registry.find(operator_type)) is not None:
-        for argument in op.arg:
+        for argument in arguments if schema.refused else ():
             if argument.name in schema.refused:
                 schema.check_refused(argument.name, value_of(argument))
-        schema.warn_of_unknown((argument.name for argument in op.arg), level)
-        op.vetted = len(op.arg)
+        schema.warn_of_unknown(names := [argument.name for argument in arguments], level)
+        op.vetted = len(names)
     for observer in observers:
         observer(op)
     return op

@@ -147,7 +147,9 @@ def free_inputs(instructions: Iterable[Instruction]) -> list[str]:
     written: set[str] = set()
     free: dict[str, None] = {}
     for instruction in instructions:
-        free.update((name, None) for name in instruction.inputs if name not in written)
+        for name in instruction.inputs:
+            if name not in written:
+                free[name] = None
         written.update(instruction.outputs)
     return list(free)
 

@@ -66,8 +66,13 @@ def _own_seed(op: OperatorDef) -> int | None:
 
 
 def _nets_among(arguments: Mapping[str, Any]) -> list[NetDef]:
-    lists = [value if isinstance(value, list) else [value] for value in arguments.values()]
-    return [net for items in lists if items and isinstance(items[0], NetDef) for net in items]
+    nets = []
+    for value in arguments.values():
+        if isinstance(value, NetDef):
+            nets.append(value)
+        elif isinstance(value, list) and value and isinstance(value[0], NetDef):
+            nets += value
+    return nets
 
 
 def _with_nested_blobs(
@@ -94,12 +99,13 @@ class _Linker:
     def add(self, op: OperatorDef, depth: int) -> None:
         if op.HasField("device_option"):
             require_cpu(op.device_option)
-        arguments = arguments_of(op)
-        if op.type.endswith(derived.SUFFIX) and "derived_inputs" in arguments:
+        kind, arguments = op.type, arguments_of(op)
+        if kind.endswith(derived.SUFFIX) and "derived_inputs" in arguments:
             instruction = self._gradient(op, arguments, depth)
         else:
-            instruction = self._forward(op, op.type, (tuple(op.input), tuple(op.output)), arguments, depth)
-            self.places[op.type, tuple(op.input), tuple(op.output)].append(len(self.instructions))
+            inputs, outputs = tuple(op.input), tuple(op.output)
+            instruction = self._forward(op, kind, (inputs, outputs), arguments, depth)
+            self.places[kind, inputs, outputs].append(len(self.instructions))
             self.occurrences[instruction.outputs] += 1
         self.last_write.update(dict.fromkeys(instruction.outputs, len(self.instructions)))
         self.instructions.append(instruction)
@@ -112,11 +118,12 @@ class _Linker:
         schema = registry.lookup(type)
         schema.check_input_count(len(inputs))
         # Caffe2's brew put `order` on every operator, so its files are full of it.
-        schema.warn_of_unknown(a.name for a in op.arg[op.vetted :] if a.name in arguments and a.name != "order")
-        arguments = {name: x for name, x in arguments.items() if not (name in schema.ignored and isinstance(x, NetDef))}
+        if unvetted := op.arg[op.vetted :]:
+            schema.warn_of_unknown(a.name for a in unvetted if a.name in arguments and a.name != "order")
         nested = {}
         if _nets_among(arguments):
-            arguments = copy.deepcopy(arguments)
+            unused = [name for name, x in arguments.items() if name in schema.ignored and isinstance(x, NetDef)]
+            arguments = copy.deepcopy({name: x for name, x in arguments.items() if name not in unused})
             nested = {id(net): instructions_of(net.op, depth=depth + 1) for net in _nets_among(arguments)}
         if "own_scope" in schema.arguments and not arguments.get("own_scope"):
             inputs, outputs = names = _with_nested_blobs(inputs, outputs, list(nested.values()))
@@ -129,7 +136,7 @@ class _Linker:
             location=op.location,
             host=schema.host
             or bool(schema.to_file and arguments.get("to_file"))
-            or any(instruction.host for instructions in nested.values() for instruction in instructions),
+            or (bool(nested) and any(x.host for instructions in nested.values() for x in instructions)),
             arguments=arguments,
             keywords=schema.bind(arguments),
             recorded=names,

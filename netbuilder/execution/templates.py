@@ -27,9 +27,10 @@ class _Template(NamedTuple):
         A custom gradient still speaks of the original, but no operator may take a gradient through another's nodes.
         """
         copies = {old: new for old, new in zip(self.inputs, inputs, strict=True) if old is not new}
+        is_unchanged = copies.keys().isdisjoint
         for node in self.nodes:
-            if not copies.keys().isdisjoint(node.inputs):
-                copies[node] = Tensor(node.primitive, [copies.get(x, x) for x in node.inputs], node.shape, node.dtype)
+            if not is_unchanged(sources := node.inputs):
+                copies[node] = Tensor(node.primitive, map(copies.get, sources, sources), node.shape, node.dtype)
         return [copies.get(x, x) for x in self.results]  # type: ignore[arg-type]
 
 

@@ -29,7 +29,7 @@ def record_gradients(
 
     infos = model.parameter_infos()
     frozen = {name for name, info in infos.items() if info.is_frozen}
-    needed = _sources(model.net, model._losses)
+    needed = _sources(model.net, model._losses) if any(info.regularizer is not None for info in infos.values()) else ()
     penalties = list(model._penalties)
     for name, info in infos.items():
         if info.regularizer is not None and name in needed and name not in frozen:

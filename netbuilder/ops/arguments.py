@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import keyword
 import types
@@ -32,9 +33,13 @@ class Parameter:
     def required(self) -> bool:
         return self.default is inspect.Parameter.empty
 
+    @functools.cached_property
+    def _options(self) -> tuple[Any, ...]:
+        return _options(self.annotation)
+
     def convert(self, value: Any, operator: str) -> Any:
         """`value` as the annotated type. Lists become tuples unless a list is asked for."""
-        options = _options(self.annotation)
+        options = self._options
         if type(value) in options:
             return value
         for option in options:
@@ -66,17 +71,24 @@ def _resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
         return Any
 
 
+def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """`list` and `(int,)` for `list[int]`."""
+    if type(annotation) is type:
+        return annotation, ()
+    return typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+
+
 def _options(annotation: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(annotation) if is_union else (annotation,)
+    origin, arguments = _parts(annotation)
+    return arguments if origin in (typing.Union, types.UnionType) else (annotation,)
 
 
 def _convert(value: Any, wanted: Any) -> Any:
-    origin = typing.get_origin(wanted) or wanted
+    origin, arguments = _parts(wanted)
     if origin is Literal:
-        return value if value in typing.get_args(wanted) else _MISMATCH
+        return value if value in arguments else _MISMATCH
     if origin in _SEQUENCES:
-        return _convert_sequence(value, origin, (*typing.get_args(wanted), Any)[0])
+        return _convert_sequence(value, origin, (*arguments, Any)[0])
     if wanted is float:
         return float(value) if isinstance(value, int | float) else _MISMATCH
     if wanted in (int, bool):
@@ -105,7 +117,7 @@ def _convert_sequence(value: Any, container: Any, element: Any) -> Any:
 
 
 def _describe(wanted: Any) -> str:
-    origin, arguments = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
+    origin, arguments = _parts(wanted)
     if origin is Literal:
         return "one of " + ", ".join(map(repr, arguments))
     if origin in _SEQUENCES:

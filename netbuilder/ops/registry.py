@@ -199,8 +199,11 @@ class OperatorSchema:
 
     def input_names(self, inputs: int) -> list[str]:
         """What the body calls each of so many inputs."""
-        names = [p.name for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY] or [""]
-        return [names[min(place, len(names) - 1)] for place in range(inputs)]
+        return self._positional[:inputs] + self._positional[-1:] * (inputs - len(self._positional))
+
+    @functools.cached_property
+    def _positional(self) -> list[str]:
+        return [p.name for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY] or [""]
 
     def index_inputs(self, inputs: int, arguments: Mapping[str, Any]) -> list[int]:
         """The places of the inputs that hold labels, indices or lengths."""
@@ -239,6 +242,10 @@ class OperatorSchema:
         if name in self.refused and not (isinstance(self.refused, Mapping) and self.refused[name] == value):
             raise ArgumentError(f"{self.name} does not support {name}={value!r:.60}. Leave the argument out.")
 
+    @functools.cached_property
+    def _required(self) -> list[str]:
+        return [name for name, parameter in self.arguments.items() if parameter.required]
+
     def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Check recorded arguments, and convert them to the body's keywords."""
         keywords = {}
@@ -250,8 +257,8 @@ class OperatorSchema:
                 self.check_refused(name, value)
             elif self.takes_any_argument and name not in ENGINE_HINTS and name not in self.ignored:
                 keywords[name] = value
-        for name, parameter in self.arguments.items():
-            if parameter.required and name not in arguments:
+        for name in self._required:
+            if name not in arguments:
                 raise ArgumentError(f"{self.name} needs the argument {name!r}.")
         return keywords
 

@@ -230,7 +230,7 @@ def _shape_of(info: ParameterInfo, init_net: core.Net) -> Sequence[int] | None:
 
 def _fill_slot(init_net: core.Net, param: core.BlobReference, shape: Any, spec: SlotSpec) -> core.BlobReference:
     dtype = spec.dtype or np.dtype(np.float32)
-    if dtype.name not in _DATA_TYPES:
+    if spec.dtype is not None and dtype.name not in _DATA_TYPES:
         raise ModelError(f"The slot {spec.name!r} must have one of the types {', '.join(_DATA_TYPES)}, not {dtype}.")
     fill = {"value": dtype.type(spec.init).item()}
     if spec.dtype is not None:

@@ -127,6 +127,8 @@ class Message:
 
     __slots__ = ("__weakref__", "_clock", "_marked", "_values")
     FIELDS: ClassVar[dict[str, Field]] = {}
+    _NESTED: ClassVar[frozenset[str]] = frozenset()
+    """The fields that hold a list or a message, and so share this message's clock."""
     NOTES: ClassVar[dict[str, Any]] = {}
     """Attributes that are copied with the message, and are no part of its bytes or its equality; with defaults."""
     DESCRIPTOR = _Descriptor()
@@ -138,19 +140,20 @@ class Message:
     def __init_subclass__(cls) -> None:
         fields = [value for value in vars(cls).values() if isinstance(value, Field)]
         cls.FIELDS = {field.name: field for field in sorted(fields, key=lambda field: field.number)}
+        cls._NESTED = frozenset(field.name for field in fields if field.repeated or field.kind == "message")
         MESSAGE_CLASSES[cls.__name__] = cls
         for enum in [value for value in vars(cls).values() if isinstance(value, Enum)]:
             for name, number in enum.items():
                 setattr(cls, name, number)
 
     def __init__(self, **fields: Any) -> None:
-        self._start([0])
+        self._start(clock := [0])
         for name, value in fields.items():
             field = self.FIELDS.get(name) or self._field(name)
             if value is None:
                 continue
             if field.repeated:
-                field.__get__(self).extend(value)
+                self._values[name] = Repeated(field, clock, value)
             elif field.kind == "message":
                 getattr(self, name).CopyFrom(value)
             else:
@@ -176,19 +179,24 @@ class Message:
             message.MergeFrom(other)
             return message
         message = cls.__new__(cls)
-        values, message._clock, message._marked = dict(other._values), clock, True
-        for name, value in other._values.items():
-            field = cls.FIELDS[name]
-            if field.repeated or field.kind == "message":
-                if value._items if field.repeated else value._is_present():
-                    values[name] = value._copy_of(value, clock)
-                else:
-                    del values[name]
+        values, message._clock, message._marked = other._values.copy(), clock, True
+        for name in cls._NESTED.intersection(values):
+            value = values[name]
+            if value._items if type(value) is Repeated else value._is_present():
+                values[name] = value._copy_of(value, clock)
+            else:
+                del values[name]
         message._values = values
         for name in cls.NOTES:
             setattr(message, name, getattr(other, name))
         clock[0] += 1
         return message
+
+    def _join(self, clock: list[int]) -> None:
+        """Become part of another tree."""
+        self._clock = clock
+        for name in self._NESTED.intersection(self._values):
+            self._values[name]._join(clock)
 
     def _field(self, name: str) -> Field:
         if name not in self.FIELDS:

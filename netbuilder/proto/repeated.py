@@ -20,10 +20,13 @@ class Repeated(MutableSequence):
 
     __slots__ = ("_clock", "_field", "_items")
 
-    def __init__(self, field: Field, clock: list[int]) -> None:
+    def __init__(self, field: Field, clock: list[int], values: Iterable[Any] | None = None) -> None:
         self._field = field
         self._clock = clock
-        self._items: Any = array.array(_TYPE_CODES[field.kind]) if field.kind in _TYPE_CODES else []
+        if values is not None:
+            self._items: Any = self._admit(values)
+        else:
+            self._items = array.array(_TYPE_CODES[field.kind]) if field.kind in _TYPE_CODES else []
 
     @classmethod
     def _copy_of(cls, other: Repeated, clock: list[int]) -> Repeated:
@@ -31,6 +34,19 @@ class Repeated(MutableSequence):
         copy._field, copy._clock = other._field, clock
         copy._items = copy._admit(other._items) if other._field.kind == "message" else other._items[:]
         return copy
+
+    def _join(self, clock: list[int]) -> None:
+        self._clock = clock
+        if self._field.kind == "message":
+            for message in self._items:
+                message._join(clock)
+
+    def _take(self, messages: list[Any]) -> None:
+        """`extend` without the copies, for new messages that nothing else holds."""
+        for message in messages:
+            message._join(self._clock)
+        self._items += messages
+        self._clock[0] += 1
 
     def _admit(self, values: Iterable[Any]) -> Any:
         """`values`, checked, in the container that `_items` is."""
@@ -40,6 +56,8 @@ class Repeated(MutableSequence):
             return [copy_of(value, self._clock) for value in values]
         if type(values) is Repeated and values._field.kind == field.kind:
             return values._items[:]
+        if field.kind == "string":
+            return [value if type(value) is str else field.check(value) for value in values]
         if field.kind not in _TYPE_CODES:
             return [field.check(value) for value in values]
         code = _TYPE_CODES[field.kind]

@@ -57,6 +57,10 @@ _PLAIN_FIELDS = {int: "i", float: "f", str: "s"}
 
 def make_argument(name: str, value: Any) -> Argument:
     """An `Argument` that holds a number, a string, a net, a tensor, or a list or an array of one of these."""
+    if plain := _PLAIN_FIELDS.get(type(value)):
+        return Argument(name=name, **{plain: value})
+    if type(value) in (list, tuple) and set(map(type, value)) == {int}:
+        return Argument(name=name, ints=value)
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "fiub":
         return Argument(name=name, **{"floats" if value.dtype.kind == "f" else "ints": value.ravel()})
     if isinstance(value, np.ndarray):
@@ -94,6 +98,8 @@ def value_of(argument: Argument) -> Any:
     for field, value in argument.present_fields():
         if field.name == "name":
             continue
+        if field.name in ("i", "f"):
+            return value
         if field.name in ("floats", "ints"):
             return np.array(value) if argument.name == "values" and len(value) > _LONG else list(value)
         items = list(value) if field.repeated else [value]
