@@ -19,7 +19,7 @@ from netbuilder.graph.blocks import Result
 from netbuilder.graph.elementwise import BOOL, Map
 from netbuilder.graph.reductions import MatMul, Reduce
 from netbuilder.graph.sources import Iota
-from netbuilder.graph.tensor import Primitive, Shape, Tensor, toposort
+from netbuilder.graph.tensor import Primitive, Shape, Tensor
 from netbuilder.graph.views import Reshape, Slice, Transpose, View, inverse
 from netbuilder.kernels.chain import Step
 from netbuilder.kernels.functions import LIBM
@@ -55,7 +55,7 @@ class Attention(Primitive):
 
 def fuse_attention(s: Simplifier, outputs: Sequence[Tensor]) -> list[Tensor]:
     """The same outputs of a simplified graph, with `Attention` nodes wherever they fit."""
-    nodes = toposort([*outputs, *s.checks])
+    nodes = s.nodes(outputs)
     if not (found := find_scores(nodes)):
         return list(outputs)
     transposes = {_unshaped(x.inputs[0]): x for x in nodes if isinstance(x.primitive, Transpose)}

@@ -15,7 +15,7 @@ from netbuilder.compiler.layouts import choose_layouts
 from netbuilder.compiler.memory import Memory, allocate
 from netbuilder.compiler.program import Program
 from netbuilder.compiler.strided import Strided
-from netbuilder.graph.sizes import is_free, value_at_hand
+from netbuilder.graph.sizes import is_free, is_identical, value_at_hand
 from netbuilder.graph.sources import Placeholder
 from netbuilder.graph.tensor import Shape, Tensor
 from netbuilder.kernels.target import current_target
@@ -24,11 +24,13 @@ from netbuilder.runtime.tape import Buffer, Row, Tape
 
 
 def _strides(array: np.ndarray) -> Shape:
-    return tuple(stride // array.itemsize for stride in array.strides)
+    return tuple([stride // array.itemsize for stride in array.strides])
 
 
 def _lies_as(array: np.ndarray, place: Strided) -> bool:
-    axes = zip(place.shape, _strides(array), place.strides, strict=True)
+    if is_identical(strides := _strides(array), place.strides):
+        return True
+    axes = zip(place.shape, strides, place.strides, strict=True)
     return array.size == 0 or all(size == 1 or actual == planned for size, actual, planned in axes)
 
 

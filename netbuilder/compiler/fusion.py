@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from netbuilder.graph.blocks import Result
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import Reduce
 from netbuilder.graph.sizes import is_identical
-from netbuilder.graph.tensor import Shape, Tensor
+from netbuilder.graph.tensor import Shape, Tensor, by_age
 from netbuilder.graph.views import Reshape, Transpose, View
 
 _LONGEST_CHAIN = 64  # Compile time grows faster than a chain does, and long chains run out of registers.
@@ -26,6 +27,7 @@ class Group:
     body: list[Tensor] = field(default_factory=list)
     axes: Shape | None = None  # What the reductions in the body reduce.
     is_open: bool = True
+    _known: tuple[list[Tensor], list[Tensor]] | None = field(default=None, init=False, repr=False)
 
     @property
     def members(self) -> list[Tensor]:
@@ -33,8 +35,14 @@ class Group:
 
     @property
     def operands(self) -> list[Tensor]:
-        """What it reads from outside."""
+        """What it reads from outside. Each pass asks, and few groups change between them."""
         members = self.members
+        if self._known is None or self._known[0] != members:
+            self._known = members.copy(), self._read_by(members)
+        return self._known[1]
+
+    @staticmethod
+    def _read_by(members: list[Tensor]) -> list[Tensor]:
         inside = set(members)
         return list({x: None for node in members for x in node.inputs if x not in inside})
 
@@ -69,7 +77,7 @@ def fuse(
     steady: Collection[Tensor],
 ) -> list[Group]:
     """Groups for the computed nodes, in an order in which they can run. `steady` nodes stay among themselves."""
-    computed = _scalars_first([node for node in nodes if node.inputs and producer(node) is node])
+    computed = _scalars_first([x for x in nodes if x.inputs and x.base is None and type(x.primitive) is not Result])
     groups = _sink(computed, has_epilogue, steady)
     merged = _merge(groups, totals_columns, steady)
     _lift(merged, steady)
@@ -84,7 +92,7 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
     groups = []
     after_product: set[Tensor] = set()
     for node in nodes:
-        if has_epilogue(node) or (isinstance(node.primitive, Map) and not after_product.isdisjoint(node.inputs)):
+        if not after_product.isdisjoint(node.inputs) if isinstance(node.primitive, Map) else has_epilogue(node):
             after_product.add(node)
     for position, node in reversed(list(enumerate(nodes))):
         group, is_loop = first_reader.pop(node, None), _is_loop(node)
@@ -109,7 +117,8 @@ def _sink(nodes: Sequence[Tensor], has_epilogue: Callable[[Tensor], bool], stead
                 group = Group(node.shape, position, head=node, is_open=has_epilogue(node))
             groups.append(group)
         for x in node.inputs:
-            source = producer(x)
+            if not (source := producer(x)).inputs:
+                continue
             if (first := first_reader.get(source)) is group:
                 is_direct[source] &= is_loop and x is source
                 continue
@@ -160,7 +169,7 @@ def _merge(
         made_by.update(dict.fromkeys(group.members, host))
         last_read_by.update({x: host for x in operands if not x.is_static and _is_all_of_its_root(x)})
     for group in merged:
-        group.body.sort(key=lambda node: node.serial)
+        group.body.sort(key=by_age)
     return merged
 
 
@@ -176,10 +185,15 @@ def _lift(groups: Sequence[Group], steady: Collection[Tensor]) -> None:
     So an activation leaves its slope for the backward pass, rather than all that the slope is made from.
     """
     made_by = {node: group for group in groups for node in group.members}
-    readers: dict[Tensor, set[Tensor]] = defaultdict(set)
-    for node in made_by:
-        for x in node.inputs:
-            readers[producer(x)].add(node)
+
+    @functools.cache
+    def readers() -> dict[Tensor, set[Tensor]]:
+        found: dict[Tensor, set[Tensor]] = defaultdict(set)
+        for node in made_by:
+            for x in node.inputs:
+                found[producer(x)].add(node)
+        return found
+
     for group in groups:
         # It takes two values from one kernel to save one.
         if len(makers := [made_by[x] for x in group.operands if x in made_by]) == len(set(makers)):
@@ -195,9 +209,9 @@ def _lift(groups: Sequence[Group], steady: Collection[Tensor]) -> None:
             if not moved or len(host.body) + len(moved) > _LONGEST_CHAIN:
                 continue
             before, after = {*host.members}, {*host.members, *moved}
-            stored = [sum(x.dtype.itemsize for x in nodes if not readers[x] <= nodes) for nodes in (before, after)]
+            stored = [sum(x.dtype.itemsize for x in nodes if not readers()[x] <= nodes) for nodes in (before, after)]
             if stored[1] < stored[0]:
-                host.body = sorted(host.body + moved, key=lambda node: node.serial)
+                host.body = sorted(host.body + moved, key=by_age)
                 group.body = [node for node in group.body if node not in after]
                 made_by.update(dict.fromkeys(moved, host))
 
@@ -220,13 +234,15 @@ def schedule(groups: Sequence[Group], urgent: Iterable[Group], waits: Mapping[Gr
     rest = sorted(groups, key=lambda group: (group.body[-1] if group.head is None else group.head).serial)
     done: dict[Group, None] = {}
     for goal in (*urgent, *rest):
+        if goal in done:
+            continue
         pending = [(goal, False)]
         while pending:
             group, is_ready = pending.pop()
             if is_ready:
                 done[group] = None
             elif group not in done:
-                makers = (made_by.get(producer(x)) for x in group.operands)
+                makers = map(made_by.get, map(producer, group.operands))
                 needs = {maker for maker in (*makers, *waits.get(group, ())) if maker and maker not in done}
                 pending.append((group, True))
                 pending += [(need, False) for need in sorted(needs, key=lambda need: -need.position)]

@@ -15,7 +15,7 @@ from netbuilder.compiler.simplify import Simplifier
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import MatMul
 from netbuilder.graph.regions import postorder
-from netbuilder.graph.tensor import Tensor, toposort
+from netbuilder.graph.tensor import Tensor
 from netbuilder.graph.views import Broadcast, Transpose
 
 _THINNESS = 4  # This at least halves the multiplications.
@@ -32,11 +32,12 @@ def _scalars(x: Tensor) -> list[Tensor]:
 
 def _terms(x: Tensor) -> list[Tensor]:
     """The matrices that `x` transposes, scales or adds up."""
-    if isinstance(x.primitive, Transpose) or x.primitive == Map("add"):
+    function = x.primitive.function if isinstance(x.primitive, Map) else None
+    if isinstance(x.primitive, Transpose) or function == "add":
         return list(x.inputs)
-    if x.primitive == Map("multiply") and any(map(_is_scalar, x.inputs)):
+    if function == "multiply" and any(map(_is_scalar, x.inputs)):
         return [source for source in x.inputs if not _is_scalar(source)]
-    return [x.inputs[0]] if x.primitive == Map("divide") and _is_scalar(x.inputs[1]) else []
+    return [x.inputs[0]] if function == "divide" and _is_scalar(x.inputs[1]) else []
 
 
 def _is_thin_beside(reader: Tensor, x: Tensor) -> bool:
@@ -48,7 +49,7 @@ def _is_thin_beside(reader: Tensor, x: Tensor) -> bool:
 
 def reorder_products(s: Simplifier, outputs: Sequence[Tensor]) -> list[Tensor]:
     """The same outputs of a simplified graph."""
-    nodes = toposort([*outputs, *s.checks])
+    nodes = s.nodes(outputs)
     counts: dict[Tensor, int] = {}  # Of the products that a sum of products has.
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node in nodes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,18 +20,18 @@ _SMALL_ROOM, _MOST_SLACK = 1 << 22, 64  # A large room is given up for an array 
 
 def allocate(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
     """Zeros that start on a cache line, with the axes laid out in `order`, outermost first."""
-    order = range(len(shape)) if order is None else order
     nbytes = math.prod(shape) * dtype.itemsize
     reserve(nbytes, f"An array of the shape {tuple(shape)}")
     raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + nbytes].view(dtype).reshape([shape[axis] for axis in order]).transpose(inverse(order))
+    return _view(raw, shape, dtype, order, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT)
 
 
-def _view(room: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, order: tuple[int, ...]) -> np.ndarray:
-    if order == tuple(range(len(shape))):
-        return np.ndarray(shape, dtype, room)
-    return np.ndarray([shape[axis] for axis in order], dtype, room).transpose(inverse(order))
+def _view(
+    room: np.ndarray, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None, start: int = 0
+) -> np.ndarray:
+    if order is None or order == tuple(range(len(shape))):
+        return np.ndarray(shape, dtype, room, start)
+    return np.ndarray([shape[axis] for axis in order], dtype, room, start).transpose(inverse(order))
 
 
 class Arena:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from netbuilder.compiler.simplify import Simplifier
 from netbuilder.graph.regions import postorder
-from netbuilder.graph.tensor import Tensor
+from netbuilder.graph.tensor import Tensor, by_age
 
 
 class Revision(NamedTuple):
@@ -25,21 +25,26 @@ def revise(s: Simplifier, outputs: Sequence[Tensor], revisions: Mapping[Tensor, 
     def needs(node: Tensor) -> Sequence[Tensor]:
         return revisions[node].needs if node in revisions else node.inputs
 
-    reached = dict.fromkeys(pending := [*outputs, *s.checks])
-    for node in pending:
-        for x in needs(node):
-            if x not in reached:
-                reached[x] = None
-                pending.append(x)
-    new: dict[Tensor, Tensor] = {}
-
     def missing(node: Tensor) -> list[Tensor]:
         return [x for x in needs(node) if x not in new]
 
-    for goal in sorted(reached, key=lambda node: node.serial):
-        for node in () if goal in new else postorder([goal], missing) if missing(goal) else (goal,):
-            inputs = [new[x] for x in needs(node)]
-            s.origin = node.origin
-            new[node] = revisions[node].build(inputs) if node in revisions else s.again(node, inputs)
+    def rebuild(node: Tensor) -> None:
+        s.origin = node.origin
+        if node in revisions:
+            new[node] = revisions[node].build([new[x] for x in revisions[node].needs])
+        else:
+            new[node] = s.again(node, [new[x] for x in node.inputs])
+
+    reached = set(found := list(dict.fromkeys([*outputs, *s.checks])))
+    for node in found:
+        for x in revisions[node].needs if node in revisions else node.inputs:
+            if x not in reached:
+                reached.add(x)
+                found.append(x)
+    new: dict[Tensor, Tensor] = {}
+    for goal in sorted(found, key=by_age):
+        if goal not in new:
+            for node in postorder([goal], missing) if goal in revisions else (goal,):
+                rebuild(node)
     s.checks = dict.fromkeys(new[check] for check in s.checks)
     return [new[x] for x in outputs]

@@ -16,8 +16,7 @@ from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import Reduce
 from netbuilder.graph.sizes import is_free, is_identical
 from netbuilder.graph.sources import Iota
-from netbuilder.graph.tensor import Shape, Tensor
-from netbuilder.graph.views import View
+from netbuilder.graph.tensor import Shape, Tensor, by_age
 
 MOST_STEPS = 96
 _LONG_ROW, _LONGEST_ROW, _LEAST_LONG_ROWS = 8192, 65536, 8  # Threads share a few long rows better in pieces.
@@ -26,7 +25,7 @@ _FARTHEST = 64  # Kernels between two that are joined. The limit keeps planning 
 
 def strides_of(x: Tensor) -> Strided | None:
     """How `x` lies in the memory of its root."""
-    if isinstance(x.primitive, View):
+    if x.base is not None:
         place = strides_of(x.inputs[0])
         return place and place.through(x)
     return x.primitive.place if isinstance(x.primitive, Bound) else Strided.dense(None, x.shape, x.dtype)
@@ -36,6 +35,8 @@ def reads_own_row(x: Tensor, rows: int, columns: int) -> bool:
     """Whether row r of `x` is row r of its root, which is either as large as `x` or has one element for each row."""
     if x.size not in (rows, rows * columns) or root(x).size not in (rows, x.size):
         return False
+    if x.base is None and x.inputs:  # Dense.
+        return True
     place = strides_of(x)
     place = place and place.reshape((rows, x.size // rows))
     if place is None or place.offset != 0:
@@ -66,10 +67,10 @@ class RowGroup(Group):
     def extent(self) -> tuple[int, int]:
         return math.prod(self.shape[:-1]), self.shape[-1]
 
-    @property
-    def operands(self) -> list[Tensor]:
-        inside = set(self.body)
-        return list({x: None for node in self.body for x in node.inputs if x not in inside and x.base not in inside})
+    @staticmethod
+    def _read_by(members: list[Tensor]) -> list[Tensor]:
+        inside = set(members)
+        return list({x: None for node in members for x in node.inputs if x not in inside and x.base not in inside})
 
     @property
     def reduces_rows(self) -> bool:
@@ -123,7 +124,7 @@ class RowGroup(Group):
         leading = _leading(group.shape, self.shape[-1]) if math.prod(group.shape) == math.prod(self.shape) else None
         if leading and len(leading) >= len(self.shape):
             self.shape = (*leading, self.shape[-1])
-        self.body = sorted(self.body + group.body, key=lambda node: node.serial)
+        self.body = sorted(self.body + group.body, key=by_age)
         self.parts.append(group)
 
 
@@ -221,11 +222,12 @@ class _Joiner:
 def _draw_in(groups: Sequence[Group], steady: Collection[Tensor], kept: Collection[Tensor]) -> None:
     """Take over the steps that an earlier kernel does for this one alone, on values that it stores anyway."""
     made_by = {node: group for group in groups for node in group.members}
-    readers: dict[Tensor, set[Tensor]] = {node: set() for node in made_by}
+    in_epilogues = (node for group in groups if group.head is not None and group.body for node in group.members)
+    readers: dict[Tensor, set[Tensor]] = {node: set() for node in in_epilogues}
     for node in made_by:
         for x in node.inputs:
-            if (source := root(x)) in readers:
-                readers[source].add(node)
+            if x in readers or x.base in readers:
+                readers[root(x)].add(node)
     for host in groups:
         if not isinstance(host, RowGroup):
             continue

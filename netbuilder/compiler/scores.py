@@ -17,7 +17,6 @@ from netbuilder.compiler.rowwise import MOST_STEPS, reads_own_row, strides_of
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import MatMul, Reduce
 from netbuilder.graph.tensor import Shape, Tensor
-from netbuilder.graph.views import View
 
 _DEEPEST_HEAD = 256  # Deeper products cost more to repeat in the backward pass than their results cost to store.
 _MOST_SOURCES = 4
@@ -45,6 +44,12 @@ class Scores:
         """Whether `x` is one of its nodes, under a view that leaves each query its row."""
         is_member = root(x) in self.wide or root(x) in self.narrow
         return is_member and reads_own_row(x, math.prod(self.shape[:-1]), self.shape[-1])
+
+    def passes_within(self, x: Tensor, reader: Tensor) -> bool:
+        """Whether `reader`, one of its own nodes or sinks, can take its input `x` without that being stored."""
+        if reader in self.sinks:
+            return root(x) is self.sinks[reader].scores
+        return not isinstance(reader.primitive, MatMul) and self.owns(x)
 
     def sink(self, product: Tensor) -> Sink | None:
         """How a product reads the scores, if exactly one side does, as they lie or transposed."""
@@ -83,11 +88,15 @@ def _extent(shape: Shape) -> Shape:
 def _grow(nodes: Sequence[Tensor]) -> list[Scores]:
     """Follow each stack of products through its maps and reductions. Those that meet in a map belong together."""
     owner: dict[Tensor, Scores] = {}
+    shown: set[Tensor] = set()  # The keys of `owner`, and their views.
     for node in nodes:
-        near = [owner[root(x)] for x in node.inputs if (x in owner or x.base in owner) and owner[root(x)].owns(x)]
         if _is_source(node):
             owner[node] = Scores(node.shape, {node})
-        elif near and isinstance(node.primitive, Map | Reduce):
+        elif shown.isdisjoint(node.inputs):
+            continue
+        elif isinstance(node.primitive, Map | Reduce) and (
+            near := [owner[root(x)] for x in node.inputs if x in shown and owner[root(x)].owns(x)]
+        ):
             scores, keys = near[0], near[0].shape[-1]
             if isinstance(node.primitive, Reduce):
                 x = node.inputs[0]
@@ -101,6 +110,8 @@ def _grow(nodes: Sequence[Tensor]) -> list[Scores]:
                     owner.update(dict.fromkeys(other.wide | other.narrow, scores))
                 owner[node] = scores
                 (scores.wide if node.size == math.prod(scores.shape) else scores.narrow).add(node)
+        if root(node) in owner:
+            shown.add(node)
     return list(dict.fromkeys(owner.values()))
 
 
@@ -109,8 +120,9 @@ def find_scores(nodes: Sequence[Tensor]) -> list[Scores]:
     if not any(map(_is_source, nodes)):
         return []
     candidates = {node: scores for scores in _grow(nodes) if scores.narrow for node in scores.wide}
-    for node in nodes:
-        for scores in {candidates[root(x)] for x in node.inputs if x in candidates or x.base in candidates}:
+    shown = {x for x in nodes if x in candidates or x.base in candidates}
+    for node in (node for node in nodes if not shown.isdisjoint(node.inputs)):
+        for scores in {candidates[root(x)] for x in node.inputs if x in shown}:
             if isinstance(node.primitive, MatMul) and (sink := scores.sink(node)):
                 scores.sinks[node] = sink
             for x in (node, *node.inputs) if node in scores.wide and isinstance(node.primitive, Map) else ():
@@ -144,18 +156,16 @@ def find_clusters(nodes: Sequence[Tensor], outputs: Collection[Tensor], found: S
     levels: dict[Tensor, int] = {}
     stored = {root(x) for x in outputs}
     for node in nodes:
-        if isinstance(node.primitive, View):
+        if node.base is not None:
             continue
-        scores, levels[node] = owner.get(node), 0
+        scores, level = owner.get(node), 0
         for x in node.inputs:
-            source = root(x)
-            if scores and node in scores.sinks:
-                is_inside = source is scores.sinks[node].scores
-            else:
-                is_inside = bool(scores and not isinstance(node.primitive, MatMul) and scores.owns(x))
-            levels[node] = max(levels[node], levels[source] + (source in owner and not is_inside))
-            if not is_inside:
+            source = x if x.base is None else x.base
+            if leaves := source in owner and not (scores and scores.passes_within(x, node)):
                 stored.add(source)
+            if levels[source] + leaves > level:
+                level = levels[source] + leaves
+        levels[node] = level
     results: dict[tuple[Scores, int], list[Tensor]] = defaultdict(list)
     for node in nodes:
         if (scores := owner.get(node)) is not None:

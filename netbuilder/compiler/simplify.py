@@ -41,6 +41,7 @@ _RULES: dict[type[Primitive], Rule] = {}
 _SHORTCUTS: dict[type[Primitive], list[Shortcut]] = {}
 _WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
+_REGIONS = {Slice, Embed}
 COPY = Map("cast")
 _BROADCAST, _RESHAPE = Broadcast(), Reshape()
 
@@ -86,11 +87,13 @@ class Simplifier:
         self._made: dict[tuple[Any, ...], Tensor] = {}
         self._places: dict[Tensor, Strided] = {}
         self._follows_product: set[Tensor] = set()
+        self._sorted: tuple[list[Tensor], list[Tensor]] = [], []
         self.origin: Any = None
 
     def run(self, outputs: Sequence[Tensor], bindings: Mapping[Tensor, Strided]) -> list[Tensor]:
         """`outputs`, rebuilt on leaves that lie at `bindings`."""
         new: dict[Tensor, Tensor] = {}
+        twin = new.__getitem__
         for node in toposort(outputs):
             self.origin = node.origin
             if node in bindings:
@@ -100,8 +103,14 @@ class Simplifier:
             elif node.size == 0 and not isinstance(node.primitive, Check):
                 new[node] = self._empty(node.shape, node.dtype)
             else:
-                new[node] = self._rebuild(node, [new[x] for x in node.inputs])
+                new[node] = self._rebuild(node, list(map(twin, node.inputs)))
         return [new[x] for x in outputs]
+
+    def nodes(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """All that `outputs` and the checks need, in order. Most passes change nothing, and the next asks again."""
+        if (goals := [*outputs, *self.checks]) != self._sorted[0]:
+            self._sorted = goals, toposort(goals)
+        return self._sorted[1]
 
     def _rebuild(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
         kind = type(node.primitive)
@@ -120,7 +129,7 @@ class Simplifier:
     def again(self, node: Tensor, inputs: list[Tensor]) -> Tensor:
         """A node of the new graph on other inputs, which may lie otherwise."""
         kind = type(node.primitive)
-        if kind is Map and node.primitive == COPY and node.dtype == inputs[0].dtype:
+        if kind is Map and len(inputs) == 1 and node.primitive == COPY and node.dtype == inputs[0].dtype:
             return inputs[0]  # The reshape that it served makes another, if that still needs one.
         if node.inputs == tuple(inputs):
             return node
@@ -151,7 +160,7 @@ class Simplifier:
                 self._places[node] = place
             elif node.is_static and is_foldable(node):
                 node = self.keep(folded(node), ())
-            if type(node.primitive) in (Slice, Embed):
+            if type(node.primitive) in _REGIONS:
                 self.regions.append(node)
             self._made[key] = node
         return node
@@ -177,9 +186,9 @@ class Simplifier:
         return self.broadcast(self.constant(np.array(value, dtype)), shape)
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
-        while isinstance(x.primitive, Reshape) or (isinstance(x.primitive, Transpose) and _moves_only_ones(x)):
+        while (kind := type(x.primitive)) is Reshape or (kind is Transpose and _moves_only_ones(x)):
             x = x.inputs[0]
-        if isinstance(x.primitive, Broadcast) and not x.inputs[0].ndim:
+        if kind is Broadcast and not x.inputs[0].ndim:
             return self.broadcast(x.inputs[0], shape)
         return x if x.shape == shape else self.make(_RESHAPE, [x], shape, x.dtype)
 
@@ -188,7 +197,7 @@ class Simplifier:
         x, combined = x if before is None else x.inputs[0], _combined(before, tuple(axes))
         if combined is None:
             return x
-        axes, shape = combined.axes, tuple([x.shape[axis] for axis in combined.axes])
+        axes, shape = combined.axes, tuple(map(x.shape.__getitem__, combined.axes))
         if isinstance(x.primitive, Broadcast):
             (source,) = x.inputs
             return self.broadcast(self.transpose(source, axes) if source.ndim else source, shape)
@@ -202,12 +211,13 @@ class Simplifier:
         return self.make(_BROADCAST, [self.reshape(x, ()) if x.ndim and x.size == 1 else x], shape, x.dtype)
 
     def map(self, primitive: Map, inputs: Sequence[Tensor], dtype: np.dtype) -> Tensor:
-        shape = inputs[0].shape
-        if primitive.function in _NEUTRAL:
-            for x, other in (inputs, inputs[::-1]):
+        first, last, shape = inputs[0], inputs[-1], inputs[0].shape
+        if (first.is_static or last.is_static) and primitive.function in _NEUTRAL:
+            for x, other in ((first, last), (last, first)):
                 if other.is_static and scalar_value(other) == _NEUTRAL[primitive.function]:
                     return x
-        if type(inputs[0].primitive) is Broadcast and all(type(x.primitive) is Broadcast for x in inputs):
+        kinds = [type(x.primitive) for x in inputs]
+        if kinds.count(Broadcast) == len(kinds):
             small = broadcast_shapes(*(x.inputs[0].shape for x in inputs))
             if small != shape:
                 return self.broadcast(self.map(primitive, [self.broadcast(x, small) for x in inputs], dtype), shape)
@@ -215,11 +225,11 @@ class Simplifier:
             return self._map_here(primitive, inputs, dtype)
         if len(_long_axes(shape)) <= 1:  # [c], [1, c] and [1, c, 1, 1] fuse once they have one shape.
             return self._map_as(_long_axes(shape), primitive, inputs, dtype)
-        if axes := commonest_transpose(inputs):
+        if Transpose in kinds and (axes := commonest_transpose(inputs)):
             back = inverse(axes)
             stored = [self.transpose(x, back) for x in inputs]
             return self.transpose(self._map_here(primitive, stored, dtype), axes)
-        for x in inputs:  # Meet a product in its own shape, to run in its epilogue.
+        for x in inputs if Reshape in kinds else ():  # Meet a product in its own shape, to run in its epilogue.
             is_product = isinstance(x.primitive, Reshape) and x.inputs[0] in self._follows_product
             if is_product and all(self.place(other).reshape(x.inputs[0].shape) for other in inputs):
                 return self._map_as(x.inputs[0].shape, primitive, inputs, dtype)

@@ -13,7 +13,7 @@ import numpy as np
 
 from netbuilder.graph.sizes import is_free
 from netbuilder.graph.tensor import Primitive, Shape, Tensor
-from netbuilder.graph.views import Broadcast, Slice, Transpose, inverse
+from netbuilder.graph.views import Reshape, Slice, Transpose, inverse
 from netbuilder.runtime.tape import Address, Buffer
 
 
@@ -94,10 +94,10 @@ class Strided(NamedTuple):
         return _order(self.shape, self.strides, self.buffer is None)
 
     def transpose(self, axes: Sequence[int]) -> Strided:
-        buffer, shape, strides, dtype, offset = self
-        if len(shape) < 2:
+        if len(axes) < 2 or axes == (0, 1):
             return self
-        return Strided(buffer, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), dtype, offset)
+        pick = operator.itemgetter(*axes)
+        return Strided(self.buffer, pick(self.shape), pick(self.strides), self.dtype, self.offset)
 
     def broadcast(self, shape: Shape) -> Strided:
         """From a scalar, or from the same rank."""
@@ -120,13 +120,13 @@ class Strided(NamedTuple):
     def through(self, view: Tensor) -> Strided | None:
         """The place of `view`, whose input lies here."""
         primitive = view.primitive
+        if type(primitive) is Reshape:
+            return self.reshape(view.shape)
         if isinstance(primitive, Transpose):
             return self.transpose(primitive.axes)
-        if isinstance(primitive, Broadcast):
-            return self.broadcast(view.shape)
         if isinstance(primitive, Slice):
             return self.slice(primitive.starts, view.shape, primitive.steps)
-        return self.reshape(view.shape)
+        return self.broadcast(view.shape)
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,14 @@ def _mix(key: np.ndarray, value: np.ndarray) -> np.ndarray:
 def _draw(key: np.ndarray, position: np.ndarray) -> np.ndarray:
     """Two rounds of a 32-bit hash, each keyed by half of `key`: 64-bit products are slow in most vector units."""
     z = position.astype(np.uint32)
+    if key.size and not any(key.strides):  # One key for all, as nearly always.
+        key = key.flat[0]
     for half in (key, key >> 32):
-        z = z ^ half.astype(np.uint32)
+        z ^= half.astype(np.uint32)
         for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-            z = (z ^ (z >> np.uint32(shift))) * np.uint32(factor)
-    return (z >> np.uint32(8)).astype(np.float32) * np.float32(2.0**-24)
+            z ^= z >> np.uint32(shift)
+            z *= np.uint32(factor)
+    return (z >> np.uint32(8)).astype(np.int32).astype(np.float32) * np.float32(2.0**-24)
 
 
 define("mix", _mix)

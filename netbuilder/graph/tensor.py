@@ -24,7 +24,8 @@ Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
 _serials = itertools.count()
-_serial = operator.attrgetter("serial")
+by_age = operator.attrgetter("serial")
+"""As a key, it sorts tensors into an order in which they can be computed."""
 
 
 @contextlib.contextmanager
@@ -222,4 +223,4 @@ def toposort(outputs: Iterable[Tensor], since: int = 0) -> list[Tensor]:
             if source not in seen and source.serial >= since:
                 seen.add(source)
                 found.append(source)
-    return sorted(found, key=_serial)
+    return sorted(found, key=by_age)
