@@ -12,7 +12,7 @@ import numpy as np
 from netbuilder.graph import Tensor, indexing, ordering, windows
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.reductions import MatMul, Reduce
-from netbuilder.graph.sizes import derive, is_free
+from netbuilder.graph.sizes import derive, is_free, is_identical
 from netbuilder.graph.sources import Constant, Iota, Measure, Tabulated
 from netbuilder.graph.views import Broadcast, Concatenate, Embed, Reshape, Slice, Transpose
 from netbuilder.interop.onnx_file import OnnxError
@@ -182,8 +182,10 @@ def _argsort(p: ordering.ArgSort, d: Draft, node: Tensor, x: str) -> str:
 
 
 def window_attributes(window: windows.Window) -> dict[str, Any]:
+    """An attribute is a plain number, so a free size in one is pinned."""
     pads = [width for side in zip(*window.pads, strict=True) for width in side]
-    return {"kernel_shape": window.kernel, "strides": window.strides, "pads": pads, "dilations": window.dilations}
+    given = {"kernel_shape": window.kernel, "strides": window.strides, "pads": pads, "dilations": window.dilations}
+    return {name: list(map(int, sizes)) for name, sizes in given.items()}
 
 
 def _channels_first(d: Draft, x: str, ndim: int) -> str:
@@ -208,6 +210,9 @@ def _conv(p: windows.Conv | windows.ConvInputGradient, d: Draft, node: Tensor, x
 
 @_register(windows.Pool)
 def _pool(p: windows.Pool, d: Draft, node: Tensor, x: str) -> str:
+    is_global = is_identical(p.window.kernel, node.inputs[0].shape[1:-1]) and not any(map(any, p.window.pads))
+    if is_global and is_free(*p.window.kernel):
+        return _reduce(Reduce(p.kind, tuple(range(1, node.ndim - 1))), d, node, x)
     attributes = window_attributes(p.window)
     del attributes["pads"]  # Runtimes refuse a pad as wide as the kernel, so it is a node of its own.
     pads = [width for side in zip((0, 0), *p.window.pads, (0, 0), strict=True) for width in side]

@@ -65,6 +65,14 @@ def test_expressions_of_sizes(body, tmp_path):
     _assert_same(net, session, "y", [{"x": _rows(*sizes, 3)} for sizes in SIZES])
 
 
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_global_pooling_over_free_sizes(kind, order, tmp_path):
+    net = TrainedNet([core.CreateOperator(kind, "x", "y", global_pooling=True, order=order)], {})
+    session = _exported(net, tmp_path, "y", {"x": (None, "a", "b", "c")})
+    _assert_same(net, session, "y", [{"x": _rows(*shape)} for shape in [(2, 3, 4, 5), (1, 7, 1, 2)]])
+
+
 def test_the_file_refuses_sizes_that_take_another_branch(tmp_path):
     session = _exported(net := _net_of("branching"), tmp_path, "y", {"x": (None, "time")})
     _assert_same(net, session, "y", [{"x": _rows(2, 5)}])
