@@ -62,10 +62,10 @@ class Scores:
         place = place and place.reshape((math.prod(x.shape[:-2]), *x.shape[-2:]))
         if place is None or x.size != root(x).size or (place.shape[0] > 1 and place.strides[0] != queries * keys):
             return None
-        lies = place.shape[1:], place.strides[1:]
-        if lies not in (((queries, keys), (keys, 1)), ((keys, queries), (1, keys))):
+        is_transposed, is_flipped = place.strides[2] != 1, sides[0] == 1
+        wanted = ((keys, queries), (1, keys)) if is_transposed else ((queries, keys), (keys, 1))
+        if (place.shape[1:], place.strides[1:]) != wanted:
             return None
-        is_transposed, is_flipped = lies[1][1] != 1, sides[0] == 1
         return Sink(root(x), other, is_transposed != is_flipped, is_flipped)
 
 

@@ -35,7 +35,7 @@ from netbuilder.runtime.collector import collector_paused
 if TYPE_CHECKING:
     from netbuilder.execution.runner import Runner
 
-_MOST_VARIANTS = 24
+_MOST_VARIANTS = 96
 _MOST_KNOWN = 1024
 
 Extents = Mapping[str, g.Shape]
