@@ -24,9 +24,9 @@ from netbuilder.training.step.analysis import RowFacts, Sum
 from netbuilder.training.step.bound import Routine, bind
 from netbuilder.training.step.builder import CHECKED, StepBuilder, StepKind
 from netbuilder.training.step.definition import Phases
-from netbuilder.training.step.measures import count_blob, weighed
+from netbuilder.training.step.measures import count_blob, warn_of_leak, weighed
 from netbuilder.training.step.objective import BATCH_WEIGHT
-from netbuilder.training.step.rewriting import AddUp, with_sums
+from netbuilder.training.step.rewriting import AddUp, as_floats, with_sums
 
 TALLIES = hidden("tallies")
 """One vector: this worker's total and weight for each part of the loss and the metrics, then its running statistics."""
@@ -97,6 +97,7 @@ def share_of(builder: StepBuilder, kind: StepKind) -> Share:
     phases = builder.weighted(builder.phases, kind)
     counts = list(facts[builder.loss].counted) if _adds_up(facts, builder.loss) else None
     if counts is not None:
+        warn_of_leak(facts[builder.loss], "a worker's part of a batch")
         phases = _scaled(phases, facts, builder.loss)
     instructions, parts = builder.passes(phases._replace(backward=_with_run_lengths(phases, builder)), kind)
     written = dict.fromkeys(name for instruction in instructions for name in instruction.outputs)
@@ -173,7 +174,7 @@ def _times(x: g.Tensor, factor: g.Tensor) -> g.Tensor:
 
 
 def _scaled_sum(_: Sum, x: g.Tensor, add_up: AddUp, factor: g.Tensor) -> g.Tensor:
-    return _times(add_up(x if x.dtype.kind == "f" else x.astype(np.float32)), factor)
+    return _times(add_up(as_floats(x)), factor)
 
 
 def _scaled_gradient(_: Sum, x: g.Tensor, add_up: AddUp, factor: g.Tensor) -> g.Tensor:

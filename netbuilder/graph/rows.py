@@ -83,8 +83,8 @@ class RowFlow:
         """Whether the graph shows all that depends on the number of rows. Not so if some code took it as an int."""
         self.scanned: Tensor | None = None
         """A loop that takes the rows for its steps, as it does when it is fed time-major."""
-        self.guarded_counts: set[Tensor] = set()
-        """Those by which a division gives exactly zero where nothing is counted."""
+        self.guarded_counts: dict[Tensor, bool] = {}
+        """Those that a floor or a test keeps from dividing by zero. True if that changes no other division."""
         self._flows: dict[Tensor, Flow | None] = {
             x: Flow(ROWS, _elements_after(x, 0) if x.shape[:1] == (values[ROWS],) else None, x) for x in opaque
         }
@@ -146,6 +146,29 @@ class RowFlow:
         for _ in postorder([x], sources):
             pass
         return sums, other
+
+    def vanishes_with(self, total: Tensor, count: Tensor) -> bool:
+        """Whether `total` is zero wherever `count` is, since the mask that is counted is a factor of all it adds up."""
+        numbers, mask = self._numbered(total, count), count
+        while _only_moves_or_adds(mask):
+            mask = mask.inputs[0]
+        zeros = {numbers[mask]}
+        for node, number in numbers.items():
+            is_zero = [numbers[x] in zeros for x in node.inputs]
+            match node.primitive:
+                case Map("multiply" | "bitwise_and") | MatMul():
+                    vanishes = any(is_zero)
+                case Map("add" | "subtract" | "less" | "not_equal") | Concatenate():
+                    vanishes = all(is_zero)
+                case Map("where"):
+                    vanishes = is_zero[2] and (is_zero[0] or is_zero[1])
+                case Map("divide" | "negative" | "absolute" | "cast"):
+                    vanishes = is_zero[0]
+                case _:
+                    vanishes = is_zero[0] if _only_moves_or_adds(node) else scalar_value(node) == 0
+            if vanishes:
+                zeros.add(number)
+        return numbers[total] in zeros
 
     def _has_rows(self, x: Tensor) -> bool:
         return (flow := self._flows[x]) is not None and flow.unit is not None
@@ -282,21 +305,21 @@ class RowFlow:
 
     def _divisor(self, x: Tensor) -> Flow | None:
         """The flow of 1 / x. A count may be kept from zero by a floor or by a tiny addend."""
-        flow, bare, is_exact = self._flows[x], _bare(x), False
+        flow, bare, is_floored = self._flows[x], _bare(x), False
         if flow is None or (flow.terms == PLAIN and self._has_rows(bare)):
             return flow
         if bare.primitive in (Map("maximum"), Map("add")) and not self._has_rows(bare):
             for count, guard in (bare.inputs, bare.inputs[::-1]):
                 bound = 1 if bare.primitive == Map("maximum") else _NEGLIGIBLE
                 if (least := scalar_value(_bare(guard))) is not None and 0 <= least <= bound:
-                    bare, is_exact = _bare(count), bound == 1
+                    bare, is_floored = _bare(count), bound == 1
         if self._has_rows(bare) or (total := self._flows[bare]) is None:
             return flow._replace(terms=inverted(flow.terms))
         terms = inverted(total.terms)
         terms = terms and frozenset(term._replace(divisor=self._first_alike(term.divisor)) for term in terms)
         for term in terms or ():
-            if is_exact and term.divisor is not None and _bare(term.divisor.inputs[0]).dtype.kind != "f":
-                self.guarded_counts.add(term.divisor)
+            if is_floored and term.divisor is not None:
+                self.guarded_counts[term.divisor] = _bare(term.divisor.inputs[0]).dtype.kind != "f"
         return flow._replace(tie=total.tie, terms=terms)
 
     def _unguarded(self, node: Tensor) -> Flow | None:
@@ -311,19 +334,21 @@ class RowFlow:
             if scalar_value(zero) == 0 and flow is not None and flow.terms and (counts := inverted(counts)):
                 count = self._first_alike(next(iter(counts)).divisor)
                 if count is not None and all(term.divisor is count for term in flow.terms):
-                    self.guarded_counts.add(count)
+                    self.guarded_counts[count] = True
                     return flow
         return None
 
     def _first_alike(self, count: Tensor | None) -> Tensor | None:
         """Two operators that each add up the same mask have one count."""
-        if count is None:
-            return None
+        return None if count is None else self._counts.setdefault(self._numbered(count)[_bare(count.inputs[0])], count)
+
+    def _numbered(self, *outputs: Tensor) -> dict[Tensor, int]:
+        """All nodes up to `outputs`, with one number for those that compute the same."""
         numbers: dict[Tensor, int] = {}
-        for node in toposort([count]):
+        for node in toposort(outputs):
             key = (node.primitive, tuple(map(value_at_hand, node.shape)), node.dtype, *map(numbers.get, node.inputs))
             numbers[node] = self._numbers.setdefault(key, len(self._numbers))
-        return self._counts.setdefault(numbers[_bare(count.inputs[0])], count)
+        return numbers
 
     def _drawn(self, node: Tensor) -> Flow | None:
         """A row's random numbers are its own if their positions go on from one part of the batch to the next."""
@@ -475,6 +500,11 @@ def _bare(x: Tensor) -> Tensor:
     while isinstance(x.primitive, Identity | Check | Reshape | Transpose) or _only_widens(x):
         x = x.inputs[0]
     return x
+
+
+def _only_moves_or_adds(x: Tensor) -> bool:
+    is_sum = isinstance(x.primitive, Reduce) and x.primitive.kind == "sum"
+    return is_sum or isinstance(x.primitive, Identity | Check | Reshape | Transpose | Broadcast) or _only_widens(x)
 
 
 def _only_widens(x: Tensor) -> bool:

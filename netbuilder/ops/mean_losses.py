@@ -74,12 +74,12 @@ def cross_entropy(
             raise ShapeError("the softmax of one class is always 1. For one logit, use brew.binary_cross_entropy")
         return _against_probabilities(rows, as_matrix(targets, -1).astype(rows.dtype), label_smoothing).mean()
     labels = _labels(_in_shape(targets, logits.shape[:-1], op.inputs[1]), rows.shape[1], ignore, op.inputs[1])
-    labels = labels.reshape(rows.shape[0], 1)
+    labels = labels.reshape(*logits.shape[:-1], 1)
     # The logits keep their shape: if they are a slice, a matrix of them would be a copy.
-    losses = _against_labels(logits, labels.reshape(*logits.shape[:-1], 1), label_smoothing)
-    total = losses.reshape(labels.shape).sum()
-    count = max(labels.size, 1) if ignore is None else g.maximum((labels >= 0).astype(rows.dtype).sum(), 1)
-    return total / count
+    total = _against_labels(logits, labels, label_smoothing).reshape(labels.size, 1).sum()
+    if ignore is None:
+        return total / max(labels.size, 1)
+    return total / g.maximum((labels >= 0).astype(rows.dtype).reshape(labels.size, 1).sum(), 1)
 
 
 def _labels(given: Tensor, classes: int, ignore: int | None, blob: str) -> Tensor:
@@ -99,8 +99,8 @@ def _against_labels(rows: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     if smoothing:
         spread = smoothed_targets(g.zeros_like(rows), rows, smoothing)
         evenly = g.where(spread > 0, spread * logs, 0).sum(-1, keepdims=True)
-        losses, errors = g.where(labels >= 0, (1 - smoothing) * losses - evenly, 0), errors - spread
-    errors = g.where(is_label, errors - (1 - smoothing), errors)
+        losses, errors = (1 - smoothing) * losses - evenly, errors - spread
+    losses, errors = g.where(labels >= 0, losses, 0), g.where(is_label, errors - (1 - smoothing), errors)
     return g.custom_gradient(losses, [rows], lambda dy: [errors * g.where(labels >= 0, dy, 0)])
 
 

@@ -69,11 +69,9 @@ class Query:
 
     def means(self, labels: Sequence[str], facts: RowFacts) -> tuple[Routine, list[str]]:
         """Its results are a mean and a weight for each of the parts that are named with it."""
-        if not any(value.counted for value in facts.values.values()):
-            facts = NOTHING_KNOWN
+        facts = facts if facts.has_counts else NOTHING_KNOWN
         if facts not in self.routines:
-            counts = {count: ROWS for value in facts.values.values() for count in value.counted}
-            instructions, parts = measures.with_counts(self.instructions, counts), []
+            instructions, parts = measures.with_counts(self.instructions, facts), []
             for label, name in zip(labels, self.names, strict=True):
                 instructions, own = measures.measured(instructions, label, name, facts[name], ROWS)
                 parts += own

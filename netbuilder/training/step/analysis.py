@@ -68,6 +68,10 @@ class BlobFacts(NamedTuple):
     """For each count other than that of the rows, such as the sum of a mask, the sums that it divides."""
     is_counted_alone: bool = False
     """One count divides all of its sums."""
+    bare_counts: tuple[Sum, ...] = ()
+    """Those that give 0 / 0 for rows in which they count nothing."""
+    leak: ex.Instruction | None = None
+    """A sum that may add something where its count is zero, which a mean over that count then lacks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +88,14 @@ class RowFacts:
 
     def __getitem__(self, name: str) -> BlobFacts:
         return self.values.get(name, BlobFacts())
+
+    @property
+    def has_counts(self) -> bool:
+        return any(value.counted for value in self.values.values())
+
+    @property
+    def bare_counts(self) -> set[Sum]:
+        return {count for value in self.values.values() for count in value.bare_counts}
 
 
 NOTHING_KNOWN = RowFacts({})
@@ -195,23 +207,28 @@ class RowAnalysis:
         value = BlobFacts(own.unit is not None, flow.keeps_apart(x), flow.keeps_apart(x), _origin(own.tie))
         value = value._replace(last_sums=found(last), unweighable=_origin(other))
         terms = [term for term in own.terms or () if term != (None, None, 0)]
-        counts = {term.divisor for term in terms} - {None}
+        counts = {term.divisor for term in terms if term.divisor is not None}
         divided = [term.sum for term in terms]
         if not terms or own.unit is not None:
             return value._replace(tie=value.tie or (x.origin if terms else None))
         if (
             not all((term.is_sum or term.is_mean) and term.sum in sums for term in terms)
             or len({*divided, *counts}) < len(divided) + len(counts)
-            or any(count not in sums or self._is_learned(count) for count in counts)  # type: ignore[arg-type]
+            or any(count not in sums or self._is_learned(count) for count in counts)
         ):
             return value._replace(tie=value.tie or x.origin)
-        is_exact = flow.is_general and own.tie is None and flow.guarded_counts.issuperset(counts)
+        guarded = flow.guarded_counts
+        quotients = [(y.sum, y.divisor) for y in terms if y.sum is not None and y.divisor is not None]
+        loose = {count: total for total, count in quotients if not flow.vanishes_with(total, count)}
+        is_exact = flow.is_general and own.tie is None and not loose and all(map(guarded.get, counts))
         counted = {found([count])[0]: found(y.sum for y in terms if y.divisor is count) for count in counts}
         return value._replace(
             is_mean=is_exact and all(term.is_mean for term in terms),
             totals=found(term.sum for term in terms if term.is_sum and flow.is_general),
             counted=dict(sorted(counted.items(), key=lambda pair: pair[0][:2])),
             is_counted_alone=len(counts) == 1 and all(term.divisor is not None for term in terms),
+            bare_counts=found(count for count in counts if count not in loose and count not in guarded),
+            leak=next((_origin(total) for count, total in loose.items() if count in guarded), None),
         )
 
     def _is_learned(self, count: g.Tensor) -> bool:

@@ -147,7 +147,7 @@ class StepBuilder:
         """`kind`, with what its steps must know of the rows of such a batch. Most need to know nothing."""
         if kind.weighted or kind.cursor or self.settings.accumulate > 1:
             facts = self.row_facts(kind, batch)
-            if kind.weighted or self.settings.accumulate > 1 or any(value.counted for value in facts.values.values()):
+            if kind.weighted or self.settings.accumulate > 1 or facts.has_counts:
                 return dataclasses.replace(kind, facts=facts)
         return kind
 
@@ -243,8 +243,10 @@ class StepBuilder:
                 f"accumulate= cannot add up the gradients of {self.loss!r}: its terms are means over different counts, "
                 "such as a mask's and the rows'. Divide them all by one count, or raise batch_size in its place."
             )
-        if value.tie is not None and facts.is_general and facts.scanned is None:
-            message = f"{value.tie} ties the rows of a batch together, so accumulate= differs from a larger batch."
+        measures.warn_of_leak(value, "an accumulated batch")
+        # Behind Python all rows look tied, so only a loss that does not add them up one by one is a sign.
+        if (tie := value.tie if facts.is_general else value.unweighable) is not None and facts.scanned is None:
+            message = f"{tie} ties the rows of a batch together, so accumulate= differs from a larger batch."
             warnings.warn(message, NetBuilderWarning, stacklevel=2)
 
     def weighted(self, phases: Phases, kind: StepKind) -> Phases:
@@ -252,10 +254,9 @@ class StepBuilder:
 
     def counting(self, forward: Sequence[ex.Instruction], kind: StepKind) -> list[ex.Instruction]:
         """The forward pass, and what its values are means over."""
-        counts = {count: ROWS for name in kind.metrics for count in kind.facts[name].counted}
-        counts |= dict.fromkeys(kind.facts[self.loss].counted, BATCH_WEIGHT)
+        weights = dict.fromkeys(kind.facts[self.loss].counted, BATCH_WEIGHT)
         weight = [] if kind.weighted else [ex.inline(g.identity, [ROWS], [BATCH_WEIGHT])]
-        return [*weight, *measures.with_counts(forward, counts)]
+        return [*weight, *measures.with_counts(forward, kind.facts, weights)]
 
     def passes(self, phases: Phases, kind: StepKind) -> tuple[list[ex.Instruction], list[Part]]:
         """Forward and backward, with the measured values and the check of the loss between them."""
@@ -270,7 +271,7 @@ class StepBuilder:
             *averaging.with_statistics(forward, self.definition, self.held),
             *(ex.inline(g.identity, [name], [hidden("shown", name)]) for name in kind.outputs),
             ex.inline(require_finite, [last(LOSS), last(LOSS)], [CHECKED]),
-            *phases.backward,
+            *measures.never_empty(phases.backward, kind.facts),
         ], parts
 
     def _learning(self, kind: StepKind, before: Sequence[ex.Instruction] = ()) -> list[ex.Instruction]:

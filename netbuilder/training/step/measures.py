@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +11,17 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
+from netbuilder.errors import NetBuilderWarning
 from netbuilder.training.state import hidden
-from netbuilder.training.step.analysis import BlobFacts, Sum
+from netbuilder.training.step.analysis import BlobFacts, RowFacts, Sum
 from netbuilder.training.step.bound import ROWS
-from netbuilder.training.step.rewriting import AddUp, shadowed, with_sum_shown, with_sums
+from netbuilder.training.step.rewriting import AddUp, as_floats, shadowed, with_sum_shown, with_sums
 
 LOSS = "loss"
 
 NO_COUNT = 1e-12
 _TRACE = 1e-20
-"""Each row adds this to a count, so that a value in which nothing at all is counted is a mean over the rows."""
+"""Each row adds this to a guarded count, so that a value in which nothing at all is counted is a mean over the rows."""
 
 
 class Part(NamedTuple):
@@ -46,17 +49,36 @@ def mean_of(x: g.Tensor) -> g.Tensor:
     return (x if x.dtype.kind == "f" else x.astype(np.float64)).mean()
 
 
-def with_counts(forward: Sequence[ex.Instruction], weights: Mapping[Sum, str]) -> list[ex.Instruction]:
-    """Adds the `count_blob` of each count. Its blob in `weights` says how much the batch's rows weigh together."""
-    forward = list(forward)
-    for count, weight in weights.items():
-        blob = count_blob(count)
-        forward = [*with_sum_shown(forward, count, blob), ex.inline(_weighed_count, [blob, weight, ROWS], [blob])]
+def never_empty(instructions: Sequence[ex.Instruction], facts: RowFacts) -> list[ex.Instruction]:
+    """Where a batch counts nothing, its masked means are 0 and not 0 / 0. Other batches keep every bit."""
+
+    def with_trace(_: Sum, x: g.Tensor, add_up: AddUp) -> g.Tensor:
+        return add_up(as_floats(x)) + _TRACE
+
+    return with_sums(instructions, facts.bare_counts, with_trace)
+
+
+def warn_of_leak(value: BlobFacts, part: str) -> None:
+    if value.leak is not None:
+        message = f"{value.leak} may add up more than its divisor counts, so {part} that counts nothing is left out."
+        advice = "Make the batches larger, or multiply what it adds up by the mask that is counted."
+        warnings.warn(f"{message} {advice}", NetBuilderWarning, stacklevel=2)
+
+
+def with_counts(
+    forward: Sequence[ex.Instruction], facts: RowFacts, weights: Mapping[Sum, str] = {}
+) -> list[ex.Instruction]:
+    """Adds the `count_blob` of each count. Its blob in `weights`, or `ROWS`, is what the batch's rows weigh."""
+    forward = never_empty(forward, facts)
+    for count in dict.fromkeys(count for value in facts.values.values() for count in value.counted):
+        blob, weigh = count_blob(count), functools.partial(_weighed_count, is_bare=count in facts.bare_counts)
+        weighing = ex.inline(weigh, [blob, weights.get(count, ROWS), ROWS], [blob])
+        forward = [*with_sum_shown(forward, count, blob), weighing]
     return forward
 
 
-def _weighed_count(count: g.Tensor, weight: g.Tensor, rows: g.Tensor) -> g.Tensor:
-    return count.reshape(()).astype(np.float64) * (weight / rows) + _TRACE * weight
+def _weighed_count(count: g.Tensor, weight: g.Tensor, rows: g.Tensor, *, is_bare: bool) -> g.Tensor:
+    return count.reshape(()).astype(np.float64) * (weight / rows) + (0 if is_bare else _TRACE * weight)
 
 
 def measured(

@@ -15,7 +15,7 @@ from netbuilder.training.feeding.weights import CLASS_WEIGHTS, ROW_WEIGHTS, Weig
 from netbuilder.training.state import hidden
 from netbuilder.training.step.analysis import RowFacts, Sum
 from netbuilder.training.step.definition import Phases
-from netbuilder.training.step.rewriting import AddUp, with_sums
+from netbuilder.training.step.rewriting import AddUp, as_floats, with_sums
 
 BATCH_WEIGHT = hidden("batch weight")
 """The sum of the rows' weights, or else their number."""
@@ -134,7 +134,7 @@ def _relative(weights: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
 def _weighted_sum(total: Sum, x: g.Tensor, add_up: AddUp, weights: g.Tensor, *, of_labels: set[int | None]) -> g.Tensor:
     """Each row's weight goes to all its losses, such as those of its time steps. A matrix has one for each label."""
     assert total.place is not None
-    x, axis, rows = x if x.dtype.kind == "f" else x.astype(np.float32), total.place.axis, weights.shape[0]
+    x, axis, rows = as_floats(x), total.place.axis, weights.shape[0]
     if weights.ndim > 1:
         if total.stream not in of_labels or x.size != weights.size or (axis, total.place.outer) != (0, 1):
             raise ArgumentError(

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from netbuilder import execution as ex
 from netbuilder import graph as g
 from netbuilder.graph.reductions import intercepting_sums
@@ -33,6 +35,10 @@ def with_body(instruction: ex.Instruction, body: Body, *extra: str) -> ex.Instru
         inputs=(*instruction.inputs[:count], *extra, *instruction.inputs[count:]),
         derivation=derivation and dataclasses.replace(derivation, inputs=count + len(extra)),
     )
+
+
+def as_floats(x: g.Tensor) -> g.Tensor:
+    return x if x.dtype.kind == "f" else x.astype(np.float32)
 
 
 def with_sums(

@@ -116,9 +116,7 @@ def masked_losses():
     model, logits = nets.mlp()
     net = model.net
     errors = net.Mul([net.Sqr(net.Sub([logits, "target"], "error"), "squares"), "mask"], "masked")
-    masked = net.Div(
-        [net.SumElements(errors, "total"), net.Clip(net.SumElements("mask", "n"), "count", min=1.0)], "mean"
-    )
+    masked = net.Div([net.SumElements(errors, "total"), net.SumElements("mask", "count")], "mean")
     net.Add([masked, net.SoftmaxWithLoss([logits, "label"], ["softmax", "classes"])[1]], "loss")
     options = {"batch_size": 6, "epochs": 2, "shuffle": False, "metrics": ["mean"], "validation": data}
     compare(model, lambda trainer: trainer.fit(data, **options), optimizer=SgdOptimizer(0.05))

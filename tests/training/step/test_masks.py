@@ -7,6 +7,7 @@ from netbuilder import ModelHelper, Trainer, brew
 from netbuilder import graph as g
 from netbuilder.errors import ArgumentError, DivergenceError
 from netbuilder.ops import operator
+from netbuilder.ops.uses import Use
 from netbuilder.optimizer import AdamOptimizer
 from tests.support.training import assert_close, plain_sgd, rows_of
 
@@ -28,7 +29,7 @@ def own_masked_mean(y, mask):
 
 def by_hand(model, y):
     net = model.net
-    total = net.SumElements(net.Mul([net.ReduceBackSum(net.Sqr(y)), "mask"]))
+    total = net.SumElements(masked_squares(model, y))
     return net.Div([total, net.Clip(net.SumElements("mask"), min=1e-6)])
 
 
@@ -41,7 +42,22 @@ def softmax(model, y):
     return model.net.SoftmaxWithLoss([y, "label", "mask"], 2, axis=2)[1]
 
 
+def unguarded(model, y):
+    return model.net.Div([model.net.SumElements(masked_squares(model, y)), model.net.SumElements("mask")])
+
+
+def masked_squares(model, y):
+    return model.net.Mul([model.net.ReduceBackSum(model.net.Sqr(y)), "mask"])
+
+
+@operator("OwnUnguardedMean", differentiable=(0,), uses=(Use.FLOATS, Use.EXACT))
+def own_unguarded_mean(y, labels):
+    return g.where(labels >= 0, (y * y).sum(-1), 0).sum() / (labels >= 0).astype(np.int32).sum().astype(y.dtype)
+
+
 MASKED = {
+    "0 / 0": unguarded,
+    "0 / 0 in an operator": lambda model, y: model.net.OwnUnguardedMean([y, "ignoring"]),
     "weights": softmax,
     "pixels": pixels,
     "ignore": lambda model, y: brew.cross_entropy(model, y, "ignoring", "ignored", ignore=-1),
@@ -54,7 +70,7 @@ MASKED = {
 
 
 def two_counts(model, y):
-    return model.net.Sum([softmax(model, y), model.net.AveragedLoss(model.net.Sqr(y)), pixels(model, y)])
+    return model.net.Sum([unguarded(model, y), model.net.AveragedLoss(model.net.Sqr(y)), pixels(model, y)])
 
 
 def trainer_of(make, **options):
@@ -64,7 +80,7 @@ def trainer_of(make, **options):
     return trainer, {name: tagged()[name] for name in trainer.inputs}
 
 
-@pytest.mark.parametrize("weights", [None, np.array([1, 2, 0.5, 3, 0, 1, 2])])
+@pytest.mark.parametrize("weights", [None, np.array([1, 2, 0.5, 3, 0, 0, 2])])
 @pytest.mark.parametrize("name", MASKED)
 def test_accumulation_makes_the_update_of_the_whole_batch(name, weights):
     results = []
@@ -105,6 +121,37 @@ def test_accumulation_refuses_unlike_counts_and_warns_of_rows_that_meet():
     trainer, data = trainer_of(lambda model, y: model.net.Sqrt(model.net.AveragedLoss(model.net.Sqr(y))), accumulate=2)
     with pytest.warns(UserWarning, match="Sqrt.*ties the rows"):
         trainer.step(data)
+
+
+def test_a_metric_that_never_counts_anything_is_nan():
+    model = ModelHelper("tagger")
+    y = brew.fc(model, "x", "y", 5, 3, axis=2)
+    metric, data = unguarded(model, y), {"x": tagged()["x"], "mask": np.zeros((7, 6))}
+    trainer = Trainer(model, model.net.AveragedLoss(y, "loss"), optimizer=plain_sgd())
+    history = trainer.fit(data, batch_size=4, epochs=1, metrics=[metric], validation=data)
+    assert np.isnan(history[metric] + history[f"val_{metric}"]).all()
+
+
+@pytest.mark.parametrize("divide", [lambda x, n: x / g.maximum(n, 1), lambda x, n: g.where(n > 0, x / n, 0)])
+def test_a_sum_over_all_rows_that_is_divided_by_a_few_loses_none(divide):
+    """As a detector's loss is divided by the number of objects, which many images lack."""
+    model = ModelHelper("detector")
+    x, found = model.input("x", ["batch", 2]), model.input("found", ["batch"], "int32")
+    loss = divide((brew.linear(model, x, "y", 1, bias=False) ** 2).sum(), found.sum())
+    trainer = Trainer(model, loss, optimizer=plain_sgd(), accumulate=2)
+    data = {"x": np.random.default_rng(0).normal(size=(2000, 2)), "found": np.arange(2000) < 5}
+    params = trainer.get_params()
+    assert trainer.evaluate(data)["loss"] == pytest.approx(((data["x"] @ params["y_w"].T) ** 2).sum() / 5, rel=1e-5)
+    with pytest.warns(UserWarning, match="may add up more than its divisor counts"):
+        trainer.step(rows_of(data, slice(4)))
+
+
+def test_accumulation_warns_of_a_mean_over_rows_that_python_picks():
+    model = ModelHelper("picking")
+    picked = model.net.BooleanMask([brew.fc(model, "x", "y", 30, 3), model.net.Cast("keep", to="bool")], 1)
+    trainer = Trainer(model, model.net.AveragedLoss(picked), optimizer=plain_sgd(), accumulate=2)
+    with pytest.warns(UserWarning, match="ties the rows"):
+        trainer.step({"x": tagged()["x"], "keep": np.arange(7) % 2})
 
 
 @pytest.mark.parametrize("name", MASKED)
