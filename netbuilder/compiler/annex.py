@@ -5,31 +5,77 @@ They lie in a tape of their own. The plan's tape makes a detour through it for e
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from netbuilder.compiler import arena
 from netbuilder.compiler.memory import allocate
-from netbuilder.compiler.program import Program
+from netbuilder.compiler.program import Late, Program
 from netbuilder.graph.measuring import AtSizes
+from netbuilder.graph.sizes import Size
 from netbuilder.kernels.jumps import Jump
+from netbuilder.runtime.collector import collector_paused
 from netbuilder.runtime.tape import Buffer, Row, Tape
 
 _BYTES_PER_ROW = 4096  # Of Python's objects, roughly.
+_MOST_LOWERED_BYTES = 1 << 25
+
+
+class _Lowered(NamedTuple):
+    setup: list[Row]
+    rows: list[Row]
+    nbytes: int
+
+
+class LateGroups:
+    """The late groups of `plan`, with their rows at the sizes that each has met lately.
+
+    Deep in a net the images are small, so that most layers meet no new size when the input has one.
+    """
+
+    def __init__(self, plan: Program) -> None:
+        self.plan = plan
+        self._sizes: dict[Row, list[Size]] = {}
+        self._known: OrderedDict[Hashable, _Lowered] = OrderedDict()
+        self._nbytes = 0
+
+    def emit(self, late: Late, program: Program, at: AtSizes) -> list[Row]:
+        """Add the group's rows to `program`, and return those of each step. The last is for the way back."""
+        if (lowered := self._known.get(key := self._key(late, at))) is not None:
+            self._known.move_to_end(key)
+            program.setup += lowered.setup
+            program.rows += lowered.rows
+            return lowered.rows
+        lowered = self._known[self._key(late, at)] = self._lower(late, program, at)
+        self._nbytes += lowered.nbytes
+        while self._nbytes > _MOST_LOWERED_BYTES:
+            self._nbytes -= self._known.popitem(last=False)[1].nbytes
+        return lowered.rows
+
+    def _key(self, late: Late, at: AtSizes) -> Hashable:
+        return late.row, *map(at.number, self._sizes.get(late.row, ()))
+
+    def _lower(self, late: Late, program: Program, at: AtSizes) -> _Lowered:
+        first_setup, first, constants = len(program.setup), len(program.rows), program.constant_bytes
+        at.replaced.clear()
+        late.lower(program, at)
+        self._sizes[late.row] = list(at.replaced.values())
+        program.emit(Jump(), {"taken": 0})
+        setup, rows = program.setup[first_setup:], program.rows[first:]
+        return _Lowered(setup, rows, _BYTES_PER_ROW * (len(setup) + len(rows)) + program.constant_bytes - constants)
 
 
 class Annex:
-    """The late groups of `plan` at some sizes. `outer` are the buffers that the plan has laid out itself."""
+    """All the late groups of a plan at some sizes. `outer` are the buffers that the plan has laid out itself."""
 
-    def __init__(self, plan: Program, at: AtSizes, tape: Tape, outer: Collection[Buffer]) -> None:
+    @collector_paused()
+    def __init__(self, groups: LateGroups, at: AtSizes, tape: Tape, outer: Collection[Buffer]) -> None:
+        plan = groups.plan
         program = Program(plan.target, plan.threads, plan.steady)
-        self._rows: dict[Row, list[Row]] = {}
-        for late in plan.late or ():
-            first = len(program.rows)
-            late.lower(program, at)
-            program.emit(Jump(), {"taken": 0})
-            self._rows[late.row] = program.rows[first:]
+        self._rows = {late.row: groups.emit(late, program, at) for late in plan.late or ()}
         scratch, share_bytes = arena.scratch_for([*program.setup, *program.rows])
         self.setup, self.tape = (
             Tape(rows, plan.target, scratch, share_bytes) for rows in (program.setup, program.rows)

@@ -69,6 +69,7 @@ class Program:
         self.origins: tuple[Any, ...] = ()
         self.loops: dict[Hashable, Row] = {}  # The rows of element-wise work so far, by all but their addresses.
         self._constants: dict[bytes, Buffer] = {}
+        self.constant_bytes = 0
 
     def shares(self, cycles: float) -> int:
         """Among how many threads to split work of this estimated cost."""
@@ -116,4 +117,5 @@ class Program:
         data = array.tobytes()
         if data not in self._constants:
             self._constants[data] = Buffer(len(data), data=data)
+            self.constant_bytes += len(data)
         return Strided.dense(self._constants[data], array.shape, array.dtype)

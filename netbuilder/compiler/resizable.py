@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from netbuilder.compiler import arena
-from netbuilder.compiler.annex import Annex
+from netbuilder.compiler.annex import Annex, LateGroups
 from netbuilder.compiler.executable import Executable
 from netbuilder.compiler.memory import Memory, allocate
 from netbuilder.compiler.strided import Strided
@@ -79,6 +79,7 @@ class ResizableExecutable(Executable):
         self._fit_bytes = self.layouts = self._greatest_need = 0
         self._room = np.full(len(needs) + 1, -1)
         self._prepared = np.empty(0, np.uint8)
+        self._late = LateGroups(self.program)
         self._annex: Annex | None = None
         self._watched: list[tuple[str, Shape]] = []  # Fixed here, but another plan may resize them where they lie.
         self.selected: Fit
@@ -103,7 +104,7 @@ class ResizableExecutable(Executable):
         words, needs, shares, *shapes = (numbers[a:b] for a, b in zip([0, *self._ends], self._ends, strict=False))
         annex = None
         if self.program.late:
-            annex = Annex(self.program, AtSizes(self._sizes, values), self.tape, {*self._spans, *self._lasting})
+            annex = Annex(self._late, AtSizes(self._sizes, values), self.tape, {*self._spans, *self._lasting})
             words += annex.entries
             shares.append(annex.tape.threads)
         vector = np.array([0, *words], np.int64)

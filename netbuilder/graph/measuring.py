@@ -33,26 +33,34 @@ class AtSizes:
         self._values, self._numbers = values, dict[int, Any]()
         self.tensors: dict[Tensor, Tensor] = {}
         """The copies so far. What is put here beforehand stands for its key."""
+        self.replaced: dict[int, Size] = {}
+        """By their serials, the sizes that have been asked for or met in a copy; not those that they are made of."""
 
     def __call__(self, x: T) -> T:
         """A size, a tensor with all that it depends on, or a tuple or primitive that holds some."""
         return self._copy(x)
 
+    def number(self, x: Size) -> Any:
+        if x.serial not in self._numbers:
+            arguments = [self.number(n) if type(n) is Size else self._copy(n) for n in x.arguments]
+            self._numbers[x.serial] = x.function(*arguments) if x.function else self._values[x.serial]
+        return self._numbers[x.serial]
+
     def _copy(self, x: Any) -> Any:
         if type(x) is int:
             return x
         if type(x) is Size:
-            if x.serial not in self._numbers:
-                value = x.function(*map(self._copy, x.arguments)) if x.function else self._values[x.serial]
-                self._numbers[x.serial] = value
-            return self._numbers[x.serial]
+            self.replaced[x.serial] = x
+            return self.number(x)
+        if type(x) is tuple:
+            return tuple([n if type(n) is int else self._copy(n) for n in x])
         if isinstance(x, Tensor):
             return self.tensors[x] if x in self.tensors else self.graph([x])[0]
         if isinstance(x, tuple):
             return getattr(x, "_make", tuple)(map(self._copy, x))
         if isinstance(x, Block) and _holds_size(x):
             self.graph([*x.parameters, *x.outputs])
-        if isinstance(x, Block | Primitive | Window) and _holds_size(x):
+        if type(x) is not Map and isinstance(x, (Block, Primitive, Window)) and _holds_size(x):
             return type(x)(**{field.name: self._copy(getattr(x, field.name)) for field in dataclasses.fields(x)})
         return x
 

@@ -193,6 +193,16 @@ def test_sizes_of_0_and_1_between_others(net, schedule):
     _plans_over(net, schedule, 0)
 
 
+def test_a_layer_whose_images_keep_their_size_keeps_its_rows():
+    elastic, counts = Elastic(convolutional, 2), []
+    for values in (schedule := [(6, 8), (7, 9), (6, 9), (8, 9)]):  # Pooling gives the first three one size.
+        elastic.run(values, _feeds(convolutional(*values)[0]))
+        counts.append(len(elastic.plans[2, 2][-1].prepare()._late._known))
+    first, *later = np.diff([0, *counts])
+    assert 0 < max(later[:2]) < later[2] <= first
+    _plans_over(convolutional, schedule, 0)
+
+
 @pytest.mark.parametrize(("net", "rows", "most"), [(perceptron, 2, 300), (single_row, 2, 4200)])
 def test_both_sides_of_each_edge_of_a_plans_range(net, rows, most):
     elastic, schedule, length = Elastic(net, 2), [], 2

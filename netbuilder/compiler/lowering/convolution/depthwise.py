@@ -9,7 +9,16 @@ import numpy as np
 
 from netbuilder.compiler.lowering.convolution.images import Patch
 from netbuilder.compiler.lowering.convolution.layer import Layer, Work, cache_share
-from netbuilder.compiler.lowering.convolution.pieces import Block, Box, Pieces, ceil_div, offsets, pixels_of, table
+from netbuilder.compiler.lowering.convolution.pieces import (
+    Block,
+    Box,
+    Pieces,
+    ceil_div,
+    in_whole_tiles,
+    offsets,
+    pixels_of,
+    table,
+)
 from netbuilder.compiler.nests import emit_copy
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.windows import Window
@@ -44,7 +53,7 @@ def _output_pieces(layer: Layer, window: Window, sizes: tuple[int, ...], least: 
 
 def _tables(layer: Layer, a_rows: np.ndarray, c_rows: np.ndarray, taps: np.ndarray) -> dict[str, Any]:
     tables = {"a_rows": (a_rows, PIXELS), "c_rows": (c_rows, PIXELS), "taps": (taps, taps_at_once(layer.channels))}
-    filled = {name: table(layer.program, np.pad(x, (0, -len(x) % tile), "edge")) for name, (x, tile) in tables.items()}
+    filled = {name: table(layer.program, in_whole_tiles(x, tile)) for name, (x, tile) in tables.items()}
     return {**filled, "row_count": len(a_rows), "tap_count": len(taps), "channels": layer.y.shape[-1]}
 
 

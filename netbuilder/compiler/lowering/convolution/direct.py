@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from netbuilder.compiler.lowering.convolution.pieces import (
     Block,
     Pieces,
     ceil_div,
+    in_whole_tiles,
     offsets,
     panel_widths,
     table,
@@ -75,7 +77,7 @@ def _products(
         tiles, row_bytes = ceil_div(len(rows[0]), height), width * layer.dtype.itemsize
         if tiles <= _FEW_TILES:
             height = ceil_div(len(rows[0]), tiles)
-        a_rows, c_rows = (np.pad(part, (0, -len(part) % height), "edge") for part in rows)
+        a_rows, c_rows = (in_whole_tiles(part, height) for part in rows)
         fields = [(p.b, p.c, p.columns - width + layer.lanes) for p in panels if p.width == width]
         arguments: dict[str, Any] = {
             "panels": table(program, fields),
@@ -103,7 +105,7 @@ def _products(
 def _pack(layer: Layer, panels: Sequence[tuple[int, int, int]], depth: int, transposes: bool) -> Strided:
     """Panels of the filters, given as (offset, count, width), one after the other."""
     program, w = layer.program, layer.w
-    starts = np.cumsum([0, *(width * depth for *_, width in panels)]).tolist()
+    starts = list(itertools.accumulate((width * depth for *_, width in panels), initial=0))
     packed = program.temporary((starts.pop(),), w.dtype)
     with layer.preparing_filters():
         arguments = {

@@ -36,8 +36,14 @@ def offsets(sizes: Sequence[int], strides: Sequence[int]) -> np.ndarray:
     """index . strides for every index of a box, in row-major order."""
     result = np.zeros(1, np.int64)
     for size, stride in zip(sizes, strides, strict=True):
-        result = (result[:, None] + np.arange(size) * stride).ravel()
+        if size != 1:
+            result = np.add.outer(result, np.arange(size) * stride).ravel()
     return result
+
+
+def in_whole_tiles(places: np.ndarray, tile: int) -> np.ndarray:
+    """With the last repeated until their number is a multiple of `tile`."""
+    return places.take(np.arange(round_up(len(places), tile)), mode="clip")
 
 
 def in_three_axes(window: Window) -> Window:
