@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engines import ENGINES, Engine, UnsupportedError
-from benchmarks.workloads import make_workload
+from benchmarks.workloads import at_first_size, make_workload
 
 _REPEATED_STEPS = 4
 _COMPARED_LOGITS = 1000
@@ -25,6 +25,11 @@ class Session:
         self.engine = ENGINES[engine].load()(self.workload, threads)
         self.first_loss = self.engine.step(0)
         return self.engine.version
+
+    def keep_first_size(self, is_free: bool) -> None:
+        """Go on with a new engine for `at_first_size`."""
+        self.workload = at_first_size(self.workload, is_free)
+        self.engine = type(self.engine)(self.workload, self.engine.threads)
 
     def warm_up(self) -> list[float]:
         """Run every path once; returns the losses on the way."""

@@ -294,6 +294,16 @@ def _at_sizes(workload: Workload, cuts: Sequence[tuple[int, int | None]]) -> Wor
     return replace(workload, layers=layers, batch=batch, steps=len(cuts), cuts=[cuts[place] for place in order])
 
 
+def at_first_size(workload: Workload, is_free: bool) -> Workload:
+    """Its first batch alone, with a length that is declared free, or else built into the net."""
+    rows, length = workload.cuts[0] if workload.cuts else (workload.batch, None)
+    layers = [
+        replace(x, length=length or x.length, is_cut=is_free) if isinstance(x, Embedding) else x
+        for x in workload.layers
+    ]
+    return replace(workload, layers=layers, batch=rows, steps=1, cuts=[(rows, length)])
+
+
 def lengths(units: int = 128, depth: int = 3, length: int = 69) -> Workload:
     """At the 60 lengths up to `length`."""
     return _at_sizes(transformer(units, depth, length), [(16, n) for n in range(1, length + 1)[-60:]])

@@ -24,15 +24,36 @@ _HEADINGS = {
     "note": "results",
 }
 _PREDICTING = ("serving", "rows")
+_OF_ONE_SIZE = ("transformer", "lstm")
 _TOLERANCE = 0.005  # Of the largest logit.
 
 
 def sizes(settings: Settings) -> Report:
     """Steps and predictions at many sizes. The first pass starts from building the model, with cached kernels."""
     report = Report(f"Sizes that change (threads: {settings.threads})", _HEADINGS)
-    for workload in settings.choose_workloads(list(CHANGING)):
-        report.rows += _measure(workload, settings)
+    for workload in settings.choose_workloads([*CHANGING, *_OF_ONE_SIZE]):
+        report.rows += _measure(workload, settings) if workload in CHANGING else [_of_one_size(workload, settings)]
     return report
+
+
+def _of_one_size(workload: str, settings: Settings) -> dict[str, Any]:
+    """Its steps with a free batch and length, against those of its usual plan."""
+    with Worker("netbuilder", workload, settings) as free:
+        free.call("keep_first_size", True)
+        ratio = _free_over_fixed(free, workload, "first_step", settings)
+    row = {"workload": settings.title_of(workload), "label": ENGINES[free.engine].label, "free_over_fixed": ratio}
+    return {**row, "note": free.problem, "failed": free.has_failed}
+
+
+def _free_over_fixed(free: Worker, workload: str, action: str, settings: Settings) -> float | None:
+    with Worker(free.engine, workload, settings) as fixed:
+        fixed.call("keep_first_size", False)
+        for worker in (free, fixed):
+            worker.time(action, 1)
+        times = time_in_turns([free, fixed], action, settings)
+    if fixed.problem and not free.problem:
+        free.problem, free.has_failed = fixed.problem, fixed.has_failed
+    return None if free.problem else times[free] / times[fixed]
 
 
 def _measure(workload: str, settings: Settings) -> list[dict[str, Any]]:
@@ -45,10 +66,7 @@ def _measure(workload: str, settings: Settings) -> list[dict[str, Any]]:
         times = time_in_turns(workers, action, settings)
         rows = {worker: {"first_pass_seconds": worker.call("time_whole_run", action)} for worker in workers}
         for free in (worker for worker in times if worker.engine == "netbuilder"):
-            fixed = stack.enter_context(Worker(free.engine, workload, settings))
-            fixed.time(repeated, 1)
-            if len(both := time_in_turns([free, fixed], repeated, settings)) == 2:
-                rows[free]["free_over_fixed"] = both[free] / both[fixed]
+            rows[free]["free_over_fixed"] = _free_over_fixed(free, workload, repeated, settings)
     torch = next((seconds for worker, seconds in times.items() if worker.engine == "torch"), None)
     for worker, row in rows.items():
         row.update(workload=settings.title_of(workload), label=ENGINES[worker.engine].label)

@@ -16,7 +16,7 @@ from benchmarks.settings import Settings
 from benchmarks.suites.scaling import threads
 from benchmarks.suites.steps import losses_agree
 from benchmarks.worker import Session
-from benchmarks.workloads import CHANGING, WORKLOADS, make_workload, sizes_of
+from benchmarks.workloads import CHANGING, WORKLOADS, at_first_size, make_workload, sizes_of
 
 pytestmark = pytest.mark.usefixtures("reference_engine")
 
@@ -62,6 +62,16 @@ def test_the_nets_of_changing_sizes_are_those_that_pytorch_runs(workload):
         ours, theirs = (ENGINES[name].load()(small, 1) for name in ("netbuilder", "torch"))
     assert len({batch["data"].shape for batch in ours.batches}) == small.steps > 3
     assert [ours.step(i) for i in range(3)] == pytest.approx([theirs.step(i) for i in range(3)], rel=1e-3)
+
+
+@pytest.mark.parametrize("workload", ["transformer", "lstm", "lengths"])
+@pytest.mark.parametrize("is_free", [False, True])
+def test_only_one_of_the_plans_that_are_compared_has_free_sizes(workload, is_free, reference_engine):
+    small = make_workload(workload, {"units": 8, "depth": 1})
+    engine = ENGINES["netbuilder"].load()(at_first_size(small, is_free), 1)
+    engine.first_step()
+    assert engine.batches[0]["data"].shape == small.batches(small.data())[0]["data"].shape
+    assert any(graph.sizes for graph in engine.trainer._state.store.plans._graphs.values()) == is_free
 
 
 def test_the_loss_check_notices_a_slightly_wrong_rate_and_a_nan():
