@@ -19,24 +19,18 @@ from netbuilder.distributed.window import Window
 from netbuilder.errors import DivergenceError, NetBuilderError
 from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
-from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import CURSOR, OWN, State
-from netbuilder.training.step.builder import Settings, StepBuilder, StepKind
+from netbuilder.training.step.builder import StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
 from netbuilder.training.step.measures import last
+from netbuilder.training.step.recording import Recording
 
 
 class AllReduceStepper(SharedStepper):
     def __init__(
-        self,
-        builder: StepBuilder,
-        kind: StepKind,
-        rollback: Rollback,
-        job: Job,
-        bucket_bytes: int,
-        window: Window | None,
+        self, builder: StepBuilder, kind: StepKind, job: Job, bucket_bytes: int, window: Window | None
     ) -> None:
-        super().__init__(builder, kind, rollback, job, job.size)
+        super().__init__(builder, kind, job, job.size)
         self.bucket_bytes, self._plain = bucket_bytes, self.routine(None, weighted=False)
         has_effects = any(instruction.host for instruction in self._plain.instructions)
         self.window = window if kind.cursor == "rows" and not (kind.norms or has_effects or builder.is_sparse) else None
@@ -134,12 +128,10 @@ class AllReducePeers(SharedPeers):
     strategy: AllReduce
     _window: Window | None = None
 
-    def _new_state(
-        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int | None
-    ) -> State:
-        self._state = super()._new_state(definition, program, settings, seed, threads)
-        if self.strategy.shared_memory and self.job.is_one_machine and settings.max_gradient_norm is None:
-            self._window = self._new_window(definition, program)
+    def _new_state(self, recording: Recording, seed: int, threads: int | None) -> State:
+        self._state = super()._new_state(recording, seed, threads)
+        if self.strategy.shared_memory and self.job.is_one_machine and recording.settings.max_gradient_norm is None:
+            self._window = self._new_window(recording.definition, recording.program)
         return self._state
 
     def _new_window(self, definition: NetDefinition, program: TrainingProgram) -> Window | None:
@@ -156,8 +148,8 @@ class AllReducePeers(SharedPeers):
         window = Window(self.job, self._state, definition, divided)
         return window if not updates.terms and all(self.job.gather("Trainer(...)", window.has_room())) else None
 
-    def stepper(self, builder: StepBuilder, kind: StepKind, rollback: Rollback) -> AllReduceStepper:
-        return AllReduceStepper(builder, kind, rollback, self.job, self.strategy.bucket_bytes, self._window)
+    def stepper(self, builder: StepBuilder, kind: StepKind) -> AllReduceStepper:
+        return AllReduceStepper(builder, kind, self.job, self.strategy.bucket_bytes, self._window)
 
     @contextlib.contextmanager
     def changing(self, call: str, facts: object = None) -> Iterator[None]:

@@ -18,7 +18,6 @@ from netbuilder.distributed.job import Job
 from netbuilder.distributed.program import describe
 from netbuilder.distributed.stepping import fingerprint
 from netbuilder.errors import ArgumentError, NetBuilderError
-from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import to_plain
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.archive import PathLike
@@ -29,8 +28,8 @@ from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.interrupts import uninterrupted
 from netbuilder.training.predicting.predictor import Totals
 from netbuilder.training.state import CURSOR, PENDING_STEPS, SKIPPED, STEPS, State
-from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import UPDATE, NetDefinition
+from netbuilder.training.step.recording import Recording
 from netbuilder.training.strategy import Peers, Scope, Strategy
 
 
@@ -42,22 +41,16 @@ class SharedPeers(Peers):
         self.turn, self.turns = job.rank, workers
         self._interrupts: list[int] = []
 
-    def open_state(
-        self,
-        definition: NetDefinition,
-        program: TrainingProgram,
-        settings: Settings,
-        seed: int | None,
-        threads: int | None,
-    ) -> State:
+    def open_state(self, recording: Recording, seed: int | None, threads: int | None) -> State:
+        definition, _, settings = recording
         job, facts = self.job, {"the strategy": self.strategy, "the seed": seed, **vars(settings)}
-        job.agree("Trainer(...)", facts | _described(definition, program.param_init_net.Proto().op))
+        job.agree("Trainer(...)", facts | _described(definition, recording.fills))
         job.release_unused("Trainer(...)")
         if settings.accumulate > 1:
             raise self.refusal("accumulate=", "Raise batch_size, of which each worker takes only a part.")
         if seed is None:
             seed = job.gather("Trainer(...)", secrets.randbits(63))[0]
-        state = self._new_state(definition, program, settings, seed, threads or job.threads)
+        state = self._new_state(recording, seed, threads or job.threads)
         gradients = {name for blobs in definition.gradients.values() for name in blobs}
         for name in ex.free_inputs(ex.instructions_of(definition.operators_in(UPDATE))):
             if name not in gradients and name not in state.names:

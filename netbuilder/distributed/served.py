@@ -21,7 +21,6 @@ from netbuilder.distributed.stepping import SharedStepper
 from netbuilder.distributed.strategies import ParameterServer
 from netbuilder.distributed.transpiler import Transpiled, split
 from netbuilder.errors import DistributedError, NetBuilderError, NetBuilderWarning
-from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training import EarlyStopping
 from netbuilder.training.archive import PathLike
@@ -30,21 +29,18 @@ from netbuilder.training.files.checkpoint import Contents
 from netbuilder.training.files.container import read_archive
 from netbuilder.training.loop.epochs import EpochRunner, StreamEpochs
 from netbuilder.training.loop.hooks import Hooks
-from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.state import State
-from netbuilder.training.step.builder import RATE, Settings, StepBuilder, StepKind
-from netbuilder.training.step.definition import BACKWARD, FORWARD, NetDefinition
+from netbuilder.training.step.builder import RATE, StepBuilder, StepKind
+from netbuilder.training.step.definition import BACKWARD, FORWARD
 from netbuilder.training.step.measures import last
-from netbuilder.training.step.recording import initial_state
+from netbuilder.training.step.recording import Recording
 
 
 class ServedStepper(SharedStepper):
     """A server applies each batch whole and in order. With staleness, a worker does not wait for the latest ones."""
 
-    def __init__(
-        self, builder: StepBuilder, kind: StepKind, rollback: Rollback, client: Client, staleness: int
-    ) -> None:
-        super().__init__(builder, kind, rollback, client.job, client.layout.workers, staleness if kind.cursor else 0)
+    def __init__(self, builder: StepBuilder, kind: StepKind, client: Client, staleness: int) -> None:
+        super().__init__(builder, kind, client.job, client.layout.workers, staleness if kind.cursor else 0)
         self.client, self._unanswered = client, 0
         self._replies: dict[int, Updated] = {}
 
@@ -129,14 +125,12 @@ class ServedPeers(SharedPeers):
     def programs(self) -> Transpiled:
         return self._client.layout.programs
 
-    def _new_state(
-        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int | None
-    ) -> State:
-        job, strategy = self.job, self.strategy
+    def _new_state(self, recording: Recording, seed: int, threads: int | None) -> State:
+        job, strategy, definition = self.job, self.strategy, recording.definition
         if job.mpi.Query_thread() < job.mpi.THREAD_MULTIPLE:
             raise DistributedError("ParameterServer needs MPI_THREAD_MULTIPLE. Leave mpi4py's thread level as it is.")
-        values = initial_state(definition, lazy_values(program.param_init_net.Proto().op, seed), settings)
-        programs = split(definition, program, values, self.workers, strategy.servers, strategy.staleness)
+        values = recording.initial_state(lazy_values(recording.fills, seed))
+        programs = split(recording, values, self.workers, strategy.servers, strategy.staleness)
         self._client = Client(job, Layout(definition, programs, values, self.workers), definition, values)
         job.keep_for(self, self._client.close, at_exit=True)
         if self._client.server is not None:
@@ -150,10 +144,10 @@ class ServedPeers(SharedPeers):
             raise self.refusal(f"the table {whole[0]!r} as an output", "Use get_params.")
         return prefetching(operators, {name: self._client.types[name][0][0] for name in self.programs.tables})
 
-    def stepper(self, builder: StepBuilder, kind: StepKind, rollback: Rollback) -> ServedStepper:
+    def stepper(self, builder: StepBuilder, kind: StepKind) -> ServedStepper:
         if kind.hooked:
             raise self.refusal("gradient callbacks", "No rank has all of a step's gradients; use AllReduce.")
-        return ServedStepper(builder, kind, rollback, self._client, self.strategy.staleness)
+        return ServedStepper(builder, kind, self._client, self.strategy.staleness)
 
     def changing(self, call: str, facts: object = None) -> Any:
         if call == "run_net":

@@ -23,8 +23,7 @@ from netbuilder.errors import NetBuilderError
 from netbuilder.ops.registry import operator
 from netbuilder.training.files import shards
 from netbuilder.training.files.lazy import LazyArray
-from netbuilder.training.state import AVERAGE_MASS, RATE_SCALE, SEED, STEPS, State, hidden
-from netbuilder.training.step import gradients
+from netbuilder.training.state import AVERAGE_MASS, RATE_SCALE, SEED, STEPS, State
 from netbuilder.training.step.builder import RATE, StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
 from netbuilder.training.step.measures import last
@@ -67,23 +66,11 @@ class _BlockBuilder(StepBuilder):
         return self.whole.norm_groups(kind)
 
     def _measure_norms(self, groups: Mapping[str, list[str]]) -> list[ex.Instruction]:
-        squares = {name: hidden("square", name) for name in self.trained}
+        def joined(*norms: np.ndarray) -> list[np.ndarray]:
+            return [np.asarray(norm) for norm in np.sqrt(self.add_up(np.square(norms)))]
 
-        def norms(*own: np.ndarray) -> list[np.ndarray]:
-            sums = [
-                sum(float(x) for name, x in zip(squares, own, strict=True) if name in names)
-                for names in groups.values()
-            ]
-            return [np.asarray(norm) for norm in np.sqrt(self.add_up(np.array(sums, np.float64)))]
-
-        instructions = [
-            ex.inline(gradients.square_sum, filter(None, self.trained[x]), [blob]) for x, blob in squares.items()
-        ]
-        return [
-            *instructions,
-            ex.inline(norms, squares.values(), groups, host=True),
-            ex.inline(_note, groups, [], host=True),
-        ]
+        own = super()._measure_norms({blob: [x for x in names if x in self.trained] for blob, names in groups.items()})
+        return [*own, ex.inline(joined, groups, groups, host=True), ex.inline(_note, groups, [], host=True)]
 
     def updates(self, kind: StepKind, before: Sequence[ex.Instruction] = ()) -> list[ex.Instruction]:
         sums = [x.outputs[0] for x in self.phases.update if x.type == SUM_OVER_SERVERS]

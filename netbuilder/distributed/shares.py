@@ -24,6 +24,7 @@ from netbuilder.training.step.analysis import RowFacts, Sum
 from netbuilder.training.step.bound import Routine, bind
 from netbuilder.training.step.builder import CHECKED, StepBuilder, StepKind
 from netbuilder.training.step.definition import Phases
+from netbuilder.training.step.gradients import flat_rows, times
 from netbuilder.training.step.measures import count_blob, warn_of_leak, weighed
 from netbuilder.training.step.objective import BATCH_WEIGHT
 from netbuilder.training.step.rewriting import AddUp, as_floats, with_sums
@@ -111,10 +112,10 @@ def share_of(builder: StepBuilder, kind: StepKind) -> Share:
     keep = [TALLIES, CHECKED, *state]
     for name, (values, indices) in builder.trained.items():
         if indices is None:
-            instructions.append(ex.inline(_times, [values, _SHARE], [values_blob(name)]))
+            instructions.append(ex.inline(times, [values, _SHARE], [values_blob(name)]))
         else:
             outputs = [values_blob(name), indices_blob(name)]
-            instructions.append(ex.inline(_flat_rows, [values, indices, _SHARE], outputs))
+            instructions.append(ex.inline(flat_rows, [values, indices, _SHARE], outputs))
             keep += [runs_blob(name)] if runs_blob(name) in written else []
         keep += instructions[-1].outputs
     touching = [x for x in builder.definition.forward_instructions if {*x.inputs, *x.outputs} & {*statistics}]
@@ -158,7 +159,7 @@ def _scaled(phases: Phases, facts: RowFacts, loss: str) -> Phases:
         backward = with_sums(backward, totals, _scaled_gradient, _factor_blob(count))
     if value.has_rows:  # Such a loss gets the gradient of its sum.
         seed = [loss + SEED_SUFFIX]
-        scaling = ex.inline(_times, [*seed, _SUM_FACTOR], seed)
+        scaling = ex.inline(times, [*seed, _SUM_FACTOR], seed)
         backward = [y for x in backward for y in ([x, scaling] if [*x.outputs] == seed else [x])]
     return phases._replace(backward=backward)
 
@@ -169,22 +170,13 @@ def _counting(builder: StepBuilder, kind: StepKind, counts: list[Sum]) -> Routin
     return dataclasses.replace(builder.make_routine(ex.prune(forward, blobs, effects=False), (), blobs), clock=_CLOCK)
 
 
-def _times(x: g.Tensor, factor: g.Tensor) -> g.Tensor:
-    return x * factor.astype(x.dtype)
-
-
 def _scaled_sum(_: Sum, x: g.Tensor, add_up: AddUp, factor: g.Tensor) -> g.Tensor:
-    return _times(add_up(as_floats(x)), factor)
+    return times(add_up(as_floats(x)), factor)
 
 
 def _scaled_gradient(_: Sum, x: g.Tensor, add_up: AddUp, factor: g.Tensor) -> g.Tensor:
     total = add_up(x)
-    return g.custom_gradient(total, [total], lambda dy: [_times(dy, factor)])
-
-
-def _flat_rows(values: g.Tensor, indices: g.Tensor, share: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-    rows = _times(values, share).reshape(indices.size, *values.shape[indices.ndim :])
-    return rows, indices.reshape(indices.size).astype(np.int64)
+    return g.custom_gradient(total, [total], lambda dy: [times(dy, factor)])
 
 
 def _pair(value: g.Tensor, weight: g.Tensor, row_share: g.Tensor) -> g.Tensor:

@@ -50,16 +50,14 @@ class Sprint:
         return None if np.isnan(merged[0, 0]) else (len(rows), merged[0], merged[1])
 
     def _runner(self, share: shares.Share, size: int) -> ex.Runner:
-        def runner() -> ex.Runner:
-            instructions = [
+        def instructions() -> list[ex.Instruction]:
+            return [
                 *self.picker.instructions(_ORDER, _PLACE, _EXTENT),
                 *routine.instructions,
                 ex.inline(lambda place, extent: place + extent.shape[0], [_PLACE, _EXTENT], [_PLACE]),
                 ex.inline(g.add, [_SUMS, shares.TALLIES], [_SUMS]),
             ]
-            keep = [*routine.keep, _PLACE, _SUMS]
-            return ex.Runner(instructions, state.store, keep, threads=state.threads, clock=routine.clock)
 
-        state, routine = self.state, share.routine
-        state.memory.put(_EXTENT, np.empty((size, 0)))
-        return state.runner((routine, Sprint, self.picker.form), runner)
+        routine, key = share.routine, (share.routine, Sprint, self.picker.form)
+        self.state.memory.put(_EXTENT, np.empty((size, 0)))
+        return self.state.running(key, instructions, [*routine.keep, _PLACE, _SUMS], routine.clock)

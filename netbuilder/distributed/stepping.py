@@ -14,7 +14,6 @@ from netbuilder.distributed.job import Job
 from netbuilder.errors import DataError, DistributedError, DivergenceError, NetBuilderError, ShapeError
 from netbuilder.training.feeding.tables import Columns, Dataset
 from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
-from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.state import CURSOR, RATE_SCALE, STEPS, TOTAL, WEIGHT, State
 from netbuilder.training.step.bound import BoundRoutine, Routine, bind, bound_routine
@@ -32,10 +31,8 @@ class SharedStepper(Stepper):
 
     slice_seconds = 0.25
 
-    def __init__(
-        self, builder: StepBuilder, kind: StepKind, rollback: Rollback, job: Job, workers: int, staleness: int = 0
-    ) -> None:
-        super().__init__(builder, kind, rollback)
+    def __init__(self, builder: StepBuilder, kind: StepKind, job: Job, workers: int, staleness: int = 0) -> None:
+        super().__init__(builder, kind)
         self.job, self.workers, self.staleness = job, workers, staleness
         self.compiles_epochs, self.has_updated = False, True
         self.compares_batches = True

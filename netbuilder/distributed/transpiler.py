@@ -19,12 +19,11 @@ from netbuilder.distributed.program import Program, block_of, describe
 from netbuilder.errors import ArgumentError, NetBuilderError, whole_number
 from netbuilder.graph.rows import ROWS, RowFlow
 from netbuilder.graph.sizes import value_at_hand
-from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto import make_argument
 from netbuilder.proto.caffe2_pb2 import NetDef, OperatorDef, Role
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import BACKWARD, FORWARD, UPDATE, GradientBlobs, NetDefinition
-from netbuilder.training.step.recording import recorded
+from netbuilder.training.step.recording import Recording, recorded
 
 SEND, RECEIVE, SUM_OVER_SERVERS = "Send", "Receive", "SumOverServers"
 
@@ -54,20 +53,14 @@ def transpile(
 ) -> Transpiled:
     """The programs that `Trainer(model, loss, strategy=ParameterServer(...))` runs. Needs no MPI."""
     counts = whole_number("workers", workers), whole_number("servers", servers)
-    definition, program = recorded(model, loss, optimizer, Settings())
-    values = lazy_values(program.param_init_net.Proto().op, seed=0)
-    return split(definition, program, values, *counts, whole_number("staleness", staleness, least=0))
+    recording = recorded(model, loss, optimizer, Settings())
+    values = lazy_values(recording.fills, seed=0)
+    return split(recording, values, *counts, whole_number("staleness", staleness, least=0))
 
 
-def split(
-    definition: NetDefinition,
-    program: TrainingProgram,
-    values: Mapping[str, Any],
-    workers: int,
-    servers: int,
-    staleness: int,
-) -> Transpiled:
+def split(recording: Recording, values: Mapping[str, Any], workers: int, servers: int, staleness: int) -> Transpiled:
     """`values` gives the shape of each blob that the init net makes."""
+    definition, program, _ = recording
     passes, updates = definition.operators_in(FORWARD, BACKWARD), Updates(definition, values)
     candidates = [name for name, blobs in definition.gradients.items() if blobs.indices]
     candidates += [

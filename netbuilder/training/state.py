@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -84,6 +84,12 @@ class State:
         if key not in self._runners:
             self._runners[key] = make()
         return self._runners[key]
+
+    def running(
+        self, key: Hashable, make: Callable[[], Sequence[ex.Instruction]], keep: Iterable[str], clock: ex.Clock = CLOCK
+    ) -> ex.Runner:
+        """The `runner` of some instructions that need no batch from Python."""
+        return self.runner(key, lambda: ex.Runner(make(), self.store, keep, threads=self.threads, clock=clock))
 
     def forget_runner(self, key: Hashable) -> None:
         if key in self._runners:

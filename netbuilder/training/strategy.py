@@ -10,7 +10,6 @@ from typing import Any
 
 from netbuilder import execution as ex
 from netbuilder.errors import ArgumentError
-from netbuilder.optimizer.program import TrainingProgram
 from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.archive import PathLike
 from netbuilder.training.files.checkpoint import Contents
@@ -18,13 +17,12 @@ from netbuilder.training.files.container import read_archive, write_archive
 from netbuilder.training.files.shards import remove_shards
 from netbuilder.training.loop.epochs import EpochRunner
 from netbuilder.training.loop.hooks import Hooks
-from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.predicting.predictor import Totals
 from netbuilder.training.state import State
-from netbuilder.training.step.builder import Settings, StepBuilder, StepKind
+from netbuilder.training.step.builder import StepBuilder, StepKind
 from netbuilder.training.step.definition import NetDefinition
-from netbuilder.training.step.recording import initial_state
+from netbuilder.training.step.recording import Recording
 
 Scope = contextlib.AbstractContextManager[object]
 
@@ -41,28 +39,18 @@ class Peers:
     def programs(self) -> Any:
         raise AttributeError("Only a trainer with parameter servers has programs.")
 
-    def open_state(
-        self,
-        definition: NetDefinition,
-        program: TrainingProgram,
-        settings: Settings,
-        seed: int | None,
-        threads: int | None,
-    ) -> State:
-        return self._new_state(definition, program, settings, secrets.randbits(63) if seed is None else seed, threads)
+    def open_state(self, recording: Recording, seed: int | None, threads: int | None) -> State:
+        return self._new_state(recording, secrets.randbits(63) if seed is None else seed, threads)
 
-    def _new_state(
-        self, definition: NetDefinition, program: TrainingProgram, settings: Settings, seed: int, threads: int | None
-    ) -> State:
-        values = ex.initial_values(program.param_init_net.Proto().op, seed)
-        return State(initial_state(definition, values, settings), seed, threads)
+    def _new_state(self, recording: Recording, seed: int, threads: int | None) -> State:
+        return State(recording.initial_state(ex.initial_values(recording.fills, seed)), seed, threads)
 
     def rewrite(self, operators: list[OperatorDef], outputs: Sequence[str]) -> list[OperatorDef]:
         """The operators that predict `outputs`."""
         return operators
 
-    def stepper(self, builder: StepBuilder, kind: StepKind, rollback: Rollback) -> Stepper:
-        return Stepper(builder, kind, rollback)
+    def stepper(self, builder: StepBuilder, kind: StepKind) -> Stepper:
+        return Stepper(builder, kind)
 
     def require_alone(self, feature: str) -> None:
         """Refuse what only a trainer without peers can do."""

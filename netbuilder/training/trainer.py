@@ -32,7 +32,6 @@ from netbuilder.training.loop.epochs import ArrayEpochs, EpochRunner
 from netbuilder.training.loop.fit import Fit, restart_epoch
 from netbuilder.training.loop.hooks import Hooks
 from netbuilder.training.loop.interrupts import uninterrupted
-from netbuilder.training.loop.rollback import Rollback
 from netbuilder.training.loop.stepping import Stepper
 from netbuilder.training.net import TrainedNet
 from netbuilder.training.state import CURSOR, OWN, PENDING_STEPS, RATE_SCALE, SEED, SKIPPED, STEPS, State
@@ -89,15 +88,15 @@ class Trainer(TrainedNet):
         threads = None if threads is None else whole_number("threads", threads)
         peers = peers_of(strategy)
         with peers.together():
-            definition, program = recorded(model, loss, optimizer, settings)
-            self._assemble(definition, settings, peers.open_state(definition, program, settings, seed, threads), peers)
+            recording = recorded(model, loss, optimizer, settings)
+            self._assemble(recording.definition, settings, peers.open_state(recording, seed, threads), peers)
         self._draws = np.random.default_rng([self.seed, 1])
         self._catalogue.builder()  # What is wrong with an update shows now.
 
     def _assemble(self, definition: NetDefinition, settings: Settings, state: State, peers: Peers) -> None:
         self._open(definition, state, peers.rewrite)
         state.assign({CURSOR: np.array(0, np.int64), RATE_SCALE: np.array(1.0)})
-        self._peers, self._progress, self._rollback = peers, Progress(), Rollback(state)
+        self._peers, self._progress = peers, Progress()
         self._catalogue = Catalogue(definition, peers.running, settings, self._inputs, state)
         self._shortcuts: dict[Hashable, BoundRoutine] = {}
         """By the arguments of `step`, what its last call with them ran on."""
@@ -179,7 +178,7 @@ class Trainer(TrainedNet):
             loss = None if loss is None or loss == definition.loss else definition.require_blob(loss, "the loss")
             builder = self._catalogue.builder(Goal(loss, None if only is None else frozenset(definition.select(only))))
             shown = () if outputs is None else definition.require_blobs(outputs)
-            stepper = self._peers.stepper(builder, StepKind(outputs=tuple(shown)), self._rollback)
+            stepper = self._peers.stepper(builder, StepKind(outputs=tuple(shown)))
             bound = stepper.step_batch(self._reader(is_training=True)(batch, stepper.inputs))
             if bound is not None and type(batch) is dict:
                 bound.accept(batch, self.input_types)
@@ -254,7 +253,7 @@ class Trainer(TrainedNet):
                 weighted=weights is not None,
                 classes=weights.classes if weights else None,
             )
-            stepper = self._peers.stepper(builder, kind, self._rollback)
+            stepper = self._peers.stepper(builder, kind)
             read = self._reader(pad, [weights.key] if weights and weights.key else [], is_training=True)
             runner = preparing.epochs_of(stepper, data, read, batch_size, bool(shuffle), weights, hooks)
             modes = dict.fromkeys(builder.summed(kind)) | {metric.name: metric.mode for metric in functions}
@@ -311,7 +310,7 @@ class Trainer(TrainedNet):
         plain number for the size of an input, and so a new plan whenever that size changes.
         """
         twin, steps = copy.deepcopy(self), whole_number("steps", steps)
-        stepper = Stepper(twin._catalogue.builder(), StepKind(cursor="rows"), twin._rollback)
+        stepper = Stepper(twin._catalogue.builder(), StepKind(cursor="rows"))
         size = whole_number("batch_size", batch_size)
         runner = preparing.epochs_of(stepper, data, twin._reader(pad), size, True, None, Hooks(()))
         if not isinstance(runner, ArrayEpochs) or runner.compiled is None:
@@ -342,7 +341,7 @@ class Trainer(TrainedNet):
             self._require_idle("freeze or thaw")
             if frozen != set(self.frozen):
                 if self._state.count(PENDING_STEPS):
-                    Stepper(self._catalogue.builder(), StepKind(), self._rollback).flush()
+                    Stepper(self._catalogue.builder(), StepKind()).flush()
                 self._catalogue.reset(frozen)
 
     def set_params(self, params: Mapping[Any, Any]) -> None:

@@ -17,7 +17,7 @@ from netbuilder.training.feeding.inputs import Input
 from netbuilder.training.loop import picking
 from netbuilder.training.loop.interrupts import uninterrupted
 from netbuilder.training.loop.stepping import Stepper
-from netbuilder.training.state import CLOCK, CURSOR, hidden
+from netbuilder.training.state import CURSOR, hidden
 from netbuilder.training.step import divergence
 from netbuilder.training.step.bound import Routine
 
@@ -178,14 +178,11 @@ class CompiledEpoch:
         return divergence.diagnose(self._instructions(self.guarded, size), self.state.store)
 
     def _runner(self, routine: Routine, size: int) -> ex.Runner:
-        def runner() -> ex.Runner:
-            instructions = self._instructions(routine, size)
-            return ex.Runner(instructions, self.state.store, routine.keep, threads=self.state.threads, clock=CLOCK)
-
         extent = self._extent(size)
         if not self.picker.varying:
             self.state.memory.writable(extent, (size, 0), np.dtype(float))
-        return self.state.runner((routine, extent, self.picker.form), runner)
+        key = routine, extent, self.picker.form
+        return self.state.running(key, lambda: self._instructions(routine, size), routine.keep)
 
     def _extent(self, size: int) -> str:
         """The short last batch has its own, so that no array moves between epochs."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from netbuilder import execution as ex
 from netbuilder import graph as g
-from netbuilder.training.state import CLOCK, State, hidden, is_finite
+from netbuilder.training.state import State, hidden, is_finite
 from netbuilder.training.step.divergence import greatest_magnitude
 
 _LARGE_BYTES = 1 << 18
@@ -47,11 +47,7 @@ class Rollback:
         """Apply `function` to the large ones among `names`, and say where each result is."""
         state = self._state
         results = {name: hidden(function.__name__, name) for name in names if state.memory[name].nbytes >= _LARGE_BYTES}
-
-        def runner() -> ex.Runner:
-            steps = [ex.inline(function, [name], [result]) for name, result in results.items()]
-            return ex.Runner(steps, state.store, results.values(), threads=state.threads, clock=CLOCK)
-
         if results:
-            state.runner((function, *results), runner).run()
+            steps = (ex.inline(function, [name], [result]) for name, result in results.items())
+            state.running((function, *results), lambda: list(steps), results.values()).run()
         return results

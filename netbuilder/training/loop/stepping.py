@@ -28,8 +28,9 @@ class Stepper:
     slice_seconds = 0.05
     """How long one `advance` should take. Python's signal handlers run only between two compiled calls."""
 
-    def __init__(self, builder: StepBuilder, kind: StepKind, rollback: Rollback) -> None:
-        self.state, self.builder, self.kind, self.rollback = builder.state, builder, kind, rollback
+    def __init__(self, builder: StepBuilder, kind: StepKind) -> None:
+        self.state, self.builder, self.kind = builder.state, builder, kind
+        self.rollback = builder.once(Rollback, lambda: Rollback(builder.state))
         self.inputs = builder.inputs_of(kind)
         self.accumulate = builder.settings.accumulate
         self.compiles_epochs = self.accumulate == 1

@@ -103,8 +103,7 @@ class Predictor:
             if len(self._queries) >= _MOST_QUERIES:
                 self.shortcuts.clear()
                 for routine, _ in self._queries.pop(next(iter(self._queries))).routines.values():
-                    self.state.forget_runner((routine, False))
-                    self.state.forget_runner((routine, True))
+                    self.state.forget_runner(routine)
             self._queries[key] = Query(self, names, given, training)
         return self._queries[key]
 

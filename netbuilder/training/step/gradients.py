@@ -19,14 +19,21 @@ NEW_ROWS = hidden("new rows", "gradient") + "/"
 """Starts the names of one batch's sparse gradients, which wait for Python to append them to the pending ones."""
 
 
+def times(x: g.Tensor, factor: g.Tensor) -> g.Tensor:
+    return x * factor.astype(x.dtype)
+
+
+def flat_rows(values: g.Tensor, indices: g.Tensor, factor: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
+    """A sparse gradient times `factor`, with one axis of ids, so that others can be appended to it."""
+    rows = times(values, factor).reshape(indices.size, *values.shape[indices.ndim :])
+    return rows, indices.reshape(indices.size).astype(np.int64)
+
+
 def accumulating(trained: Trained, weight: str, first: bool) -> list[ex.Instruction]:
     """Add this batch's gradients, times its `weight`, to the pending ones. The first batch overwrites them."""
 
     def add(value: g.Tensor, share: g.Tensor, *pending: g.Tensor) -> g.Tensor:
-        return sum(pending, value * share.astype(value.dtype))
-
-    def rows(values: g.Tensor, share: g.Tensor, indices: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-        return add(values, share).reshape(indices.size, *values.shape[indices.ndim :]), indices.reshape(indices.size)
+        return sum(pending, times(value, share))
 
     def count(share: g.Tensor, *pending: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
         return (share, g.constant(1, np.int64)) if first else (pending[0] + share, pending[1] + 1)
@@ -39,7 +46,7 @@ def accumulating(trained: Trained, weight: str, first: bool) -> list[ex.Instruct
             instructions.append(ex.inline(add, [values, weight, *([] if first else [pending])], [pending]))
         else:
             outputs = [NEW_ROWS + pending, NEW_ROWS + PENDING_INDICES + name]
-            instructions.append(ex.inline(rows, [values, weight, indices], outputs))
+            instructions.append(ex.inline(flat_rows, [values, indices, weight], outputs))
     return instructions
 
 
@@ -47,7 +54,7 @@ def from_pending(trained: Trained) -> list[ex.Instruction]:
     """Put the weighted mean of the pending gradients where the backward pass would have put one batch's."""
 
     def mean(total: g.Tensor, weight: g.Tensor) -> g.Tensor:
-        return total * g.where(abs(weight) > 0, 1 / weight, 0).astype(total.dtype)
+        return times(total, g.where(abs(weight) > 0, 1 / weight, 0))
 
     def none_pending() -> g.Tensor:
         return g.constant(0, np.int64)
@@ -59,7 +66,7 @@ def from_pending(trained: Trained) -> list[ex.Instruction]:
     return instructions
 
 
-def square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
+def _square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
     if indices is not None:
         merged = g.merge_rows(g.Rows(indices, values))
         is_real = (merged.indices >= 0).reshape(-1, *(1 for _ in merged.values.shape[1:]))
@@ -70,13 +77,13 @@ def square_sum(values: g.Tensor, indices: g.Tensor | None = None) -> g.Tensor:
 
 
 def _norm(*squares: g.Tensor) -> g.Tensor:
-    return g.sqrt(total_of(*squares))
+    return g.sqrt(total_of(*squares)) if squares else g.constant(0, np.float64)
 
 
 def norms(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Instruction]:
     """Write to each key of `groups` the norm of its parameters' gradients, as if all were dense."""
     instructions = [
-        ex.inline(square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()
+        ex.inline(_square_sum, filter(None, blobs), [hidden("square", name)]) for name, blobs in trained.items()
     ]
     return instructions + [
         ex.inline(_norm, [hidden("square", name) for name in names], [out]) for out, names in groups.items()
@@ -85,7 +92,7 @@ def norms(trained: Trained, groups: Mapping[str, Sequence[str]]) -> list[ex.Inst
 
 def clipping(trained: Trained, norm: str, most: float) -> list[ex.Instruction]:
     def clip(values: g.Tensor, total: g.Tensor) -> g.Tensor:
-        return values * (most / g.maximum(total, most)).astype(values.dtype)
+        return times(values, most / g.maximum(total, most))
 
     return [ex.inline(clip, [blobs.values, norm], [blobs.values]) for blobs in trained.values()]
 

@@ -2,20 +2,52 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netbuilder.errors import ArgumentError, ModelError
 from netbuilder.optimizer.program import TrainingProgram, record_training
+from netbuilder.proto.caffe2_pb2 import OperatorDef
 from netbuilder.training.state import AVERAGE, AVERAGE_MASS, OWN
 from netbuilder.training.step import objective
 from netbuilder.training.step.builder import Settings
 from netbuilder.training.step.definition import NetDefinition
 
 
-def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple[NetDefinition, TrainingProgram]:
+class Recording(NamedTuple):
     """The definition of a training step, and the program that it was made from."""
+
+    definition: NetDefinition
+    program: TrainingProgram
+    settings: Settings
+
+    @property
+    def fills(self) -> list[OperatorDef]:
+        """The operators of the init net."""
+        return self.program.param_init_net.Proto().op
+
+    def initial_state(self, values: dict[str, Any]) -> dict[str, Any]:
+        """What a trainer starts with, given the `values` that the init net made."""
+        definition, settings = self.definition, self.settings
+        if missing := [name for name in definition.parameters if name not in values]:
+            raise ModelError(
+                f"The model's param_init_net does not make the parameter {missing[0]!r}. Train the model that was made "
+                "with init_params=True, and bring values in with trainer.set_params."
+            )
+        operators = (*definition.operators, *definition.spare_updates, *definition.evaluation)
+        used = {name for op in operators for name in op.input}.union(definition.parameters, *definition.slots.values())
+        values = {name: x for name, x in values.items() if name in used}
+        if reserved := [name for name in (*values, *definition.blobs) if name.startswith(OWN)]:
+            raise ModelError(f"Names that start with {OWN!r} are the trainer's own. Rename the blob {reserved[0]!r}.")
+        if settings.average is not None:
+            if definition.evaluation:
+                raise ArgumentError("A schedule-free optimizer averages the weights by itself. Leave average= out.")
+            values[AVERAGE_MASS] = np.array(0.0)
+        return values | {AVERAGE + name: values[name] for name in averaged(definition, settings)}
+
+
+def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> Recording:
     if not hasattr(model, "param_init_net"):
         raise ArgumentError(f"Trainer needs a ModelHelper, but was given {type(model).__name__}.")
     if isinstance(loss, list | tuple):
@@ -37,28 +69,7 @@ def recorded(model: Any, loss: Any, optimizer: Any, settings: Settings) -> tuple
         raise ArgumentError(
             f"label_smoothing needs a cross-entropy loss, such as SoftmaxWithLoss; {str(loss)!r} is not."
         )
-    return definition, program
-
-
-def initial_state(definition: NetDefinition, values: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """What a trainer starts with, given the `values` that the init net made."""
-    if missing := [name for name in definition.parameters if name not in values]:
-        raise ModelError(
-            f"The model's param_init_net does not make the parameter {missing[0]!r}. Train the model that was made "
-            "with init_params=True, and bring values in with trainer.set_params."
-        )
-    read = {
-        name for op in (*definition.operators, *definition.spare_updates, *definition.evaluation) for name in op.input
-    }
-    slots = {slot for slots in definition.slots.values() for slot in slots}
-    values = {name: x for name, x in values.items() if name in read or name in definition.parameters or name in slots}
-    if reserved := [name for name in (*values, *definition.blobs) if name.startswith(OWN)]:
-        raise ModelError(f"Names that start with {OWN!r} are the trainer's own. Rename the blob {reserved[0]!r}.")
-    if settings.average is not None:
-        if definition.evaluation:
-            raise ArgumentError("A schedule-free optimizer averages the weights by itself. Leave average= out.")
-        values[AVERAGE_MASS] = np.array(0.0)
-    return values | {AVERAGE + name: values[name] for name in averaged(definition, settings)}
+    return Recording(definition, program, settings)
 
 
 def averaged(definition: NetDefinition, settings: Settings) -> list[str]:

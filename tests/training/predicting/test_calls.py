@@ -175,6 +175,15 @@ def test_a_blob_from_the_middle_is_used_whatever_keys_came_before():
     np.testing.assert_array_equal(logits, np.tile(trainer.get_params()["logits_b"], (3, 1)))
 
 
+def test_the_plans_of_forgotten_outputs_are_freed(monkeypatch):
+    monkeypatch.setattr("netbuilder.training.predicting.predictor._MOST_QUERIES", 2)
+    trainer, data = classifier_trainer(), points(3)
+    for name in ("fc1", "hidden", "softmax", "logits"):
+        result = trainer.predict(data, name)
+    assert len(trainer._state.store.plans) == 2
+    np.testing.assert_allclose(result, numpy_logits(trainer.get_params(), data["data"]), rtol=1e-5)
+
+
 def test_an_operator_with_its_own_seed_draws_afresh_for_each_seed_and_batch():
     net, batch = core.Net("noise"), {"x": np.zeros((2, 1))}
     net.GaussianFill(["x"], "noise", device_option=core.DeviceOption(0, random_seed=4))
