@@ -133,7 +133,7 @@ class TrainedNet:
             if bound is None or not bound.refeed(data):
                 return self._predict(predictor, data, outputs, seed, bool(training), batch_size, pad, key)
             if bound.runner.is_random:
-                predictor.set_clock(*self._clock(None))
+                predictor.set_clock(*self._clock())
             memory = predictor.run(bound).memory
             if type(key) is tuple:
                 return [memory[name].copy() for name in bound.results]
@@ -149,15 +149,15 @@ class TrainedNet:
         """
         if (outputs := self.outputs if outputs is None else outputs) is None:
             raise ArgumentError('Name the blob to stream, as in stream("logits").')
+        names = self._definition.require_blobs(outputs)
         with self._state.lock:
-            return Stream(self._predictor, self._definition.require_blobs(outputs), is_many(outputs), self._reader())
+            return Stream(self._predictor, names, is_many(outputs), self._reader(), self._clock)
 
     def _free_predictor(self, data: Any) -> Predictor:
         """One that no other thread is using, with its lock held. Those beside the first read the weights in place."""
         state, first, spares = self._state, self._predictor, self._spare_predictors
-        may_share = type(state) is State and tables.is_table(
-            data
-        )  # A stream runs the user's code, which may call anything.
+        # A generator runs the user's code, which may call anything.
+        may_share = type(state) is State and tables.is_table(data)
         for predictor, view in zip(spares, state.views, strict=False) if may_share else ():
             if view.lock.acquire(False):
                 if view.is_fresh:
@@ -179,7 +179,7 @@ class TrainedNet:
         finally:
             state.lock.release()
 
-    def _clock(self, seed: int | None) -> tuple[int, int]:
+    def _clock(self, seed: int | None = None) -> tuple[int, int]:
         """The seed and the step for one call. An operator with a seed of its own goes by the step alone."""
         if self._process != os.getpid():  # Forked workers must not all draw alike.
             self._draws, self._process = np.random.default_rng(), os.getpid()

@@ -95,7 +95,7 @@ class Stepper:
             return False
         self.state.touch()
         try:
-            bound_routine(self.state, self.routine(None, part="apply", weighted=False)).run()
+            bound_routine(self.state, self.routine(None, part="apply", weighted=False, outputs=())).run()
         except DivergenceError:
             self.state.memory.put(PENDING_STEPS, np.int64(0))
             raise

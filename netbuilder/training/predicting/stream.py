@@ -7,11 +7,12 @@ import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from netbuilder import execution as ex
 from netbuilder.errors import DataError, ModelError, NetBuilderError, NetBuilderWarning, ShapeError
 from netbuilder.limits import reserve
 from netbuilder.training.feeding.inputs import declarations
@@ -37,11 +38,18 @@ class Stream:
         second = stream({"tokens": first[:, -1:].argmax(-1)})  # (batch, 1, words)
     """
 
-    def __init__(self, predictor: Predictor, names: Sequence[str], is_many: bool, read: Reader) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        names: Sequence[str],
+        is_many: bool,
+        read: Reader,
+        draw: Callable[[], tuple[int, int]],
+    ) -> None:
         # Planning costs more than a short text, so a new stream takes over from one that is no longer used.
         idle = predictor.idle_streams.setdefault(tuple(names), [])
         self._session: _Session = idle.pop() if idle else _Session(predictor, names)
-        self._is_many, self._read = is_many, read
+        self._is_many, self._read, self._draw = is_many, read, draw
         weakref.finalize(self, idle.append, self._session)
         self.reset()
 
@@ -52,9 +60,12 @@ class Stream:
         return results if self._is_many else results[0]
 
     def reset(self) -> None:
-        """Forget all steps so far. The next call starts new sequences, and may have another number of them."""
+        """Forget all steps so far. The next call starts new sequences, and may have another number of them.
+
+        Random numbers that hold for a whole sequence are drawn afresh.
+        """
         with self._session.state.lock:
-            self._session.length = 0
+            self._session.restart(*self._draw())
 
     @property
     def length(self) -> int:
@@ -77,6 +88,7 @@ class _Session:
         self._predictor, self._query = predictor, predictor.query(names)
         self._purpose = f"stream {next(_serials)}"
         self._position = hidden(self._purpose, "position")
+        self._clock = ex.Clock(hidden(self._purpose, "seed"), hidden(self._purpose, "step"))
         self._bound: BoundRoutine | None = None
         self._kept: dict[str, Kept] = {}
         self._shapes: dict[str, tuple[Any, ...]] = {}
@@ -86,6 +98,11 @@ class _Session:
             sizes = {name: [int(n) if n.isdecimal() else 2 for n in shape] for name, shape in self._declared.items()}
             with contextlib.suppress(ShapeError):  # Only the data can tell, then. A refusal is raised now.
                 self._first_proof({name: np.broadcast_to(False, shape) for name, shape in sizes.items()})
+
+    def restart(self, seed: int, step: int) -> None:
+        self.length = 0
+        self.state.memory.put(self._clock.seed, np.int64(seed))
+        self.state.memory.put(self._clock.step, np.int64(step))
 
     def advance(self, data: Any, read: Reader) -> list[np.ndarray]:
         bound = self._bound
@@ -140,7 +157,7 @@ class _Session:
         self._proof, self._kept, self._capacity = proof, kept, 0
         self._example = {name: np.broadcast_to(x.dtype.type(0), x.shape) for name, x in batch.items()}
         self._shapes = self._sizes_beside_time(batch)
-        routine = Routine(instructions, query.inputs, kept, False, query.names, query.steady)
+        routine = Routine(instructions, query.inputs, kept, False, query.names, query.steady, self._clock)
         self._bound = BoundRoutine(self.state, routine)
 
     def _first_proof(self, batch: Columns) -> Increments:

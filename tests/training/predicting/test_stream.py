@@ -10,6 +10,7 @@ from netbuilder import ModelHelper, NetBuilderError, NetBuilderWarning, Trainer,
 from netbuilder import graph as g
 from netbuilder.compiler.profiler import profile
 from netbuilder.optimizer import SgdOptimizer
+from tests.support.training import plain_sgd
 
 RANDOM = np.random.default_rng(0)
 TOKENS = RANDOM.integers(0, 9, (3, 70)).astype(np.int32)
@@ -105,3 +106,17 @@ def test_a_net_that_looks_at_other_steps_is_refused(layers, message):
     trainer = trained(layers)
     with pytest.raises(NetBuilderError, match=f"(?s)cannot stream.*{message}"):
         streamed(trainer.stream("y"), range(1, 70))
+
+
+def test_noise_for_a_whole_sequence_lasts_until_the_reset_and_is_then_drawn_afresh():
+    model = ModelHelper("sampler")
+    x = model.input("x", ["batch", "time", 2])
+    y = brew.linear(model, x, "y", 2) + model.net.GaussianFill([], "latent", shape=[2])
+    trainer, step, drawn = Trainer(model, y.mean(), optimizer=plain_sgd()), {"x": np.zeros((1, 1, 2))}, set()
+    stream = trainer.stream(y)
+    for _ in range(3):
+        first = stream(step)
+        drawn |= {first.tobytes(), trainer.stream(y)(step).tobytes()}
+        np.testing.assert_array_equal(stream(step), first)
+        stream.reset()
+    assert len(drawn) == 6

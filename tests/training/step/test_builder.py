@@ -300,3 +300,10 @@ def test_sample_weights_that_a_callback_changes_are_seen_from_the_next_step(dtyp
 def test_batches_too_refuse_a_weight_for_a_class_that_the_net_has_not():
     with pytest.raises(ArgumentError, match="the class 3, which the net has not"):
         classifier_trainer().fit([points()], epochs=1, class_weights={1: 1, 2: 2, 3: 4})
+
+
+def test_an_accumulating_step_gives_outputs_also_when_it_updates():
+    trainer, data = classifier_trainer(accumulate=2), points()
+    for _ in range(3):
+        expected = numpy_logits(trainer.get_params(), data["data"])
+        np.testing.assert_allclose(trainer.step(data, outputs=["logits"])[1][0], expected, atol=1e-5)
