@@ -41,6 +41,14 @@ def vector_width(request, monkeypatch):
 
 
 @pytest.fixture
+def small_tiles(monkeypatch):
+    """Attention takes more than 32 keys in tiles of 32."""
+    monkeypatch.setattr("netbuilder.compiler.long_rows._MOST_WHOLE_ROW", 32)
+    monkeypatch.setattr("netbuilder.compiler.lowering.attention._TILE_BYTES", 0)
+    monkeypatch.setattr("netbuilder.compiler.lowering.attention._LEAST_TILE", 32)
+
+
+@pytest.fixture
 def default_sigint():
     """A shell starts background jobs with Ctrl-C ignored."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

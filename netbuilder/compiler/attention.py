@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from netbuilder.compiler.long_rows import sums_from_results
 from netbuilder.compiler.masking import LOW, Blank, blanks
 from netbuilder.compiler.revision import Revision, revise
 from netbuilder.compiler.scores import Cluster, Sink, find_clusters, find_scores
@@ -58,6 +59,9 @@ def fuse_attention(s: Simplifier, outputs: Sequence[Tensor]) -> list[Tensor]:
     nodes = s.nodes(outputs)
     if not (found := find_scores(nodes)):
         return list(outputs)
+    if sums := {x: revision for scores in found for x, revision in sums_from_results(s, scores).items()}:
+        outputs = revise(s, outputs, sums)
+        found = find_scores(nodes := s.nodes(outputs))
     transposes = {_unshaped(x.inputs[0]): x for x in nodes if isinstance(x.primitive, Transpose)}
     revisions: dict[Tensor, Revision] = {}
     for cluster in find_clusters(nodes, outputs, found):

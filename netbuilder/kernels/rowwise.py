@@ -81,6 +81,7 @@ class _RowWriter:
     """Writes the passes. A GIVEN stream is a block whose first row is `begin`, at the argument NAME from `scratch`.
 
     Rows of blocks and of kept values are `pitch` elements apart, a whole number of vectors. The latter come first.
+    Both start at the column `origin`.
     """
 
     def __init__(self, k: Builder, chain: Chain, scratch: Pointer, outer: Sequence[Value], begin: Value) -> None:
@@ -96,9 +97,9 @@ class _RowWriter:
         narrow = {value: step for value, step in self.passes.steps.items() if not self.passes.is_wide[value]}
         self.narrow = {value: k.array(MOST_BAND, register_type(step.dtype)) for value, step in narrow.items()}
 
-    def write(self, end: Value, first_column: Value, end_column: Value) -> None:
+    def write(self, end: Value, first_column: Value, end_column: Value, origin: Value | int = 0) -> None:
         k, band = self.k, self.k.integer("band")
-        self.columns = first_column, end_column
+        self.columns, self.origin = (first_column, end_column), origin
         for store, target in self.stores:
             if store.reduction:
                 start = k.constant(neutral(store.reduction, target.dtype), register_type(target.dtype))
@@ -165,10 +166,10 @@ class _RowWriter:
 
     def _in_block(self, stream: Stream, column: Value) -> Pointer:
         offset = self.k.integer(stream.name) + (self.index[-1] - self.begin) * self.k.integer("pitch")
-        return self.scratch.of(stream.dtype) + offset + column
+        return self.scratch.of(stream.dtype) + (offset - self.origin) + column
 
     def _in_spare(self, value: int, column: Value) -> Pointer:
-        return self.kept[value] + self.in_band * self.k.integer("pitch") + column
+        return self.kept[value] + (self.in_band * self.k.integer("pitch") - self.origin) + column
 
     def _load(self, stream: Stream, column: Value, mask: Value | None) -> Value:
         if stream.access is Access.GIVEN:
@@ -236,12 +237,13 @@ class RowNest(Kernel):
 class RowsOfBlock(Kernel):
     """A chain over rows [begin, end) of [*outer, row, column], some of whose streams are blocks in scratch memory.
 
-    Its fields are that memory, the first column (a whole number of vectors), the end of the columns, and the index.
+    Its fields are that memory, the column at which the blocks start, the first column (both whole numbers of vectors),
+    the end of the columns, and the index.
     """
 
     chain: Chain
     outer: int
 
     def write(self, k: Builder) -> None:
-        scratch, first_column, end_column, *index = k.fields(3 + self.outer)
-        _RowWriter(k, self.chain, k.at(scratch, U8), index, k.begin).write(k.end, first_column, end_column)
+        scratch, origin, first_column, end_column, *index = k.fields(4 + self.outer)
+        _RowWriter(k, self.chain, k.at(scratch, U8), index, k.begin).write(k.end, first_column, end_column, origin)

@@ -175,6 +175,15 @@ def test_one_plan_over_random_sizes(net, seed):
     assert _plans_over_random_sizes(net, seed) <= 4
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_tiles_of_keys_over_random_sizes(small_tiles, seed):
+    def net(b, t):
+        inputs, results = transformer(b, t)
+        return inputs, _with_gradients(g.tanh(results["y"]).mean(), inputs)
+
+    assert _plans_over_random_sizes(net, seed) <= 5
+
+
 @pytest.mark.parametrize("seed", sorted({14, *SEEDS}))
 def test_a_random_graph_over_random_sizes(seed):
     _plans_over_random_sizes(random_net(seed), seed)

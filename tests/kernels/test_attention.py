@@ -21,10 +21,10 @@ def random_feeds(batch, heads, queries, keys, size, value_size=None, key_heads=N
     return feeds
 
 
-def forward_and_backward(attend, feeds, by_bias=False):
+def forward_and_backward(attend, feeds, by_bias=False, through_y=False):
     q, k, v, dy, bias, mask = placeholders(feeds)
     y = attend(*(x.transpose(0, 2, 1, 3) for x in (q, k, v)), bias, mask[:, None, None]).transpose(0, 2, 1, 3)
-    slopes = g.gradients([y], [dy], [q, k, v, bias][: 3 + by_bias])
+    slopes = g.gradients([y], [dy + y if through_y else dy], [q, k, v, bias][: 3 + by_bias])
     return {f"result{i}": x.reshape(x.shape[0], -1) for i, x in enumerate([y, *slopes])}
 
 
@@ -106,3 +106,46 @@ def test_heads_are_read_and_written_where_they_lie():
 def test_the_same_number_of_threads_gives_the_same_bits():
     feeds = random_feeds(1, 2, 150, 150, 16)
     assert_same_bits(forward_and_backward(padded, feeds), feeds, threads=(3, 3, 3))
+
+
+def tiles_of(results, feeds):
+    calls = (row.call for row in executable_of(results, feeds).tape.rows)
+    return [call.arguments["tile"] for call in calls if isinstance(call.kernel, Attend)]
+
+
+def test_ragged_tiles_of_keys(small_tiles, vector_width):
+    for sizes in [(2, 3, 53, 53, 20, 70), (3, 2, 2, 131, 5, 3), (2, 1, 101, 67, 33, 16)]:
+        feeds = random_feeds(*sizes)
+        results = forward_and_backward(padded, feeds, through_y=True)
+        assert tiles_of(results, feeds) == [32, 32]
+        assert_engines_agree(results, feeds, threads=(3, 16))
+
+
+def test_tiles_with_grouped_heads_a_bias_and_dropout(small_tiles):
+    feeds = random_feeds(2, 6, 35, 70, 16, key_heads=2)
+    results = forward_and_backward(with_everything, feeds, by_bias=True, through_y=True)
+    assert tiles_of(results, feeds) == [32, 32]
+    assert_engines_agree(results, feeds, threads=(2,))
+
+
+@pytest.mark.parametrize("low", [-1e4, np.finfo(np.float32).min, -np.inf])
+def test_a_running_softmax_keeps_its_meaning_where_tiles_or_rows_are_masked(small_tiles, low):
+    feeds = random_feeds(3, 2, 40, 90, 16)
+    feeds["bias"] *= 40  # The maximum then jumps from tile to tile.
+    feeds["bias"][:, 0], feeds["bias"][:, 1, :70], feeds["bias"][:, 2, 20:] = low, low, low
+    q, k, v, _, bias, _ = placeholders(feeds)
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+    scores = g.rint(q @ k.T) + bias
+    powers = g.exp(scores - scores.max(-1, keepdims=True))
+    results = {"plain": powers / powers.sum(-1, keepdims=True) @ v, "ours": g.attention(k[:, :, :40], k, v, bias=bias)}
+    assert tiles_of(results, feeds) == [32, 32]
+    assert_engines_agree(results, feeds, threads=(2,))
+
+
+def test_weights_that_are_no_plain_softmax_keep_their_whole_rows(small_tiles):
+    feeds = random_feeds(1, 2, 20, 70, 16)
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in placeholders(feeds)[:3])
+    weights = g.softmax(q @ k.T)
+    results = {"squared": (weights * weights) @ v}
+    assert tiles_of(results, feeds) == [70]
+    assert_engines_agree(results, feeds, threads=(2,))

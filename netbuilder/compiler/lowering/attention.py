@@ -8,6 +8,7 @@ from typing import Any
 
 from netbuilder.compiler.attention import Attention
 from netbuilder.compiler.emitter import Emitter, lowers
+from netbuilder.compiler.long_rows import RunningChain, is_long, running_chain
 from netbuilder.compiler.lowering.blocking import even_block, round_up
 from netbuilder.compiler.nests import Loop, Output, dense, emit_loop
 from netbuilder.compiler.program import claims
@@ -16,11 +17,11 @@ from netbuilder.compiler.strided import Strided
 from netbuilder.graph.sizes import derive, is_free
 from netbuilder.graph.tensor import Tensor
 from netbuilder.graph.views import inverse
-from netbuilder.kernels.attention import Attend
+from netbuilder.kernels.attention import CARRIED, Attend, Running
 from netbuilder.kernels.chain import Chain
 from netbuilder.kernels.gemm import Multiply, Pack
 from netbuilder.kernels.prefetching import wish_bytes
-from netbuilder.kernels.rowwise import RowsOfBlock, passes_of
+from netbuilder.kernels.rowwise import REDUCTIONS, RowsOfBlock, passes_of
 from netbuilder.runtime.tape import Call
 
 _BLOCK_ROWS, _SHORT_BLOCK_ROWS = 48, 32
@@ -28,6 +29,7 @@ _SHORT_ROW = 256  # With no more keys, the masked corner of a block is a large p
 _SLICE_BYTES = 16384  # Of the values, which stay in the first-level cache while a block's rows pass over them.
 _HEADS_PER_SHARE = 4  # With fewer, threads also share the queries of one head.
 _LONG_HEAD = 512
+_TILE_BYTES, _LEAST_TILE = 1 << 19, 128
 _ALIGNMENT = 16  # Elements.
 
 
@@ -48,6 +50,7 @@ class _Arguments(dict[str, Any]):
         """A matrix, `rows` of which are packed at a time."""
         transposes = place.strides[-1] != 1 and place.shape[-1] > 1
         self.array(f"{name}.b", place)
+        self[f"{name}.b.column"] = place.strides[-1]
         self[f"{name}.stride"] = place.strides[-1 if transposes else -2]
         self[f"{name}.pack"] = Call(Pack(place.dtype, transposes), {})
         self.space(f"{name}.packed", rows * width)
@@ -81,6 +84,24 @@ def _cut_up(heads: int, queries: int, keys: int, skips: bool, may_split: bool, s
     return {"rows": rows, "parts": parts, "shares": min(shares, heads * parts)}
 
 
+def _tiling(
+    attention: Attention, operands: list[Strided], keys: int, key_bytes: int
+) -> tuple[RunningChain | None, int]:
+    """The running softmax if one is needed, and the keys of a tile. Each has `key_bytes` in scratch memory."""
+    if not is_long(keys):
+        return None, keys
+    tile = derive(even_block, keys, max(_LEAST_TILE, _TILE_BYTES // key_bytes), _ALIGNMENT)
+    if not any(step.function in REDUCTIONS for step in attention.steps):
+        return None, tile
+    products = [each for each in attention.yields if each.kind != "stored"]
+    if [each.kind for each in products] != ["by_query"]:
+        return None, keys
+    is_wide = [True] * attention.sources + [place.strides[-1] != 0 for place in operands]
+    stored = [each.value for each in attention.yields if each.kind == "stored"]
+    running = running_chain(is_wide, attention.steps, products[0].value, stored)
+    return running, tile if running else keys
+
+
 def _looks_ahead(parts: int, rows: int) -> int:
     return int(parts == 1 and rows <= 2 * _SHORT_ROW)
 
@@ -103,7 +124,9 @@ def _attention(e: Emitter, node: Tensor, attention: Attention) -> None:
 
     arguments = _Arguments(queries=queries, keys=keys, block_rows=block_rows, parts=parts)
     arguments.update({f"size.{axis}": size for axis, size in enumerate(outer)}, multiply=Call(Multiply(dtype), {}))
-    pitch, blocks = _bind_chain(e, node, attention, operands, shape, arguments)
+    running, tile = _tiling(attention, operands, keys, (depth + attention.sources * _BLOCK_ROWS) * dtype.itemsize)
+    arguments["tile"] = tile
+    pitch, blocks = _bind_chain(e, node, attention, running, operands, shape, arguments)
     arrays: list[Strided] = []
     for i, (a, b) in enumerate(zip(sides[::2], sides[1::2], strict=True)):
         left = _in_memory(e, a, needs_unit_stride=False)
@@ -131,13 +154,14 @@ def _attention(e: Emitter, node: Tensor, attention: Attention) -> None:
             target.size,
             -(-_SLICE_BYTES // (width * dtype.itemsize)),
         )
-        arguments.right_side(name, other, block_rows if kind == "by_key" else keys, width)
-        arguments.space(f"{name}.sums", (keys if kind == "by_key" else block_rows) * width)
+        arguments.right_side(name, other, block_rows if kind == "by_key" else tile, width)
+        arguments.space(f"{name}.sums", (tile if kind == "by_key" else block_rows) * width)
     for name, x in zip(("first", "last"), rest, strict=False):
         arguments.array(name, e.place(x))
     arguments.wish_for(arrays, derive(_looks_ahead, parts, queries + keys))
+    scaling = running.scaling if running else None
     program.emit(
-        Attend(dtype, len(outer), attention.sources, counts["by_query"], counts["by_key"], attention.skips),
+        Attend(dtype, len(outer), attention.sources, counts["by_query"], counts["by_key"], attention.skips, scaling),
         arguments | claims(heads * parts, shares, program.threads),
         units=shares,
         cycles=cycles,
@@ -153,6 +177,7 @@ def _bind_chain(
     e: Emitter,
     node: Tensor,
     attention: Attention,
+    running: RunningChain | None,
     operands: list[Strided],
     shape: tuple[int, ...],
     arguments: _Arguments,
@@ -161,18 +186,25 @@ def _bind_chain(
     dtype, yields = node.inputs[0].dtype, list(enumerate(attention.yields))
     multiplied = list(dict.fromkeys(each.value for _, each in yields if each.kind != "stored"))
     stored = [(each.value, place) for i, each in yields if each.kind == "stored" and (place := e.result(node, i))]
+    steps, numbers = attention.steps, {each.value: each.value for _, each in yields}
+    if running:
+        steps, numbers = running.steps, running.numbers
+        arguments.array("running", state := e.program.temporary((*shape[:-1], len(Running)), dtype))
+        fields = [state.slice((0,) * (len(shape) - 1) + (i,), (*shape[:-1], 1)) for i in range(len(Running))]
+        operands = operands + [field.broadcast(shape) for field in fields[:CARRIED]]
+        stored = [*((numbers[value], place) for value, place in stored), *zip(running.state, fields, strict=True)]
     targets = [None] * len(multiplied) + [place.broadcast(shape) for _, place in stored]
     places = [None] * attention.sources + [*operands, *targets]
-    stores = [(value, None) for value in (*multiplied, *(value for value, _ in stored))]
-    chain, streams = bind_rows(places, [place.dtype if place else dtype for place in places], attention.steps, stores)
-    band, spare_bytes = band_arguments(e.program, chain, shape[-1])
+    stores = [(value, None) for value in (*map(numbers.__getitem__, multiplied), *(value for value, _ in stored))]
+    chain, streams = bind_rows(places, [place.dtype if place else dtype for place in places], steps, stores)
+    band, spare_bytes = band_arguments(e.program, chain, arguments["tile"])
     arguments.space("spare", -(-spare_bytes // dtype.itemsize))
     size = arguments["block_rows"] * band["pitch"]
     for i in range(attention.sources):
         streams[f"in{i}"] = arguments.space(f"source{i}.block", size)
     free, blocks = list(range(attention.sources)), {}
     for i, value in enumerate(multiplied):
-        if (source := _finished_source(chain, value, free)) is None:
+        if (source := _finished_source(chain, numbers[value], free)) is None:
             blocks[value] = streams[f"out{i}"] = arguments.space(f"block{i}", size)
         else:
             free.remove(source)
