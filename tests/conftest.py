@@ -34,9 +34,9 @@ def engine(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> s
     return str(request.param)
 
 
-@pytest.fixture(params=["128", "256", "512"])
+@pytest.fixture(params=os.environ.get("NETBUILDER_VECTOR_BITS", "128 256 512").split())
 def vector_width(request, monkeypatch):
-    """The vectors and tiles of NEON, AVX2 and AVX-512, whatever this CPU has."""
+    """The vectors and tiles of NEON, AVX2 and AVX-512, whatever this CPU has, or only those that the run has set."""
     monkeypatch.setenv("NETBUILDER_VECTOR_BITS", request.param)
 
 

@@ -1,4 +1,4 @@
-"""Compiles kernels for a Mac with an ARM CPU, on any machine. It cannot run them.
+"""Compiles kernels for a Mac with an ARM CPU, on Linux or a Mac. It cannot run them.
 
     NETBUILDER_VECTOR_BITS=128 pytest -p tests.platforms.for_macos --keep-kernels=FOLDER tests/kernels
     python -m tests.platforms.for_macos FOLDER
@@ -24,6 +24,7 @@ from netbuilder.runtime import native
 
 MAC = Target("arm64-apple-darwin23.0.0", "apple-m1", "", vector_bytes=16, registers=32)
 _IN_LIBSYSTEM = {"bzero", "memcpy", "memmove", "memset", "__chkstk_darwin", "__sincosf_stret", "__sincos_stret"}
+_MACH_O = b"\xcf\xfa\xed\xfe"
 _SYMBOL_TABLE, _UNDEFINED = 2, 1  # A load command and a type of symbol in Mach-O.
 
 
@@ -60,6 +61,7 @@ def from_numba(kernel):
 
 def undefined_symbols(code):
     """Those of a Mach-O object file, without their leading underscore."""
+    assert code.startswith(_MACH_O), "This is no Mach-O file. On Windows, llvmlite makes ELF for every system."
     at = 32
     while (command := struct.unpack_from("<2I", code, at))[0] != _SYMBOL_TABLE:
         at += command[1]

@@ -92,6 +92,7 @@ def test_a_kernel_brings_apples_fill_function(size):
     assert filled.tolist() == [*np.resize(pattern, size), *[0] * (50 - size)]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="llvmlite makes no Mach-O there")
 def test_the_check_for_macos_sees_the_calls_that_llvm_adds():
     quotient = f"define i128 @{ENTRY}(i128 %a, i128 %b) {{\n %c = sdiv i128 %a, %b\n ret i128 %c\n}}"
     assert missing_functions(binding.parse_assembly(quotient)) == {"__divti3"}

@@ -1,7 +1,7 @@
 """The pytest plugin that `emulate.py` loads under qemu, to save time there.
 
 An emulated LLVM would take most of the run, so this machine's own Python compiles for ARM instead. Both have the same
-llvmlite, and so make the same object code. Vectors that ARM does not have are left out.
+llvmlite, and so make the same object code.
 """
 
 import os
@@ -15,13 +15,6 @@ import pytest
 from llvmlite import binding
 
 from netbuilder.runtime import native
-
-
-def pytest_collection_modifyitems(items):
-    def width(item):
-        return item.callspec.params["vector_width"] if "vector_width" in item.fixturenames else "128"
-
-    items[:] = [item for item in items if width(item) == "128"]
 
 
 def send(value, stream):
