@@ -1,6 +1,6 @@
 """Compiles kernels for a Mac with an ARM CPU, on Linux or a Mac. It cannot run them.
 
-    NETBUILDER_VECTOR_BITS=128 pytest -p tests.platforms.for_macos --keep-kernels=FOLDER tests/kernels
+    NETBUILDER_VECTOR_BITS=128 python -m pytest -p tests.platforms.for_macos --keep-kernels=FOLDER tests/kernels
     python -m tests.platforms.for_macos FOLDER
 
 As a pytest plugin, it keeps the source of each kernel that the tests have used. As a program, it compiles those with
