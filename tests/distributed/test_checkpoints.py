@@ -53,6 +53,7 @@ def test_a_bad_shard_is_named(damage, message, tmp_path):
 @needs_mpi
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_two_servers_each_need_half_the_memory(tmp_path):
+    pytest.importorskip("safetensors", minversion="0.8")  # Earlier ones copy all that they save.
     rows, width = 400_000, 64
     call = json.dumps(["servers", str(tmp_path), 2, rows, width])
     status, output = finish(start(3, "-m", "benchmarks.ranks", call, folder=tmp_path, engine="jit"))

@@ -27,7 +27,7 @@ def test_workers_train_as_one_process_does_and_resume_its_run(tmp_path):
     assert (status, sum(line.startswith("error:") for line in lines)) == (2, 1), lines
 
 
-def test_ctrl_c_saves_the_run(tmp_path):
+def test_ctrl_c_saves_the_run(tmp_path, default_sigint):
     words = [ROOT / "examples" / "spirals.yaml", "--epochs", "100000", "--out", "run", "--workers", "2"]
     process = start(None, "-m", "netbuilder", "train", *words, folder=tmp_path)
     while process.poll() is None and not (tmp_path / "run" / "history.csv").exists():
