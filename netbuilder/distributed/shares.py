@@ -1,8 +1,8 @@
 """A worker's share of a batch, weighted so that the workers' results add up to those of the whole batch.
 
 Each worker's loss is made an estimate of the whole batch's: a mean over rows is one already, and a sum over rows is
-scaled up. The gradient of a masked mean is scaled by the worker's part of what the mask counts. The estimates are then
-averaged by rows, or by the rows' weights. Terms without rows, such as penalties, count once.
+scaled up. A masked mean is scaled by the worker's part of what the mask counts. The estimates are then averaged
+by rows, or by the rows' weights. Terms without rows, such as penalties, count once.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from netbuilder.training.step.definition import Phases
 from netbuilder.training.step.gradients import flat_rows, times
 from netbuilder.training.step.measures import count_blob, warn_of_leak, weighed
 from netbuilder.training.step.objective import BATCH_WEIGHT
-from netbuilder.training.step.rewriting import AddUp, as_floats, with_sums
+from netbuilder.training.step.rewriting import AddUp, as_floats, shadowed, with_sums
 
 TALLIES = hidden("tallies")
 """One vector: this worker's total and weight for each part of the loss and the metrics, then its running statistics."""
@@ -154,14 +154,17 @@ def _scaled(phases: Phases, facts: RowFacts, loss: str) -> Phases:
     others = {total for each in facts.values.values() for total in each.totals} - set(value.last_sums)
     others -= {total for count, totals in value.counted.items() for total in (count, *totals)}
     phases = phases.changed(lambda part: with_sums(part, {*value.totals, *others}, _scaled_sum, _SUM_FACTOR))
-    backward = phases.backward
+    estimate, backward = phases.forward, phases.backward
     for count, totals in value.counted.items():
-        backward = with_sums(backward, totals, _scaled_gradient, _factor_blob(count))
+        estimate, backward = (with_sums(x, totals, _scaled_sum, _factor_blob(count)) for x in (estimate, backward))
+    # The logs need each masked mean as it is. The gradient of a parameter that multiplies one needs the estimate.
+    forward, names = shadowed(phases.forward, "estimate", estimate)
+    backward = ex.redirected(backward, names, lambda _, name: name)
     if value.has_rows:  # Such a loss gets the gradient of its sum.
         seed = [loss + SEED_SUFFIX]
         scaling = ex.inline(times, [*seed, _SUM_FACTOR], seed)
         backward = [y for x in backward for y in ([x, scaling] if [*x.outputs] == seed else [x])]
-    return phases._replace(backward=backward)
+    return phases._replace(forward=forward, backward=backward)
 
 
 def _counting(builder: StepBuilder, kind: StepKind, counts: list[Sum]) -> Routine:
@@ -172,11 +175,6 @@ def _counting(builder: StepBuilder, kind: StepKind, counts: list[Sum]) -> Routin
 
 def _scaled_sum(_: Sum, x: g.Tensor, add_up: AddUp, factor: g.Tensor) -> g.Tensor:
     return times(add_up(as_floats(x)), factor)
-
-
-def _scaled_gradient(_: Sum, x: g.Tensor, add_up: AddUp, factor: g.Tensor) -> g.Tensor:
-    total = add_up(x)
-    return g.custom_gradient(total, [total], lambda dy: [times(dy, factor)])
 
 
 def _pair(value: g.Tensor, weight: g.Tensor, row_share: g.Tensor) -> g.Tensor:

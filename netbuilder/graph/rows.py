@@ -316,7 +316,7 @@ class RowFlow:
         if self._has_rows(bare) or (total := self._flows[bare]) is None:
             return flow._replace(terms=inverted(flow.terms))
         terms = inverted(total.terms)
-        terms = terms and frozenset(term._replace(divisor=self._first_alike(term.divisor)) for term in terms)
+        terms = terms and frozenset(term._replace(divisor=self.first_alike(term.divisor)) for term in terms)
         for term in terms or ():
             if is_floored and term.divisor is not None:
                 self.guarded_counts[term.divisor] = _bare(term.divisor.inputs[0]).dtype.kind != "f"
@@ -332,13 +332,13 @@ class RowFlow:
         for zero, tested in (test.inputs, test.inputs[::-1]) if len(test.inputs) == 2 else ():
             counts = self._flows[tested] and self._flows[tested].terms  # type: ignore[union-attr]
             if scalar_value(zero) == 0 and flow is not None and flow.terms and (counts := inverted(counts)):
-                count = self._first_alike(next(iter(counts)).divisor)
+                count = self.first_alike(next(iter(counts)).divisor)
                 if count is not None and all(term.divisor is count for term in flow.terms):
                     self.guarded_counts[count] = True
                     return flow
         return None
 
-    def _first_alike(self, count: Tensor | None) -> Tensor | None:
+    def first_alike(self, count: Tensor | None) -> Tensor | None:
         """Two operators that each add up the same mask have one count."""
         return None if count is None else self._counts.setdefault(self._numbered(count)[_bare(count.inputs[0])], count)
 

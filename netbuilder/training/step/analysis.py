@@ -68,6 +68,8 @@ class BlobFacts(NamedTuple):
     """For each count other than that of the rows, such as the sum of a mask, the sums that it divides."""
     is_counted_alone: bool = False
     """One count divides all of its sums."""
+    divisors: tuple[Sum, ...] = ()
+    """Those of the `last_sums` that go into a count."""
     bare_counts: tuple[Sum, ...] = ()
     """Those that give 0 / 0 for rows in which they count nothing."""
     leak: ex.Instruction | None = None
@@ -220,6 +222,8 @@ class RowAnalysis:
         guarded = flow.guarded_counts
         quotients = [(y.sum, y.divisor) for y in terms if y.sum is not None and y.divisor is not None]
         loose = {count: total for total, count in quotients if not flow.vanishes_with(total, count)}
+        alike = {y: flow.first_alike(y) for y in (*counts, *last) if counts and y not in divided}
+        alike = {y: count for y, count in alike.items() if count in counts}
         is_exact = flow.is_general and own.tie is None and not loose and all(map(guarded.get, counts))
         counted = {found([count])[0]: found(y.sum for y in terms if y.divisor is count) for count in counts}
         return value._replace(
@@ -227,7 +231,8 @@ class RowAnalysis:
             totals=found(term.sum for term in terms if term.is_sum and flow.is_general),
             counted=dict(sorted(counted.items(), key=lambda pair: pair[0][:2])),
             is_counted_alone=len(counts) == 1 and all(term.divisor is not None for term in terms),
-            bare_counts=found(count for count in counts if count not in loose and count not in guarded),
+            divisors=found(z for y in alike for z in flow.sums_behind(y)[0]),
+            bare_counts=found(y for y, count in alike.items() if count not in loose and count not in guarded),
             leak=next((_origin(total) for count, total in loose.items() if count in guarded), None),
         )
 

@@ -20,7 +20,7 @@ from netbuilder.training.step.rewriting import AddUp, as_floats, with_sums
 BATCH_WEIGHT = hidden("batch weight")
 """The sum of the rows' weights, or else their number."""
 
-_WEIGHTS, _RELATIVE_WEIGHTS = hidden("weights"), hidden("relative weights")
+_WEIGHTS, _RELATIVE_WEIGHTS, _COUNT_WEIGHTS = hidden("weights"), hidden("relative weights"), hidden("count weights")
 
 
 def classifiers(forward: Sequence[ex.Instruction], loss: str) -> list[ex.Instruction]:
@@ -72,9 +72,11 @@ def weighted(phases: Phases, loss: str, facts: RowFacts, classes: WeightedClasse
         )
     weighing = [ex.inline(g.identity, [ROW_WEIGHTS], [_WEIGHTS])]
     weighing += [] if classes is None else _by_class(phases.forward, loss, classes)
-    weighing.append(ex.inline(_relative, [_WEIGHTS], [_RELATIVE_WEIGHTS, BATCH_WEIGHT]))
+    weighing.append(ex.inline(_relative, [_WEIGHTS], [_RELATIVE_WEIGHTS, _COUNT_WEIGHTS, BATCH_WEIGHT]))
     edit = functools.partial(_weighted_sum, of_labels={x.stream for x in classifiers(phases.forward, loss)})
-    phases = phases.changed(lambda part: with_sums(part, value.last_sums, edit, _RELATIVE_WEIGHTS))
+    others = {*value.last_sums} - {*value.divisors}
+    phases = phases.changed(lambda part: with_sums(part, others, edit, _RELATIVE_WEIGHTS))
+    phases = phases.changed(lambda part: with_sums(part, value.divisors, edit, _COUNT_WEIGHTS))
     return phases._replace(forward=[*weighing, *phases.forward])
 
 
@@ -125,10 +127,14 @@ def _class_places(labels: g.Tensor, classifier: ex.Instruction, classes: Weighte
     return g.where((labels >= 0) & (labels < classes.number), labels, -1)
 
 
-def _relative(weights: g.Tensor) -> tuple[g.Tensor, g.Tensor]:
-    """And what the batch weighs, where a row with many labels has the mean of their weights."""
+def _relative(weights: g.Tensor) -> tuple[g.Tensor, g.Tensor, g.Tensor]:
+    """Those for losses; those for counts, which must not all be zero; and what the batch weighs.
+
+    A row with many labels has the mean of their weights.
+    """
     total = weights.sum() / (weights.size // weights.shape[0])
-    return g.where(weights > 0, weights / weights.mean(), 0), total
+    relative = g.where(weights > 0, weights / weights.mean(), 0)
+    return relative, g.where(total > 0, relative, 1), total
 
 
 def _weighted_sum(total: Sum, x: g.Tensor, add_up: AddUp, weights: g.Tensor, *, of_labels: set[int | None]) -> g.Tensor:

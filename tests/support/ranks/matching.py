@@ -13,6 +13,7 @@ from mpi4py import MPI
 import netbuilder
 from netbuilder import Trainer, UseRegularizer, brew, compression, distributed, optimizer, regularizer
 from netbuilder.errors import ArgumentError, CheckpointError, DataError, DistributedError, DivergenceError
+from netbuilder.modeling.initializers import Initializer
 from netbuilder.optimizer import AdamOptimizer, SgdOptimizer
 from netbuilder.training import Checkpoint, CsvLog, EarlyStopping, OnGradients, OnStep, ReduceRateOnPlateau
 from tests.support.ranks import nets
@@ -107,7 +108,10 @@ def losses():
 
 
 def masked_losses():
-    """Each term is a mean over a count of its own, also where a worker's rows have nothing to count."""
+    """Each term is a mean over a count of its own, also where a worker's rows have nothing to count.
+
+    A parameter multiplies one of them.
+    """
     rng = np.random.default_rng(0)
     data = nets.points(11) | {
         "target": rng.normal(size=(11, 3)),
@@ -117,7 +121,8 @@ def masked_losses():
     net = model.net
     errors = net.Mul([net.Sqr(net.Sub([logits, "target"], "error"), "squares"), "mask"], "masked")
     masked = net.Div([net.SumElements(errors, "total"), net.SumElements("mask", "count")], "mean")
-    net.Add([masked, net.SoftmaxWithLoss([logits, "label"], ["softmax", "classes"])[1]], "loss")
+    trust = model.create_param("trust", [], Initializer("ConstantFill", value=0.5))
+    net.Add([masked * trust, net.SoftmaxWithLoss([logits, "label"], ["softmax", "classes"])[1]], "loss")
     options = {"batch_size": 6, "epochs": 2, "shuffle": False, "metrics": ["mean"], "validation": data}
     compare(model, lambda trainer: trainer.fit(data, **options), optimizer=SgdOptimizer(0.05))
 

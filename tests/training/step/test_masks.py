@@ -58,6 +58,7 @@ def own_unguarded_mean(y, labels):
 MASKED = {
     "0 / 0": unguarded,
     "0 / 0 in an operator": lambda model, y: model.net.OwnUnguardedMean([y, "ignoring"]),
+    "0 / 0 twice": lambda model, y: model.net.Add([unguarded(model, y), unguarded(model, model.net.Tanh(y))]),
     "weights": softmax,
     "pixels": pixels,
     "ignore": lambda model, y: brew.cross_entropy(model, y, "ignoring", "ignored", ignore=-1),
@@ -121,6 +122,16 @@ def test_accumulation_refuses_unlike_counts_and_warns_of_rows_that_meet():
     trainer, data = trainer_of(lambda model, y: model.net.Sqrt(model.net.AveragedLoss(model.net.Sqr(y))), accumulate=2)
     with pytest.warns(UserWarning, match="Sqrt.*ties the rows"):
         trainer.step(data)
+
+
+def test_a_batch_that_weighs_nothing_changes_nothing_whatever_the_count_is_made_of():
+    def over_labels(model, y):
+        return model.net.Div([model.net.SumElements(masked_squares(model, y)), model.net.SumElements("label")])
+
+    (weighted, data), (alone, _) = trainer_of(over_labels), trainer_of(over_labels)
+    weighted.fit(data, batch_size=4, epochs=1, shuffle=False, sample_weights=np.arange(7) >= 4)
+    alone.step(rows_of(data, slice(4, 7)))
+    assert_close(weighted.get_params(), alone.get_params())
 
 
 def test_a_metric_that_never_counts_anything_is_nan():
