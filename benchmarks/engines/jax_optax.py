@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from benchmarks import layers
+from benchmarks import layers, sequence_layers, transformer_layers
 from benchmarks.engines import Engine, Interpreter, UnsupportedError
 from benchmarks.workloads import MOMENTUM, WEIGHT_DECAY, Workload
 
@@ -20,10 +21,23 @@ _IMAGE_AXES = {4: (0, 2, 3, 1)}
 _WEIGHT_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
 
 
-def _on_device(arrays: layers.Arrays, axes: dict[int, Any]) -> Tree:
+def _on_device(arrays: layers.Arrays, axes: dict[int, Any], tables: Collection[str] = ()) -> Tree:
     return {
-        name: jnp.asarray(array.transpose(axes.get(array.ndim, range(array.ndim)))) for name, array in arrays.items()
+        name: jnp.asarray(array.transpose(axes[array.ndim]) if array.ndim in axes and name not in tables else array)
+        for name, array in arrays.items()
     }
+
+
+def _attend(parts: Iterable[Array], heads: int, is_causal: bool, turn: Callable[[Array], Array] = jnp.asarray) -> Array:
+    q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in parts)
+    return jax.nn.dot_product_attention(turn(q), turn(k), v, is_causal=is_causal).reshape(*q.shape[:2], -1)
+
+
+def _rotary(x: Array) -> Array:
+    _, length, _, size = x.shape
+    angles = np.tile(np.outer(np.arange(length), 10000 ** (-np.arange(0, size, 2) / size)), 2)[:, None]
+    low, high = jnp.split(x, 2, -1)
+    return x * np.cos(angles).astype(x.dtype) + jnp.concatenate([-high, low], -1) * np.sin(angles).astype(x.dtype)
 
 
 class Forward(Interpreter):
@@ -74,6 +88,64 @@ class Forward(Interpreter):
     def residual(self, layer: layers.Residual, x: Array) -> Array:
         return self.apply(layer.body, x) + self.apply(layer.shortcut, x)
 
+    def embedding(self, layer: sequence_layers.Embedding, x: Array) -> Array:
+        rows = self.params[f"{layer.name}_w"][x]
+        return rows + self.params["positions"] if layer.has_positions else rows
+
+    def _linear(self, name: str, x: Array) -> Array:
+        y = x @ self.params[f"{name}_w"] + self.params.get(f"{name}_b", 0)
+        if f"{name}_lora_a" not in self.params:
+            return y
+        return y + x @ self.params[f"{name}_lora_a"] * transformer_layers.ADAPTER_SCALE @ self.params[f"{name}_lora_b"]
+
+    def _perceive(self, name: str, x: Array) -> Array:
+        return self._linear(f"{name}_down", jax.nn.gelu(self._linear(f"{name}_up", x), approximate=False))
+
+    def token_logits(self, layer: sequence_layers.TokenLogits, x: Array) -> Array:
+        return self._linear(layer.name, x.reshape(-1, layer.inputs))
+
+    def layer_norm(self, layer: sequence_layers.LayerNorm, x: Array) -> Array:
+        normalized = jax.nn.standardize(x, epsilon=sequence_layers.NORM_EPSILON)
+        return normalized * self.params[f"{layer.name}_scale"] + self.params[f"{layer.name}_bias"]
+
+    def rms_norm(self, layer: transformer_layers.RmsNorm, x: Array) -> Array:
+        squares = jnp.square(x).mean(-1, keepdims=True)
+        return x * lax.rsqrt(squares + transformer_layers.RMS_EPSILON) * self.params[f"{layer.name}_scale"]
+
+    def transformer_block(self, layer: sequence_layers.TransformerBlock, x: Array) -> Array:
+        first, second = layer.children()
+        parts = jnp.split(self._linear(f"{layer.name}_qkv", self.layer_norm(first, x)), 3, -1)
+        x += self._linear(f"{layer.name}_out", _attend(parts, layer.heads, is_causal=True))
+        return x + self._perceive(layer.name, self.layer_norm(second, x))
+
+    def patches(self, layer: transformer_layers.Patches, x: Array) -> Array:
+        tokens = self.conv(layer.conv, x).reshape(len(x), -1, layer.conv.channels)
+        return jnp.concatenate([self.params["first"].repeat(len(x), 0), tokens], 1) + self.params["positions"]
+
+    def first_token(self, layer: transformer_layers.FirstToken, x: Array) -> Array:
+        return x[:, 0]
+
+    def encoder_block(self, layer: transformer_layers.EncoderBlock, x: Array) -> Array:
+        def attend(name: str, x: Array) -> Array:
+            parts = (self._linear(f"{name}_{part}", x) for part in "qkv")
+            return self._linear(f"{name}_out", _attend(parts, layer.heads, is_causal=False))
+
+        for part, norm in zip((attend, self._perceive), layer.children(), strict=True):
+            if layer.normalizes_inputs:
+                x += part(layer.name, self.layer_norm(norm, x))
+            else:
+                x = self.layer_norm(norm, x + part(layer.name, x))
+        return x
+
+    def llama_block(self, layer: transformer_layers.LlamaBlock, x: Array) -> Array:
+        first, second = layer.children()
+        normalized = self.rms_norm(first, x)
+        parts = (self._linear(f"{layer.name}_attention_{part}", normalized) for part in "qkv")
+        x += self._linear(f"{layer.name}_attention_out", _attend(parts, layer.heads, is_causal=True, turn=_rotary))
+        normalized = self.rms_norm(second, x)
+        gate, up = (self._linear(f"{layer.name}_{part}", normalized) for part in ("gate", "up"))
+        return x + self._linear(f"{layer.name}_down", jax.nn.silu(gate) * up)
+
 
 class JittedStep(Engine):
     version = jax.__version__
@@ -81,8 +153,12 @@ class JittedStep(Engine):
     def __init__(self, workload: Workload, threads: int) -> None:
         if workload.optimizer == "adagrad":
             raise UnsupportedError("optax has no sparse update")
+        if workload.cuts:
+            raise UnsupportedError("it would compile for each size")
         super().__init__(workload, threads)
-        params = _on_device(workload.parameters(), _WEIGHT_AXES)
+        tables = [f"{layer.name}_w" for layer in workload.layers if isinstance(layer, sequence_layers.Embedding)]
+        arrays = _on_device(workload.parameters(), _WEIGHT_AXES, ["positions", *tables])
+        params = {name: array for name, array in arrays.items() if workload.trains(name)}
         self.optimizer = {
             "adam": optax.adam(workload.rate),
             "adamw": optax.adamw(workload.rate, weight_decay=WEIGHT_DECAY),
@@ -93,6 +169,8 @@ class JittedStep(Engine):
             slots = optax.tree_utils.tree_set(slots, count=jnp.asarray(np.int32(1)))
         norms = [layer for layer in layers.walk(workload.layers) if isinstance(layer, layers.BatchNorm)]
         statistics = {layer.name: jnp.asarray(np.zeros((2, layer.channels), np.float32)) for layer in norms}
+        # Frozen weights travel with the statistics, or they would be compiled in as constants.
+        statistics |= {name: array for name, array in arrays.items() if name not in params}
         self.state = (params, statistics, slots)
         self.batches = [_on_device(batch, _IMAGE_AXES) for batch in workload.batches(workload.data())]
         self.jitted_step = jax.jit(self._update, donate_argnums=0)
@@ -107,14 +185,15 @@ class JittedStep(Engine):
         jax.block_until_ready(self.state)
 
     def _loss(self, params: Tree, statistics: Tree, batch: Tree) -> tuple[Array, Tree]:
-        forward = Forward(params, statistics)
+        forward = Forward(params | statistics, statistics)
         logits = forward.apply(self.workload.layers, batch["data"])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean(), forward.statistics
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"].ravel())
+        return losses.mean(), forward.statistics
 
     def _update(self, state: tuple, batch: Tree) -> tuple[tuple, Array]:
         params, statistics, slots = state
         (loss, statistics), gradients = jax.value_and_grad(self._loss, has_aux=True)(params, statistics, batch)
-        updates, slots = self.optimizer.update(gradients, slots)
+        updates, slots = self.optimizer.update(gradients, slots, params)
         return (optax.apply_updates(params, updates), statistics, slots), loss
 
 
