@@ -23,6 +23,7 @@ from netbuilder.kernels.target import second_level_cache_bytes
 from netbuilder.runtime.tape import Call
 
 _ROWS_THAT_REPAY_PACKING = 24
+_FAR_BYTES_PER_CYCLE = 4
 _STEALING_UNITS = 3  # So many for each thread repay it.
 _NEAR_BYTES = 16384  # A block that spans no more stays in the first-level cache as it lies.
 _HALF_A_PAGE = 2048  # With rows so far apart, going down one panel at a time would visit each page again and again.
@@ -159,6 +160,8 @@ def _matmul(e: Emitter, node: Tensor, _: MatMul) -> None:
     count, lanes = math.prod(stack), e.program.target.lanes(itemsize)
     traffic = itemsize * count * (m * depth + depth * n + m * n)
     cycles = count * m * -(-n // lanes) * (depth / 2 + 4) + traffic / BYTES_PER_CYCLE
+    if e.is_far(node.inputs[1]):  # Two cores fetch faster than one, even for a product that is otherwise too small.
+        cycles += itemsize * node.inputs[1].size / _FAR_BYTES_PER_CYCLE
     if count == 1 and emit_skipping(e, node, _matrix(a), _matrix(b), cycles, traffic):
         return
     widest, shares = lanes * tile_vectors(e.program.target), e.program.shares(cycles)
