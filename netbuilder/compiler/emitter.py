@@ -142,8 +142,10 @@ class Emitter:
 
     def place(self, x: Tensor) -> Strided:
         """Where `x` lies, with any strides."""
+        if x.inputs and x in self._places:
+            return self._places[x]
         views = []
-        while x not in self._places and isinstance(x.primitive, View):
+        while x not in self._places and x.base is not None:
             views.append(x)
             x = x.inputs[0]
         if isinstance(x.primitive, Bound):
@@ -267,11 +269,11 @@ class Emitter:
         if callable(destination):
             axes = x.primitive.axes if isinstance(x.primitive, Transpose) else range(x.ndim)
             destination = destination(inverse(axes))
-        x, home = simplifier.transpose(x, destination.order), destination.transpose(destination.order)
+        x, home = simplifier.transpose(x, order := destination.order), destination.transpose(order)
         if isinstance(x.primitive, Reshape) and home.is_dense:
             x = x.inputs[0]
             home = Strided.dense(home.buffer, x.shape, x.dtype)._replace(offset=home.offset)
-        if x.size == 0 or x.primitive == Bound(home):
+        if x.size == 0 or (isinstance(x.primitive, Bound) and x.primitive.place == home):
             return
         if x in self._homes or not x.inputs or isinstance(x.primitive, View) or not home.is_dense:
             copy = Tensor(COPY, [x], x.shape, x.dtype)
@@ -325,14 +327,16 @@ class Emitter:
 
     def _find_parts(self, nodes: Sequence[Tensor], groups: Sequence[Group], state: set[Buffer | None]) -> None:
         """Note the results that only a concatenation or a padding reads: they are written in their places in it."""
-        reads = Counter(x for node in nodes for x in node.inputs)
+        if not (wholes := [node for node in nodes if isinstance(node.primitive, (Concatenate, Embed))]):
+            return
+        reads = Counter([x for node in nodes for x in node.inputs])
         in_epilogues = {x for group in groups if group.head is not None for x in group.body}
 
         def offer(x: Tensor, whole: Tensor, starts: Shape) -> None:
             if reads[x] == 1 and x not in self._homes and x not in self._steady and _can_be_a_part(x):
                 self._parts[x] = whole, starts
 
-        for node in nodes:
+        for node in wholes:
             is_state = node in self._homes and self._homes[node].buffer in state
             if isinstance(node.primitive, Concatenate) and not is_state:
                 starts = [0] * node.ndim
@@ -395,20 +399,20 @@ class Emitter:
 
     def _loop(self, group: Group, sums: Strided | None = None) -> Loop:
         """The group's body. Its first operand is the head, if there is one, which lies at `sums`."""
-        inside = set(group.members)
-        outside = list(dict.fromkeys(x for node in group.body for x in node.inputs if x not in inside))
-        places = [self.place(x) for x in outside]
+        inside = set(members := group.members)
+        outside = list({x: None for node in group.body for x in node.inputs if x not in inside})
+        places = list(map(self.place, outside))
         if group.head is not None and sums is not None:
             outside, places = [group.head, *outside], [sums, *places]
         numbers = {x: i for i, x in enumerate(outside)}
-        steps, outputs = [], []
+        steps, outputs, number_of = [], [], numbers.__getitem__
         for node in group.body:
-            if isinstance(node.primitive, Reduce):
-                outputs.append(Output(numbers[node.inputs[0]], self.output(node), node.primitive.kind))
-            elif isinstance(node.primitive, Map):
-                steps.append(Step(node.primitive.function, node.dtype, tuple(numbers[x] for x in node.inputs)))
+            if isinstance(node.primitive, Map):
+                steps.append(Step(node.primitive.function, node.dtype, tuple(map(number_of, node.inputs))))
                 numbers[node] = len(numbers)
-        outputs += [Output(numbers[x], self.output(x)) for x in group.members if x in numbers and x in self._escaping]
+            elif isinstance(node.primitive, Reduce):
+                outputs.append(Output(numbers[node.inputs[0]], self.output(node), node.primitive.kind))
+        outputs += [Output(numbers[x], self.output(x)) for x in members if x in self._escaping and x in numbers]
         return Loop(group.shape, places, tuple(steps), outputs, group.axes or ())
 
 

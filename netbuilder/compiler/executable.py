@@ -144,7 +144,7 @@ class Executable:
             place = self._plain(planned)
             if place is not planned:
                 memory.let_vary(name, self._orders[name])
-            elif not _lies_as(memory[name], place) and memory.order(name) is None:
+            elif memory.order(name) is None and not _lies_as(memory[name], place):
                 memory.settle(name, place.order)
             if not _lies_as(memory[name], place) or (place is not planned and memory.order(name) != self._orders[name]):
                 return False

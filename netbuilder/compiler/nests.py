@@ -323,8 +323,9 @@ def _with_partial_results(
 
 def emit_copy(program: Program, source: Strided, target: Strided) -> None:
     if source != target:
-        order = target.order
-        source, target = source.transpose(order), target.transpose(order)
+        if not target.is_dense:
+            order = target.order
+            source, target = source.transpose(order), target.transpose(order)
         emit_loop(program, Loop(target.shape, [source], (), [Output(0, target)]))
 
 

@@ -48,6 +48,9 @@ class Shapes:
     @contextlib.contextmanager
     def checking(self, op: OperatorDef) -> Iterator[None]:
         """Around appending `op` to the net. Raises first if its inputs, as far as they are known, do not fit it."""
+        if _is_untraced(op) and self._revision != self._proto.revision:  # Nothing may ever ask for the trace again.
+            yield
+            return
         trace = self._current()
         if op.type == DECLARATION:
             trace = self._traced([*self._proto.op, op])
@@ -87,6 +90,10 @@ class Shapes:
         return trace
 
 
+def _is_untraced(op: OperatorDef) -> bool:
+    return op.role != Role.FORWARD or op.is_gradient_op
+
+
 class _Trace:
     def __init__(self, sizes: g.FreeSizes, outside: Callable[[str], g.Tensor | None]) -> None:
         self._sizes, self._outside = sizes, outside
@@ -98,7 +105,7 @@ class _Trace:
 
     def add(self, op: OperatorDef) -> None:
         """Trace `op`. If that raises, nothing is noted."""
-        if op.role != Role.FORWARD or op.is_gradient_op:
+        if _is_untraced(op):
             self.first_outputs.append(None)
         else:
             self.note(op, self._written_by(op))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -22,16 +23,17 @@ def dependency_graph(accesses: Iterable[Access]) -> nx.DiGraph:
     import networkx as nx  # It is slow to load, and running a net in a workspace does not need it.
 
     writers: dict[str, int] = {}
-    edges: dict[tuple[int, int], dict[str, list[str]]] = {}
+    edges: dict[tuple[int, int], list[str]] = defaultdict(list)
     place = -1
     for place, (reads, writes) in enumerate(accesses):
-        for name in dict.fromkeys(reads):
-            if name in writers:
-                edges.setdefault((writers[name], place), {"names": []})["names"].append(name)
-        writers.update(dict.fromkeys(writes, place))
+        for name in reads:
+            if name in writers and name not in (names := edges[writers[name], place]):
+                names.append(name)
+        for name in writes:
+            writers[name] = place
     graph = nx.DiGraph(writers=writers)
     graph.add_nodes_from(range(place + 1))
-    graph.add_edges_from((*edge, carried) for edge, carried in edges.items())
+    graph.add_edges_from([(writer, reader, {"names": names}) for (writer, reader), names in edges.items()])
     return graph
 
 

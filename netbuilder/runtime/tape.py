@@ -90,20 +90,21 @@ class Tape:
         self._target = target
         self._words: list[int] = []
         self._itself = Buffer(0)
-        self._uses: dict[Buffer, list[int]] = {}
+        self._uses: dict[Buffer, list[int]] = {self._itself: []}
         self._natives: dict[int, Native] = {}  # Hashing a long chain again for each row would be slow.
         self._tables: dict[int, Mentions] = {}
         self._starts = {row: self._write_row(row, scratch, share_bytes) for row in rows}
         for row, following in zip(rows, [*rows[1:], None], strict=False):
             for word, destination in ((layout.NEXT, following), (layout.ON_SIGNAL, row.on_signal)):
                 if destination is not None:
-                    self._set(self._starts[row] + word, Address(self._itself, 8 * self._starts[destination]))
+                    self._point_inside(self._starts[row] + word, self._starts[destination])
         for position, mentions in reversed(self._tables.items()):  # An inner loop's table may name outer windows.
-            self._set(position, Address(self._itself, 8 * self._write_table(mentions)))
+            self._point_inside(position, self._write_table(mentions))
         self._finish()
         self._offsets = np.array(self._words, np.int64)
         self._words.clear()
         self._array = self._offsets.copy()
+        self._views = self._array.data, self._offsets.data  # For a few words, these are quicker than NumPy.
         self._first_row = self._array.ctypes.data if rows else 0
         self._lead = load(_LEAD, target).function
         self.place(self._itself, self._first_row)
@@ -112,15 +113,19 @@ class Tape:
         """A subclass may change and add words here."""
 
     def _set(self, position: int, value: int | Address | Call | Mentions) -> None:
-        if isinstance(value, Mentions):
-            self._tables[position] = value
-            return
         if isinstance(value, Call):
-            value = Address(self._itself, 8 * self._write_call(value, header=1))
-        if isinstance(value, Address):
+            self._point_inside(position, self._write_call(value, header=1))
+        elif isinstance(value, Mentions):
+            self._tables[position] = value
+        elif isinstance(value, Address):
             self._uses.setdefault(value.buffer, []).append(position)
-            value = value.offset
-        self._words[position] = value
+            self._words[position] = value.offset
+        else:
+            self._words[position] = value
+
+    def _point_inside(self, position: int, target: int) -> None:
+        self._uses[self._itself].append(position)
+        self._words[position] = 8 * target
 
     def _write_call(self, call: Call, header: int) -> int:
         if (native := self._natives.get(id(call.kernel))) is None:
@@ -128,10 +133,12 @@ class Tape:
         start, values = len(self._words), list(map(call.arguments.__getitem__, native.arguments))
         self._words += [native.address, *[0] * (header - 1), *values]
         for position, value in enumerate(values, start + header):
-            if (kind := type(value)) is Address:
+            if type(value) is int:  # Most are, and a deep net has millions.
+                continue
+            if type(value) is Address:
                 self._uses.setdefault(value.buffer, []).append(position)
                 self._words[position] = value.offset
-            elif kind is not int and kind is not Size:  # Few are not, and a deep net has millions.
+            elif type(value) is not Size:
                 self._set(position, value)
         return start
 
@@ -152,12 +159,12 @@ class Tape:
         self._words[start + layout.UNITS] = row.units
         self._words[start + layout.SHARES] = row.shares
         self._words[start + layout.SCRATCH_BYTES] = share_bytes
-        self._set(start + layout.SCRATCH, Address(scratch))
+        self._uses.setdefault(scratch, []).append(start + layout.SCRATCH)
         return start
 
     def place(self, buffer: Buffer, address: int) -> None:
         """Say where `buffer` lies. The caller keeps that memory alive."""
-        words, offsets = self._array.data, self._offsets.data  # For a few words, these are quicker than NumPy.
+        words, offsets = self._views
         for position in self._uses.get(buffer, ()):
             words[position] = offsets[position] + address
 
