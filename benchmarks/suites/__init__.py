@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from benchmarks.report import Report
 from benchmarks.settings import Settings
+from benchmarks.suites.callers import callers
 from benchmarks.suites.compression import compression
 from benchmarks.suites.distributed import servers, workers
 from benchmarks.suites.estimators import estimators
@@ -21,6 +22,7 @@ SUITES: dict[str, Callable[[Settings], Report]] = {
     for suite in (
         steps,
         predict,
+        callers,
         sizes,
         latency,
         threads,
