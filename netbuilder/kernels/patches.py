@@ -114,7 +114,10 @@ def _block_and_piece(k: Builder, unit: Value, pieces: Value) -> tuple[Value, Val
 
 @dataclass(frozen=True)
 class Convolve(Kernel):
-    """A convolution or its transpose. A unit of work is one piece of one of the `blocks` of the result's channels."""
+    """A convolution or its transpose. A unit of work is one piece of one of the `blocks` of the result's channels.
+
+    The first `bands_in_place` pieces are not staged: they lie in `images`, `band_elements` apart.
+    """
 
     dtype: np.dtype
 
@@ -126,12 +129,17 @@ class Convolve(Kernel):
             block, piece = _block_and_piece(k, unit, k.integer("pieces"))
             chunk, band = unravel(piece, [k.end, k.integer("bands")])
             channel, filters, column, columns = table_row(k.pointer("blocks", I64), block, 4)
-            call_with(k, "stage", chunk, band, [patch, channel, k.integer("channels")])
+            source = Variable(k.pointer("images", self.dtype) + band * k.integer("band_elements"))
+            with k.when(band >= k.integer("bands_in_place")):
+                call_with(k, "stage", chunk, band, [patch, channel, k.integer("channels")])
+                source.set(patch)
             clear(k, sums, k.integer("cleared"))
             with k.when(piece.ne(last_piece.get())):
                 refill(k, queue, chunk, band)
                 last_piece.set(piece)
-            call_with(k, "multiply", chunk, band, [patch, k.pointer("filters", self.dtype) + filters, sums, queue])
+            call_with(
+                k, "multiply", chunk, band, [source.get(), k.pointer("filters", self.dtype) + filters, sums, queue]
+            )
             with lines(k, chunk, band) as line:
                 start, rows = sums + (k.integer("first_sum") + line.offset), (line.source, line.length)
                 finish_columns(k, start, k.integer("pitch.3"), piece, line.offset, rows, (column, columns))

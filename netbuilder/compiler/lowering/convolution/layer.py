@@ -114,6 +114,7 @@ class Layer:
         arguments = {
             **_in_long_lines(pieces.box, sizes, sums.pitches),
             "stage": images.stage(source, self.dtype),
+            **self._in_place(images, source),
             "filters": filters.address,
             "sums": source.size,
             "first_sum": first_sum or 0,
@@ -124,6 +125,12 @@ class Layer:
             source.box, is_next=True
         )
         self._emit(Convolve(self.dtype), arguments, pieces, blocks, pieces.total, patches, work, spans)
+
+    def _in_place(self, images: Images, patch: Patch) -> dict[str, Any]:
+        """A whole band of a flat layer's pixels already lies as its patch would, and is not copied."""
+        array, pixels = images.arrays[0], patch.box.extents[3]
+        bands = array.shape[3] // pixels if self.is_flat and not images.prologue else 0
+        return {"images": array.address, "band_elements": pixels * patch.pitch, "bands_in_place": bands}
 
     def parts(self, blocks: int, sum_count: int) -> int:
         """Into how many partial sums to split a filter gradient, so that each thread gets as many units.
