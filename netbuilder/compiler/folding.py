@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from netbuilder.graph.blocks import substitute
 from netbuilder.graph.elementwise import Map
 from netbuilder.graph.guards import Check
 from netbuilder.graph.measuring import depends_on_sizes
-from netbuilder.graph.reference import evaluate
+from netbuilder.graph.reference import evaluate, run
 from netbuilder.graph.sizes import derive, is_free
 from netbuilder.graph.sources import Constant, Measure, constant
 from netbuilder.graph.tensor import Tensor, toposort
@@ -48,8 +47,8 @@ def folded(node: Tensor) -> Tensor:
         return constant(evaluate([node])[0])
 
     def compute(*given: tuple[Any, ...]) -> dict[int, Any]:
-        known = {x: constant(np.reshape(np.array(n, x.dtype), x.shape)) for x, n in zip(measures, given, strict=True)}
-        return dict(enumerate(evaluate(substitute(nodes, known, [node]))[0].ravel().tolist()))
+        known = {x: np.array(n, x.dtype).reshape(x.shape) for x, n in zip(measures, given, strict=True)}
+        return dict(enumerate(run(nodes, known, [node])[0].ravel().tolist()))
 
     return Tensor(Measure(tuple(derive(compute, *measures.values()).values())), (), node.shape, node.dtype)
 

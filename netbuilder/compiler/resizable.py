@@ -70,7 +70,8 @@ class ResizableExecutable(Executable):
         self._varying_results = [(name, x.dtype) for name, x in self._varying.items() if name in results]
         self._varying_inputs = [name for node, name in self._leaves.items() if is_free(*node.shape)]
         needs = {buffer.nbytes: None for buffer in self._spans if is_free(buffer.nbytes)}
-        self._need_of = {need: position for position, need in enumerate(needs)}
+        positions = {need: position for position, need in enumerate(needs)}
+        self._need_of = {x: positions[x.nbytes] for x in self._spans if is_free(x.nbytes)} | {self._annex_space: -1}
         shares = {row.shares: None for row in self.program.rows}
         groups = [self.tape.expressions, needs, shares, *(place.shape for place in self._varying.values())]
         self._ends = np.cumsum([len(group) for group in groups]).tolist()
@@ -122,18 +123,19 @@ class ResizableExecutable(Executable):
         """Lay the arena out anew unless it holds the temporaries of each of these."""
         needs = np.max([fit.needs for fit in fits], axis=0)
         if not _has_room(needs, self._room):
-            self._greatest_need = max(self._greatest_need, self._pack(needs)[1])
-            room = np.where(needs > self._room, needs * _HEADROOM, self._room).astype(np.int64)
-            if not self.layouts or not _has_room(needs, room) or self._pack(room)[1] > 2 * self._greatest_need:
-                room = needs
-            self._lay_out(*self._pack(room))
+            room, layout = needs, self._pack(needs)
+            self._greatest_need = max(self._greatest_need, layout[1])
+            ample = np.where(needs > self._room, needs * _HEADROOM, self._room).astype(np.int64)
+            if self.layouts and _has_room(needs, ample) and (wide := self._pack(ample))[1] <= 2 * self._greatest_need:
+                room, layout = ample, wide
+            self._lay_out(*layout)
             self._room, self.layouts = room, self.layouts + 1
         for fit in fits:
             fit.layout = self.layouts
 
     def _pack(self, room: np.ndarray) -> tuple[dict[Buffer, int], int]:
-        *given, self._annex_space.nbytes = room.tolist()
-        sizes = {x: given[self._need_of[x.nbytes]] for x in self._spans if is_free(x.nbytes)}
+        given = room.tolist()
+        sizes = {x: given[position] for x, position in self._need_of.items()}
         spans = {self._annex_space: (0, len(self.tape.rows) + len(self.setup.rows))} if self.program.late else {}
         return arena.pack(spans | self._spans, sizes)
 
