@@ -220,5 +220,6 @@ def _pool(p: windows.Pool, d: Draft, node: Tensor, x: str) -> str:
     image = _channels_first(d, padded, node.ndim)
     if p.kind == "max":
         return _channels_last(d, d.add("MaxPool", image, **attributes), node.ndim)
-    mean = _channels_last(d, d.add("AveragePool", image, **attributes), node.ndim)
+    # onnxruntime 1.20 moves the zeros back into the pool, and counts them only if told to.
+    mean = _channels_last(d, d.add("AveragePool", image, count_include_pad=1, **attributes), node.ndim)
     return d.add("Mul", mean, d.constant(math.prod(p.window.kernel), node.dtype))
