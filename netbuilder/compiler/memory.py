@@ -23,7 +23,7 @@ def allocate(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None 
     nbytes = math.prod(shape) * dtype.itemsize
     reserve(nbytes, f"An array of the shape {tuple(shape)}")
     raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    return _view(raw, shape, dtype, order, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT)
+    return _view(raw, shape, dtype, order, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
 
 
 def _view(

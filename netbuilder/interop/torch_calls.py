@@ -167,7 +167,7 @@ def _recurrent(kind: str, gates: Sequence[int], activation: str = "") -> Callabl
 
 _CALLS: Mapping[Any, Callable[..., Any]] = {
     Tensor.detach: _stopped,
-    Tensor.data.__get__: _stopped,  # type: ignore[attr-defined]
+    Tensor.data.__get__: _stopped,  # type: ignore[attr-defined, unused-ignore]
     torch.detach: _stopped,
     functional.linear: _linear,
     functional.embedding: _embedding,

@@ -46,11 +46,11 @@ class SizeConditions:
                 self._branches[condition if holds else ~condition] = None
             return holds
 
-        torch.SymBool.__bool__ = noted  # type: ignore[method-assign]
+        torch.SymBool.__bool__ = noted  # type: ignore[method-assign, unused-ignore]
         try:
             yield
         finally:
-            torch.SymBool.__bool__ = usual  # type: ignore[method-assign]
+            torch.SymBool.__bool__ = usual  # type: ignore[method-assign, unused-ignore]
         self._settled = {place: n if isinstance(n, int) else n.node.expr for place, n in sizes.items()}
         self._pinned |= {place: None for place, n in self._settled.items() if isinstance(n, int) or n.is_number}
         for branch in self._branches:

@@ -51,7 +51,8 @@ def _compare_with_exact_traces(name):
         store.update(arrays)
         runner.run()
         for y, expected in ex.evaluate(step, arrays, training=True).items():
-            np.testing.assert_allclose(store[y], expected, 1e-4, 1e-6, err_msg=f"{y} at {count}", strict=True)
+            assert (store[y].shape, store[y].dtype) == (expected.shape, expected.dtype), f"{y} at {count}"
+            np.testing.assert_allclose(store[y], expected, 1e-4, 1e-6, err_msg=f"{y} at {count}")
     return len(store.plans)
 
 

@@ -1,6 +1,7 @@
 """The cases that the onnx package generates for each operator, for all operators and element types that we claim."""
 
 import warnings
+from fnmatch import fnmatch
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ pytest.importorskip("onnx")
 
 import onnx
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 from netbuilder import workspace
 from netbuilder.interop import import_onnx, onnx_operators
 from netbuilder.ops.onnx.table import ELEMENT_TYPES
+
+IS_OLD = Version(onnx.__version__) < Version("1.24")
 
 
 def is_claimed(case):
@@ -20,6 +24,8 @@ def is_claimed(case):
     types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
     # onnxruntime and PyTorch do not count the overhang of a ceil_mode window as padding. This case does.
     is_disputed = case.name.endswith("dilations_large_count_include_pad_is_1_ceil_mode_is_True")
+    # Old versions of these miss the last corner.
+    is_disputed |= IS_OLD and fnmatch(case.name, "test_resize_downsample_scales_*_align_corners")
     draws_numpys_numbers = case.name.startswith(("test_training_dropout", "test_bernoulli"))
     draws_numpys_numbers &= "zero_ratio" not in case.name
     is_disputed |= any(a.name == "reduction" and a.s in (b"mul", b"mean") for a in graph.node[0].attribute)
@@ -62,6 +68,8 @@ WITHOUT_CASES = ("Bernoulli", "Random", "Sequence", "SplitToSequence", "ConcatFr
 
 @pytest.mark.parametrize("op_type", [name for name in onnx_operators() if not name.startswith(WITHOUT_CASES)])
 def test_node_cases(cases, op_type, tmp_path, monkeypatch):
+    if IS_OLD and not cases[op_type]:
+        pytest.skip("This onnx has no case of the operator")
     assert cases[op_type]
     check(cases[op_type][0], tmp_path / "case.onnx")
     monkeypatch.setenv("NETBUILDER_ENGINE", "reference")
