@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from netbuilder.errors import ArgumentError, NetBuilderWarning
 from netbuilder.ops.derived import SEED_SUFFIX
 from netbuilder.training.feeding.tables import Dataset
 from netbuilder.training.state import SEED, STEPS, State, hidden
-from netbuilder.training.step.analysis import RowFacts, Sum
+from netbuilder.training.step.analysis import BlobFacts, RowFacts, Sum
 from netbuilder.training.step.bound import Routine, bind
 from netbuilder.training.step.builder import CHECKED, StepBuilder, StepKind
 from netbuilder.training.step.definition import Phases
@@ -99,8 +100,9 @@ def share_of(builder: StepBuilder, kind: StepKind) -> Share:
     counts = list(facts[builder.loss].counted) if _adds_up(facts, builder.loss) else None
     if counts is not None:
         warn_of_leak(facts[builder.loss], "a worker's part of a batch")
-        phases = _scaled(phases, facts, builder.loss)
-    instructions, parts = builder.passes(phases._replace(backward=_with_run_lengths(phases, builder)), kind)
+        phases = _scaled(phases, facts[builder.loss], builder.loss)
+    phases = phases._replace(backward=_with_run_lengths(phases, builder))
+    instructions, parts = builder.passes(phases, kind, None if counts is None else _grown)
     written = dict.fromkeys(name for instruction in instructions for name in instruction.outputs)
     state = [name for name in written if name in builder.held and name not in builder.untouched]
     state = [name for name in state if name not in builder.definition.gradients]
@@ -148,12 +150,12 @@ def _adds_up(facts: RowFacts, loss: str) -> bool:
     return False
 
 
-def _scaled(phases: Phases, facts: RowFacts, loss: str) -> Phases:
-    """A metric's sums grow too, unless the loss uses one of them in another way."""
-    value = facts[loss]
-    others = {total for each in facts.values.values() for total in each.totals} - set(value.last_sums)
-    others -= {total for count, totals in value.counted.items() for total in (count, *totals)}
-    phases = phases.changed(lambda part: with_sums(part, {*value.totals, *others}, _scaled_sum, _SUM_FACTOR))
+def _grown(instructions: list[ex.Instruction], totals: Collection[Sum]) -> list[ex.Instruction]:
+    return with_sums(instructions, totals, _scaled_sum, _SUM_FACTOR)
+
+
+def _scaled(phases: Phases, value: BlobFacts, loss: str) -> Phases:
+    phases = phases.changed(lambda part: _grown(part, value.totals))
     estimate, backward = phases.forward, phases.backward
     for count, totals in value.counted.items():
         estimate, backward = (with_sums(x, totals, _scaled_sum, _factor_blob(count)) for x in (estimate, backward))

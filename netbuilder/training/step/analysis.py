@@ -75,6 +75,11 @@ class BlobFacts(NamedTuple):
     leak: ex.Instruction | None = None
     """A sum that may add something where its count is zero, which a mean over that count then lacks."""
 
+    @property
+    def sums(self) -> set[Sum]:
+        """All that its value, or its weight among batches, is made from."""
+        return {*self.last_sums, *self.totals, *self.divisors}.union(self.counted, *self.counted.values())
+
 
 @dataclass(frozen=True, eq=False)
 class RowFacts:

@@ -32,7 +32,7 @@ from netbuilder.training.state import (
     is_finite,
 )
 from netbuilder.training.step import averaging, goals, gradients, measures, objective
-from netbuilder.training.step.analysis import NOTHING_KNOWN, RowAnalysis, RowFacts
+from netbuilder.training.step.analysis import NOTHING_KNOWN, RowAnalysis, RowFacts, Sum
 from netbuilder.training.step.bound import ROWS, Routine
 from netbuilder.training.step.definition import NetDefinition, Phases
 from netbuilder.training.step.divergence import require_bounded, require_finite
@@ -42,6 +42,8 @@ from netbuilder.training.step.objective import BATCH_WEIGHT
 from netbuilder.training.step.rewriting import held_still
 
 Made = TypeVar("Made")
+Scaling = Callable[[list[ex.Instruction], Collection[Sum]], list[ex.Instruction]]
+"""Makes these sums over a part of a batch stand for those over the whole."""
 
 NORM, RATE = "gradient_norm", "learning_rate"
 
@@ -254,20 +256,40 @@ class StepBuilder:
 
     def counting(self, forward: Sequence[ex.Instruction], kind: StepKind) -> list[ex.Instruction]:
         """The forward pass, and what its values are means over."""
-        weights = dict.fromkeys(kind.facts[self.loss].counted, BATCH_WEIGHT)
+        terms = [name for name in kind.facts.values if self._is_weighted(name, kind)]
+        weights = {count: BATCH_WEIGHT for name in terms for count in kind.facts[name].counted}
         weight = [] if kind.weighted else [ex.inline(g.identity, [ROWS], [BATCH_WEIGHT])]
         return [*weight, *measures.with_counts(forward, kind.facts, weights)]
 
-    def passes(self, phases: Phases, kind: StepKind) -> tuple[list[ex.Instruction], list[Part]]:
-        """Forward and backward, with the measured values and the check of the loss between them."""
-        forward, parts = self.counting(phases.forward, kind), []
-        weighed = set(kind.facts[self.loss].last_sums)
+    def _is_weighted(self, name: str, kind: StepKind) -> bool:
+        """The loss has the rows' weights, and so has a metric that is made of its sums alone."""
+        own = set(kind.facts[name].last_sums)
+        return kind.weighted and bool(own) and own.issubset(kind.facts[self.loss].last_sums)
+
+    def passes(
+        self, phases: Phases, kind: StepKind, scaled: Scaling | None = None
+    ) -> tuple[list[ex.Instruction], list[Part]]:
+        """Forward and backward, with the measured values and the check of the loss between them.
+
+        `phases` has the sums as the loss needs them: weighted, or with its `totals` already `scaled`. A metric that
+        needs them otherwise gets a pass of its own in front, which the compiler merges as far as the two agree.
+        """
+        forward, parts, loss = self.counting(phases.forward, kind), [], kind.facts[self.loss]
+        ahead: list[ex.Instruction] = []
         for label, blob in [(LOSS, self.loss), *((name, name) for name in kind.metrics)]:
-            # A metric that is a term of the loss has got the rows' weights with it.
-            weight = BATCH_WEIGHT if label == LOSS or weighed.intersection(kind.facts[blob].last_sums) else ROWS
-            forward, own = measures.measured(forward, label, blob, kind.facts[blob], weight)
+            value, is_weighted = kind.facts[blob], self._is_weighted(blob, kind)
+            weight = BATCH_WEIGHT if is_weighted else ROWS
+            has_stray_weights = kind.weighted and not is_weighted and not value.sums.isdisjoint(loss.sums)
+            if has_stray_weights or (scaled and set(value.totals) != value.sums.intersection(loss.totals)):
+                plain = (self.weighted(self.phases, kind) if is_weighted else self.phases).forward
+                plain = scaled(plain, value.totals) if scaled else plain
+                instructions, own = measures.measured_apart(plain, blob, value, weight)
+                ahead += instructions
+            else:
+                forward, own = measures.measured(forward, label, blob, value, weight)
             parts += own
         return [
+            *ahead,
             *averaging.with_statistics(forward, self.definition, self.held),
             *(ex.inline(g.identity, [name], [hidden("shown", name)]) for name in kind.outputs),
             ex.inline(require_finite, [last(LOSS), last(LOSS)], [CHECKED]),

@@ -101,6 +101,18 @@ def measured(
     return forward, parts
 
 
+def measured_apart(
+    forward: Sequence[ex.Instruction], blob: str, value: BlobFacts, weight: str
+) -> tuple[list[ex.Instruction], list[Part]]:
+    """As `measured`, with the counts, but in a copy of the pass that writes no other blob than `last(blob)`."""
+    forward = with_counts(forward, RowFacts({blob: value}), dict.fromkeys(value.counted, weight))
+    forward, parts = measured(forward, blob, blob, value, weight)
+    forward = ex.prune(forward, [last(blob), *(name for part in parts for name in part[1:])], effects=False)
+    names: dict[str, str] = {}
+    forward = ex.redirected(forward, names, lambda _, x: x if x == last(blob) else hidden(f"for {blob}", x))
+    return forward, [Part(part.label, *(names.get(name, name) for name in part[1:])) for part in parts]
+
+
 def _left_out(_: Sum, x: g.Tensor, add_up: AddUp) -> g.Tensor:
     return g.zeros_like(add_up(x))
 

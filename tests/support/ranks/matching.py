@@ -90,6 +90,12 @@ def losses():
         total = net.Scale(net.SumElements(distances(net, logits), "sum"), "part", scale=0.3)
         return net.Add([total, net.SoftmaxWithLoss([logits, "label", "weight"], ["softmax", "mean"])[1]], "loss")
 
+    def with_share(net, logits):
+        """The loss needs as a sum what a metric divides by a count."""
+        loss = mixed(net, logits)
+        net.Div(["sum", net.SumElements("weight", "mass")], "share")
+        return loss
+
     def pixels(net, logits):
         image = net.Tile(net.ExpandDims(logits, "dot", dims=[2, 3]), "image", tiles=2, axis=3)
         return net.SpatialSoftmaxWithLoss([image, "pixels"], ["softmax", "loss"])[1]
@@ -99,6 +105,7 @@ def losses():
     check(distances)
     check(lambda net, logits: net.ReduceBackSum(distances(net, logits), "loss"))
     check(mixed)
+    check(with_share, metrics=["share"])
     check(mixed, sample_weights=np.arange(11.0))
     model, logits = nets.mlp()
     root = model.net.Sqrt(model.net.AveragedLoss(distances(model.net, logits), "mean"), "loss")
@@ -123,7 +130,7 @@ def masked_losses():
     masked = net.Div([net.SumElements(errors, "total"), net.SumElements("mask", "count")], "mean")
     trust = model.create_param("trust", [], Initializer("ConstantFill", value=0.5))
     net.Add([masked * trust, net.SoftmaxWithLoss([logits, "label"], ["softmax", "classes"])[1]], "loss")
-    options = {"batch_size": 6, "epochs": 2, "shuffle": False, "metrics": ["mean"], "validation": data}
+    options = {"batch_size": 6, "epochs": 2, "shuffle": False, "metrics": ["mean", "count"], "validation": data}
     compare(model, lambda trainer: trainer.fit(data, **options), optimizer=SgdOptimizer(0.05))
 
 

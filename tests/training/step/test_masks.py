@@ -134,6 +134,20 @@ def test_a_batch_that_weighs_nothing_changes_nothing_whatever_the_count_is_made_
     assert_close(weighted.get_params(), alone.get_params())
 
 
+@pytest.mark.parametrize("has_own_count", [False, True])
+def test_a_metric_is_not_weighted_by_sharing_the_count_of_the_loss(has_own_count):
+    model, data = ModelHelper("tagger"), {name: tagged()[name] for name in ("x", "mask")}
+    y = brew.linear(model, model.input("x", ["batch", 6, 5]), "y", 1, bias=False)[..., 0]
+    mask = model.input("mask", ["batch", 6])
+    count = mask.sum()
+    positive = ((y > 0) * mask).sum() / (mask.sum() if has_own_count else count)
+    trainer = Trainer(model, (y * y * mask).sum() / count, optimizer=plain_sgd(0))
+    history = trainer.fit(data, batch_size=3, epochs=1, metrics=[positive], sample_weights=np.arange(7.0) ** 3)
+    y, weights = data["x"] @ trainer.get_params()["y_w"][0], np.arange(7.0)[:, None] ** 3 * data["mask"]
+    assert history[positive] == [pytest.approx(np.average(y > 0, weights=data["mask"]))]
+    assert history["loss"] == [pytest.approx(np.average(y * y, weights=weights), rel=1e-5)]
+
+
 def test_a_metric_that_never_counts_anything_is_nan():
     model = ModelHelper("tagger")
     y = brew.fc(model, "x", "y", 5, 3, axis=2)
