@@ -39,7 +39,7 @@ Rule = Callable[["Simplifier", Tensor, list[Tensor]], Tensor]
 Shortcut = Callable[..., Tensor | None]
 _RULES: dict[type[Primitive], Rule] = {}
 _SHORTCUTS: dict[type[Primitive], list[Shortcut]] = {}
-_WIDEST_VECTOR, _NARROW_STACK = 16, 4
+_WIDEST_VECTOR = 16
 _NEUTRAL = {"multiply": 1, "add": 0}
 _REGIONS = {Slice, Embed}
 COPY = Map("cast")
@@ -290,14 +290,9 @@ def has_few_columns(product: Tensor) -> bool:
 
 
 def is_narrow(product: Tensor) -> bool:
-    """Whether it also has rows enough to be better off transposed.
-
-    A stack must have very few columns. They are often a free length, and each threshold on one multiplies the plans.
-    """
+    """Whether it also has rows enough to be better off transposed."""
     rows, columns = product.shape[-2:]
-    if rows is columns or rows == 1 or (product.ndim > 2 and columns >= _NARROW_STACK):
-        return False
-    return has_few_columns(product) and rows >= 2 * columns
+    return rows is not columns and rows != 1 and has_few_columns(product) and rows >= 2 * columns
 
 
 @rewrites(MatMul)
