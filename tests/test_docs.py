@@ -71,6 +71,8 @@ def run_page(page, namespace):
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     from netbuilder import workspace
 
+    if any(block.runs and "import torch" in block.code for block in blocks_of(page.read_text(encoding="utf-8"))):
+        pytest.importorskip("torch")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

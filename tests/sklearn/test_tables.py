@@ -39,7 +39,7 @@ def test_the_classifier_keeps_its_labels_type_and_skips_gaps(pets):
         net = TableClassifier(folds=np.int64(2), overrides=QUICK, random_state=0).fit(x, y.mask(y.index == 5))
     net = pickle.loads(pickle.dumps(net))
     assert net.classes_.tolist() == [2, 10] and net.feature_names_in_.tolist() == ["Weight", "y"]
-    assert (net.predict(x) == y).all() and (net.predict_proba(x)[y == 10, 1] > 0.5).all()
+    assert (net.predict(x) == y).all() and (net.predict_proba(x)[y.to_numpy(int) == 10, 1] > 0.5).all()
     np.testing.assert_array_equal(net.predict_proba(x.to_numpy()), net.predict_proba(x))
 
 
