@@ -6,6 +6,7 @@ import importlib
 import inspect
 import re
 import textwrap
+import typing
 from pathlib import Path
 
 from netbuilder.ops.counterparts import COUNTERPARTS
@@ -28,7 +29,8 @@ def public_objects():
         module = importlib.import_module(path)
         for name in sorted(names or module.__all__, key=str.lower):
             value = getattr(module, name)
-            if (inspect.isclass(value) or inspect.isroutine(value)) and value not in seen:
+            is_class = inspect.isclass(value) and not typing.get_origin(value)  # Python 3.10 takes an alias for one.
+            if (is_class or inspect.isroutine(value)) and value not in seen:
                 seen.add(value)
                 yield path, name, value
 
