@@ -169,6 +169,7 @@ class Trainer(TrainedNet):
             value = state.memory[_LAST_LOSS].item()
             return value if outputs is None else (value, [state.copy_of(name) for name in results])
 
+    @collector_paused()
     def _step_anew(self, batch: Any, loss: Any, only: Any, outputs: Any, key: Hashable) -> list[str]:
         definition = self._definition
         with self._peers.together():
