@@ -8,17 +8,19 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import pkgutil
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 
+from netbuilder import kernels
 from netbuilder.errors import CompileError
 from netbuilder.kernels.builder import ENTRY, Builder, Kernel
 from netbuilder.kernels.functions import LIBM
@@ -81,7 +83,8 @@ class Statistics:
 
 
 _loaded: dict[tuple[Kernel | Jitted, Target], Native] = {}
-_addresses: dict[str, int] = {}
+_by_key: dict[str, Native] = {}
+_Source = tuple[Any, Sequence[str]]  # An LLVM module, and the names of its arguments.
 
 
 def load(kernel: Kernel | Jitted, target: Target | None = None) -> Native:
@@ -90,44 +93,57 @@ def load(kernel: Kernel | Jitted, target: Target | None = None) -> Native:
         return native
     with _lock:
         if isinstance(kernel, Jitted):
-            sources = "".join(map(_source_text, (kernel.module, *_SHARED_BY_JITTED)))
-            address = _address(f"{kernel}{sources}", target, lambda: _from_numba(kernel), is_slow=True)
-            native = Native(address, kernel.arguments)
-        else:
-            builder = Builder(target)
-            kernel.write(builder)
-            text = builder.module()
-            native = Native(_address(text, target, lambda: _llvm().parse_assembly(text)), tuple(builder.arguments))
+            recipe = f"{kernel}{_digest_of(kernel.module, *_SHARED_BY_JITTED)}"
+            native = _native(recipe, target, lambda: (_from_numba(kernel), kernel.arguments), is_slow=True)
+        else:  # Writing the code only to find its key would take a tenth of a warm start.
+            recipe = f"{kernel}{target}{_digest_of(type(kernel).__module__, *_kernel_modules())}"
+            native = _native(recipe, target, lambda: _written(kernel, target))
         _loaded[kernel, target] = native
     return native
 
 
-def _source_text(module: str) -> str:
+def _written(kernel: Kernel, target: Target) -> _Source:
+    kernel.write(builder := Builder(target))
+    return _llvm().parse_assembly(builder.module()), builder.arguments
+
+
+@functools.cache
+def _kernel_modules() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")]
+
+
+def _digest_of(*modules: str) -> str:
+    return "".join(map(_digest, modules))
+
+
+@functools.cache
+def _digest(module: str) -> str:
     spec = importlib.util.find_spec(module)
-    return Path(spec.origin).read_text("utf-8") if spec and spec.origin else ""
+    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest() if spec and spec.origin else ""
 
 
-def _address(recipe: str, target: Target, make_module: Callable[[], Any], is_slow: bool = False) -> int:
+def _native(recipe: str, target: Target, make_source: Callable[[], _Source], is_slow: bool = False) -> Native:
     """The key covers all that decides the code, so a change of CPU, version or source never finds a stale file."""
     identity = (recipe, target.triple, target.cpu, target.features, llvmlite.__version__)
     key = hashlib.sha256("\n".join(identity).encode()).hexdigest()[:32]
-    if key not in _addresses:
+    if key not in _by_key:
         symbol = f"netbuilder_{key}"
-        code = cache.read(key)
-        if code is None:
+        if (stored := cache.read(key)) is None:
             if (is_slow or Statistics.seconds > _PATIENCE_SECONDS) and not Statistics.has_told_user:
                 Statistics.has_told_user = True
                 print("netbuilder: compiling kernels for this CPU; later runs will reuse them", file=sys.stderr)
             started = time.perf_counter()
-            code = _object_code(make_module(), symbol, target)
+            module, arguments = make_source()
+            stored = f"{' '.join(arguments)}\n".encode() + _object_code(module, symbol, target)
             Statistics.kernels += 1
             Statistics.seconds += time.perf_counter() - started
-            cache.write(key, code)
+            cache.write(key, stored)
+        names, _, code = stored.partition(b"\n")
         engine = _engine()
         engine.add_object_file(_llvm().ObjectFileRef.from_data(code))
         engine.finalize_object()
-        _addresses[key] = engine.get_function_address(symbol)
-    return _addresses[key]
+        _by_key[key] = Native(engine.get_function_address(symbol), tuple(names.decode().split()))
+    return _by_key[key]
 
 
 @functools.cache

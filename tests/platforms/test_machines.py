@@ -86,9 +86,9 @@ declare void @memset_pattern16(ptr, ptr, i64)
 
 @pytest.mark.parametrize("size", [0, 4, 16, 44])
 def test_a_kernel_brings_apples_fill_function(size):
-    address = native._address(FILL, native.current_target(), lambda: binding.parse_assembly(FILL))
+    fill = native._native(FILL, native.current_target(), lambda: (binding.parse_assembly(FILL), ()))
     pattern, filled = np.arange(1, 17, dtype=np.uint8), np.zeros(50, np.uint8)
-    native.Native(address, ()).function(filled.ctypes.data, size, pattern.ctypes.data, 0)
+    fill.function(filled.ctypes.data, size, pattern.ctypes.data, 0)
     assert filled.tolist() == [*np.resize(pattern, size), *[0] * (50 - size)]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import netbuilder
 
+ROOT = Path(netbuilder.__file__).parent.parent
 SCRIPT = """
 import sys
 import numpy as np
@@ -24,12 +25,11 @@ print(memory["y"], Statistics.kernels, "numba" in sys.modules)
 """
 
 
-def start(cache, **settings):
-    root = str(Path(netbuilder.__file__).parent.parent)
-    environment = {**os.environ, "NETBUILDER_CACHE_DIR": str(cache), "NETBUILDER_ENGINE": "jit", "PYTHONPATH": root}
+def start(cache, root=ROOT, **settings):
+    environment = {**os.environ, "NETBUILDER_CACHE_DIR": str(cache), "NETBUILDER_ENGINE": "jit"}
     command = [sys.executable, "-c", SCRIPT]
     return subprocess.Popen(
-        command, env=environment | settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command, cwd=root, env=environment | settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
 
 
@@ -83,3 +83,10 @@ def test_another_cpu_gets_code_of_its_own(cache):
     before = len(list(cache.iterdir()))
     assert finish(start(cache, NUMBA_CPU_NAME="generic"))[0] == before
     assert finish(start(cache))[0] == 0
+
+
+def test_changed_sources_find_no_stale_code(cache, tmp_path):
+    package = shutil.copytree(ROOT / "netbuilder", tmp_path / "changed" / "netbuilder")
+    with (package / "kernels" / "values.py").open("a") as file:
+        file.write("# Another version.\n")
+    assert finish(start(cache, package.parent))[0] > 0
