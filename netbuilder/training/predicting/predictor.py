@@ -166,6 +166,8 @@ class Predictor:
                 results = self.run(bind(self.state, routine, batch), rows).results
                 values = [float(self.state.memory[name]) for name in results]
                 for label, mean, weight in zip(labels, values[::2], values[1::2], strict=True):
+                    if abs(weight) <= measures.NO_COUNT < abs(mean) and label in blobs:
+                        measures.warn_of_leak(facts[blobs[label]], "a batch")
                     is_counted = not np.isnan(mean) or abs(weight) > measures.NO_COUNT  # 0 / 0 is a mean of nothing.
                     totals[label] = totals.get(label, 0) + np.array([mean * weight, weight] if is_counted else [0, 0])
         return totals

@@ -132,11 +132,11 @@ class StepBuilder:
     def _with_slots(self, names: Collection[str]) -> set[str]:
         return {*names, *(slot for name in names for slot in self.definition.slots.get(name, ()))}
 
-    def _prepared(self, phases: Phases) -> Phases:
+    def _prepared(self, phases: Phases, loss: str | None = None) -> Phases:
         if self.frozen:
             phases = phases.changed(lambda part: held_still(part, self.frozen))
         amount = self.settings.label_smoothing
-        return objective.smoothed(phases, self.loss, amount) if amount else phases
+        return objective.smoothed(phases, loss or self.loss, amount) if amount else phases
 
     def row_facts(self, kind: StepKind, batch: Columns) -> RowFacts:
         def analysis() -> RowAnalysis:
@@ -173,7 +173,7 @@ class StepBuilder:
         if of is not None or wrt is not None:
             trainable = [x for x in (*self.gradients, *self.definition.spare_gradients) if x not in self.frozen]
             phases, found = goals.differentiated(self.definition, [of or self.loss], wrt or trainable)
-            phases = self._prepared(phases)
+            phases = self._prepared(phases, of)
             if missing := [name for name in wrt or () if name not in found] or (() if found else trainable):
                 raise ArgumentError(
                     f"No gradient of {of or self.loss!r} reaches {missing[0]!r}: it does not depend on that blob, "

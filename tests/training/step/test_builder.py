@@ -307,3 +307,12 @@ def test_an_accumulating_step_gives_outputs_also_when_it_updates():
     for _ in range(3):
         expected = numpy_logits(trainer.get_params(), data["data"])
         np.testing.assert_allclose(trainer.step(data, outputs=["logits"])[1][0], expected, atol=1e-5)
+
+
+def test_the_gradients_of_another_loss_are_smoothed_like_its_step():
+    model = ModelHelper("two heads")
+    losses = [brew.cross_entropy(model, brew.fc(model, "x", x, 2, 3), "label", f"{x}_loss") for x in "ab"]
+    trainer = Trainer(model, losses[0], optimizer=plain_sgd(), label_smoothing=0.3)
+    trainer.set_params({"b_w": np.zeros((3, 2))})
+    slopes = trainer.gradients({"x": np.ones((1, 2)), "label": [0]}, of=losses[1])
+    np.testing.assert_allclose(slopes["b_b"], 1 / 3 - np.array([0.8, 0.1, 0.1]), rtol=1e-5)

@@ -171,6 +171,16 @@ def test_a_sum_over_all_rows_that_is_divided_by_a_few_loses_none(divide):
         trainer.step(rows_of(data, slice(4)))
 
 
+def test_evaluating_in_batches_warns_of_a_sum_that_is_lost():
+    model = ModelHelper("detector")
+    x, found = model.input("x", ["batch", 2]), model.input("found", ["batch"], "int32")
+    loss = (brew.linear(model, x, "y", 1) ** 2).sum() / g.maximum(found.sum(), 1)
+    with pytest.warns(UserWarning, match="a batch that counts nothing is left out"):
+        Trainer(model, loss, optimizer=plain_sgd()).evaluate(
+            {"x": np.ones((4, 2)), "found": [1, 1, 0, 0]}, batch_size=2
+        )
+
+
 def test_accumulation_warns_of_a_mean_over_rows_that_python_picks():
     model = ModelHelper("picking")
     picked = model.net.BooleanMask([brew.fc(model, "x", "y", 30, 3), model.net.Cast("keep", to="bool")], 1)
