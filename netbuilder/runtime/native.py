@@ -169,6 +169,10 @@ _machine = functools.cache(_new_machine)
 
 @functools.cache
 def _engine() -> Any:
+    if sys.platform == "win32":  # LLVM would find the old msvcrt.dll first. Python and NumPy compute with this one.
+        library = ctypes.CDLL("ucrtbase")
+        for name in _EXTERNAL:
+            _llvm().add_symbol(name, ctypes.cast(library[name], ctypes.c_void_p).value)
     engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(current_target()))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # A daemon thread may still run its code at exit.
     return engine
