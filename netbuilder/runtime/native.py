@@ -124,7 +124,7 @@ def _digest(module: str) -> str:
 
 def _native(recipe: str, target: Target, make_source: Callable[[], _Source], is_slow: bool = False) -> Native:
     """The key covers all that decides the code, so a change of CPU, version or source never finds a stale file."""
-    identity = (recipe, target.triple, target.cpu, target.features, llvmlite.__version__)
+    identity = (recipe, _digest(__name__), target.triple, target.cpu, target.features, llvmlite.__version__)
     key = hashlib.sha256("\n".join(identity).encode()).hexdigest()[:32]
     if key not in _by_key:
         symbol = f"netbuilder_{key}"
