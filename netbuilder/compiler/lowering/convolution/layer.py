@@ -190,7 +190,8 @@ class Layer:
         together = len(blocks) if self.filter_bytes <= cache_share() else 1  # Keep in the cache what is reused most.
         is_one_pass = len(blocks) == 1 or (together > 1 and isinstance(kernel, Convolve))
         ahead = sum(span["bytes"] for span in spans)
-        ahead *= is_one_pass and ahead <= cache_share()
+        has_next = pieces.total > self.shares  # Else the next piece is another core's, and its lines would be stolen.
+        ahead *= has_next and is_one_pass and ahead <= cache_share()
         lookahead = None
         for span in spans:
             lookahead = Call(QueueSpan(lookahead is not None), {**span, "next": lookahead})
