@@ -165,11 +165,9 @@ class Runner:
         segment = self._segments[0]
         if segment.ready is not None and segment.version == segment.memory.version:
             return segment.ready
-        if segment.reads_objects():
-            return None
         with explained():
-            shaped = segment.select()
-        return segment.plan(shaped) if shaped.lasts else None
+            shaped = segment.present()
+        return segment.plan(shaped) if shaped and shaped.lasts else None
 
     def plan_for(self, schedule: Sequence[Extents]) -> None:
         """Get ready for `run_through`, and raise now if the net cannot take the greatest or least of these shapes."""

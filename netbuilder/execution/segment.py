@@ -80,11 +80,9 @@ class Segment:
     def _execute_after_change(self) -> None:
         self.ready = None
         try:
-            if (shaped := self._recall()) is None:
-                if self.reads_objects():
-                    self._execute_stepwise()
-                    return
-                shaped = self.select()
+            if (shaped := self.present()) is None:
+                self._execute_stepwise()
+                return
             if shaped.deferred or self.deferred:
                 at = {"sizes": shaped.sizes, "values": self.plan(shaped).values}
                 self.deferred = {name: dataclasses.replace(x, **at) for name, x in shaped.deferred.items()}  # type: ignore[arg-type]
@@ -100,6 +98,10 @@ class Segment:
         self.has_run = True
         if shaped.lasts:
             self.ready, self.version = shaped.plan, self.memory.version
+
+    def present(self) -> ShapedGraph | None:
+        """As `select`, but quick for shapes that it has seen. None if an input is an object."""
+        return self._recall() or (None if self.reads_objects() else self.select())
 
     def _recall(self) -> ShapedGraph | None:
         memory = self.memory
