@@ -159,9 +159,7 @@ class _Head:
         self.wishes = Wishes(k, self.space("wishes").of(I64))
 
     def array(self, name: str, dtype: np.dtype | None = None) -> Pointer:
-        k = self.k
-        offset = sum((i * k.integer(f"{name}.{axis}") for axis, i in enumerate(self.index)), k.constant(0))
-        return k.pointer(name, dtype or self.dtype) + offset
+        return self.k.pointer(name, dtype or self.dtype) + self.k.offset(name, self.index)
 
     def space(self, name: str) -> Pointer:
         return self.k.scratch.of(self.dtype) + self.k.integer(name)

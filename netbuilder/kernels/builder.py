@@ -142,6 +142,10 @@ class Builder:
     def integers(self, names: str) -> list[Value]:
         return [self.integer(name) for name in names.split()]
 
+    def offset(self, name: str, index: Sequence[Value]) -> Value:
+        """Of `index`, by the strides in the arguments NAME.0, NAME.1, ..."""
+        return sum((i * self.integer(f"{name}.{axis}") for axis, i in enumerate(index)), self.constant(0))
+
     def pointer(self, name: str, dtype: np.dtype) -> Pointer:
         """The address argument `name`."""
         return self.at(self.integer(name), dtype)

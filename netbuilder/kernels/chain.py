@@ -71,12 +71,8 @@ class Stream:
         if self.access is Access.SCALAR:
             self._scalar = read(k.pointer(name, self.dtype))
 
-    def _offset(self, index: Sequence[Value]) -> Value:
-        terms = (i * self.k.integer(f"{self.name}.{axis}") for axis, i in enumerate(index))
-        return sum(terms, self.k.constant(0))
-
     def row(self, index: Sequence[Value]) -> Pointer:
-        return self.k.pointer(self.name, self.dtype) + self._offset(index)
+        return self.k.pointer(self.name, self.dtype) + self.k.offset(self.name, index)
 
     def _stride(self) -> Value | None:
         return None if self.access is Access.VECTOR else self.k.integer(f"{self.name}.inner")
@@ -90,7 +86,7 @@ class Stream:
         if stride is None:
             return read(self.row(index) + column, self.lanes, mask)
         if self.access is Access.POSITION:
-            first = self.k.integer(self.name) + self._offset(index) + column * stride
+            first = self.k.integer(self.name) + self.k.offset(self.name, index) + column * stride
             return self.k.vector(range(self.lanes), self.dtype) * stride.to(self.dtype) + first.to(self.dtype)
         return read(self.row(index) + column * stride, self.lanes, mask, stride)
 

@@ -11,21 +11,21 @@ A panel is small enough to stay in the cache at its whole depth, so nothing is b
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from netbuilder.kernels.builder import Builder, Kernel, Variable, unravel
+from netbuilder.kernels.gemm import tile_rows
 from netbuilder.kernels.lookahead import LINE_BYTES
-from netbuilder.kernels.loops import finish, nested_loops
+from netbuilder.kernels.loops import finish, nested_loops, unravelling
 from netbuilder.kernels.stealing import claimed_units
 from netbuilder.kernels.target import Target
 from netbuilder.kernels.values import F32, I32, I64, U8, Pointer, Value, llvm_type
 
 I8, I16 = np.dtype("i1"), np.dtype("i2")
 QUAD = 4
-_TALLEST_TILE = 8  # More rows run out of pointers.
 _INSTRUCTIONS = {  # By the bytes in a vector: the CPU's feature, and the intrinsics for bytes and for 16-bit words.
     64: ("+avx512bw", "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
     32: ("+avx2", "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
@@ -44,10 +44,6 @@ def code_depths(target: Target) -> list[int]:
 def _reinterpreted(x: Value, dtype: np.dtype) -> Value:
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
     return x.k.value(f"bitcast {x} to {llvm_type(dtype, lanes)}", dtype, lanes)
-
-
-def _offset(k: Builder, index: Sequence[Value], name: str) -> Value:
-    return sum((i * k.integer(f"{name}.{axis}") for axis, i in enumerate(index)), k.constant(0))
 
 
 @dataclass(frozen=True)
@@ -141,9 +137,10 @@ class CodeGemm(_PanelGemm):
     axes: int = 0
 
     def tallest(self, target: Target) -> int:
-        step = self.quads_at_once
-        spare = step * (self.vectors + 1) + (self.depth > 1) * (step + 1)  # Weights, codes, products and ones.
-        return min(_TALLEST_TILE if self.depth == 1 else 4, (target.registers - spare) // self.vectors)
+        if self.depth == 1:
+            return tile_rows(target, self.vectors)
+        spare = self.quads_at_once * (self.vectors + 2) + 1  # Weights, codes and products for each quad; and ones.
+        return min(4, (target.registers - spare) // self.vectors)
 
     @property
     def quads_at_once(self) -> int:
@@ -151,13 +148,10 @@ class CodeGemm(_PanelGemm):
 
     def _begin_block(self, k: Builder, first: Value, rows: Value) -> None:
         sizes = [k.integer(f"rows.{axis}") for axis in range(1 + self.axes)]
-        done = Variable(k.constant(0))
-        with k.repeat(lambda: done.get() < rows):  # A line of pixels at a time, which saves divisions.
-            index = unravel(first + done.get(), sizes)
-            count, start = (sizes[-1] - index[-1]).min(rows - done.get()), _offset(k, index, "row")
-            with k.loop(0, count) as i:
-                (self._block(k, I64) + done.get() + i).store(start + i * k.integer(f"row.{self.axes}"))
-            done.set(done.get() + count)
+        entry = Variable(self._block(k, I64))
+        with unravelling(k, first, first + rows, sizes) as index:
+            entry.get().store(k.offset("row", index))
+            entry.set(entry.get() + 1)
 
     def _tile(self, k: Builder, start: Value, rows: Value, height: int, b: Pointer, ahead: _Ahead) -> list[list[Value]]:
         size, lanes, step = k.target.vector_bytes, k.target.lanes(), self.quads_at_once
@@ -165,7 +159,7 @@ class CodeGemm(_PanelGemm):
         totals = [[Variable(k.constant(0, I32, lanes)) for _ in range(self.vectors)] for _ in range(height)]
         panel = Variable(b)
         with nested_loops(k, [k.integer(f"runs.{axis}") for axis in range(self.axes)]) as run:
-            place = Variable(_offset(k, run, "run"))
+            place = Variable(k.offset("run", run))
             with ahead.quads(k.integer("run_quads"), step):
                 quads = [panel.get() + q * self.vectors * size for q in range(step)]
                 weights = [[(quad + j * size).load(size) for quad in quads] for j in range(self.vectors)]

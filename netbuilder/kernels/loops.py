@@ -55,14 +55,8 @@ class Nest(Kernel):
             with k.loop(k.begin, k.end) as unit:
                 yield [unit]
             return
-        sizes = [k.integer(f"size.{axis}") for axis in range(self.kept)]
-        done = Variable(k.begin)
-        with k.repeat(lambda: done.get() < k.end):
-            *outer, first = unravel(done.get(), sizes)
-            run = (sizes[-1] - first).min(k.end - done.get())
-            with k.loop(first, first + run) as last:
-                yield [*outer, last]
-            done.set(done.get() + run)
+        with unravelling(k, k.begin, k.end, [k.integer(f"size.{axis}") for axis in range(self.kept)]) as index:
+            yield index
 
     def _reduced_sizes(self, k: Builder, kept: list[Value]) -> list[Value]:
         sizes = [k.integer(f"size.{self.kept + axis}") for axis in range(self.reduced)]
@@ -101,6 +95,18 @@ class Nest(Kernel):
                         totals[i].set(combine(kind, totals[i].get(), values[i]))
                 for i, total in totals.items():
                     writer.targets[i].store(kept, column, mask, total.get())
+
+
+@contextlib.contextmanager
+def unravelling(k: Builder, begin: Value, end: Value, sizes: list[Value]) -> Iterator[list[Value]]:
+    """A loop over the row-major indices of the positions [begin, end). It divides only once for each line."""
+    done = Variable(begin)
+    with k.repeat(lambda: done.get() < end):
+        *outer, first = unravel(done.get(), sizes)
+        run = (sizes[-1] - first).min(end - done.get())
+        with k.loop(first, first + run) as last:
+            yield [*outer, last]
+        done.set(done.get() + run)
 
 
 @contextlib.contextmanager

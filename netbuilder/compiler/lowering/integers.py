@@ -65,9 +65,7 @@ def _weights(w: Tensor, axes: range) -> Coded | None:
     return found._replace(codes=stored[0]) if found and stored and stored[0].dtype == np.int8 else None
 
 
-def _code_kernel(a: Coded | None, b: Coded, axes: int = 0) -> CodeGemm | None:
-    if a is None:
-        return None
+def _code_kernel(a: Coded, b: Coded, axes: int = 0) -> CodeGemm | None:
     target, largest = current_target(), (a.high - a.low) * max(-b.low, b.high)
     vectors = even_block(-(-b.codes.shape[-1] // target.lanes()), tile_vectors(target))
     return next((CodeGemm(vectors, depth, axes) for depth in code_depths(target) if depth * largest < 2**15), None)
