@@ -99,10 +99,7 @@ class _Chain:
         for view in path:
             place = place and place.through(view)
         place = place and place.reshape(_wide_or_narrow(place.size, self.shape))
-        return place and (
-            place.offset,
-            *(0 if n == 1 else step for n, step in zip(place.shape, place.strides, strict=True)),
-        )
+        return place and place.signature
 
     def _visit(self, x: Tensor, path: Path) -> int:
         while isinstance(x.primitive, View):

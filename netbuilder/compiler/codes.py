@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netbuilder import graph as g
+from netbuilder.compiler.fusion import root
 from netbuilder.compiler.simplify import COPY
 from netbuilder.compiler.strided import Strided
 from netbuilder.graph.elementwise import Map
@@ -103,7 +104,7 @@ def bounds(x: Tensor, steps_back: int = _MOST_STEPS_BACK) -> Bounds:
 
 def coded(x: Tensor, axes: Sequence[int]) -> Coded | None:
     """`x` as codes that fit in a byte, if its scale and its offset are the same along `axes`."""
-    if x.dtype.kind == "f" and not x.is_static and not (x if x.base is None else x.base).inputs:
+    if x.dtype.kind == "f" and not x.is_static and not root(x).inputs:
         return None  # Plain weights, as nearly all are.
     factors = operands(x, "multiply")
     for level, scale in (factors, factors[::-1]) if factors else [(x, g.ones_like(x))]:

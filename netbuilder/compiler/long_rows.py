@@ -60,9 +60,7 @@ def _identity(x: Tensor, shape: Shape) -> Hashable:
     """Equal for views that give the same elements under `shape`."""
     place = strides_of(x) if x.size == math.prod(shape) else None
     place = place and place.reshape(shape)
-    if place is None:
-        return x
-    return root(x), place.offset, *(0 if n == 1 else step for n, step in zip(shape, place.strides, strict=True))
+    return x if place is None else (root(x), place.signature)
 
 
 def _factors(scores: Scores, x: Tensor) -> Counter[Hashable]:

@@ -28,23 +28,11 @@ def revise(s: Simplifier, outputs: Sequence[Tensor], revisions: Mapping[Tensor, 
     def missing(node: Tensor) -> list[Tensor]:
         return [x for x in needs(node) if x not in new]
 
-    def rebuild(node: Tensor) -> None:
-        s.origin = node.origin
-        if node in revisions:
-            new[node] = revisions[node].build([new[x] for x in revisions[node].needs])
-        else:
-            new[node] = s.again(node, [new[x] for x in node.inputs])
-
-    reached = set(found := list(dict.fromkeys([*outputs, *s.checks])))
-    for node in found:
-        for x in revisions[node].needs if node in revisions else node.inputs:
-            if x not in reached:
-                reached.add(x)
-                found.append(x)
     new: dict[Tensor, Tensor] = {}
-    for goal in sorted(found, key=by_age):
+    for goal in sorted(postorder([*outputs, *s.checks], needs), key=by_age):
         if goal not in new:
             for node in postorder([goal], missing) if goal in revisions else (goal,):
-                rebuild(node)
+                inputs, s.origin = [new[x] for x in needs(node)], node.origin
+                new[node] = revisions[node].build(inputs) if node in revisions else s.again(node, inputs)
     s.checks = dict.fromkeys(new[check] for check in s.checks)
     return [new[x] for x in outputs]

@@ -160,11 +160,10 @@ def find_clusters(nodes: Sequence[Tensor], outputs: Collection[Tensor], found: S
             continue
         scores, level = owner.get(node), 0
         for x in node.inputs:
-            source = x if x.base is None else x.base
+            source = root(x)
             if leaves := source in owner and not (scores and scores.passes_within(x, node)):
                 stored.add(source)
-            if levels[source] + leaves > level:
-                level = levels[source] + leaves
+            level = max(level, levels[source] + leaves)
         levels[node] = level
     results: dict[tuple[Scores, int], list[Tensor]] = defaultdict(list)
     for node in nodes:

@@ -277,7 +277,7 @@ def _moves_only_ones(x: Tensor) -> bool:
 
 def commonest_transpose(tensors: Sequence[Tensor]) -> Shape | None:
     votes = [x.primitive.axes for x in tensors if isinstance(x.primitive, Transpose)]
-    return None if not votes else votes[0] if len(votes) < 3 else max(votes, key=votes.count)
+    return max(votes, key=votes.count) if votes else None
 
 
 rewrites(Reshape)(lambda s, node, inputs: s.reshape(inputs[0], node.shape))

@@ -93,6 +93,11 @@ class Strided(NamedTuple):
         """The axes from outermost to innermost."""
         return _order(self.shape, self.strides, self.buffer is None)
 
+    @property
+    def signature(self) -> Shape:
+        """The offset and the strides that count. It is equal for places of one shape that show the same elements."""
+        return self.offset, *(0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
+
     def transpose(self, axes: Sequence[int]) -> Strided:
         if len(axes) < 2 or axes == (0, 1):
             return self

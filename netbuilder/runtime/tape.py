@@ -113,13 +113,13 @@ class Tape:
         """A subclass may change and add words here."""
 
     def _set(self, position: int, value: int | Address | Call | Mentions) -> None:
-        if isinstance(value, Call):
+        if isinstance(value, Address):
+            self._uses.setdefault(value.buffer, []).append(position)
+            self._words[position] = value.offset
+        elif isinstance(value, Call):
             self._point_inside(position, self._write_call(value, header=1))
         elif isinstance(value, Mentions):
             self._tables[position] = value
-        elif isinstance(value, Address):
-            self._uses.setdefault(value.buffer, []).append(position)
-            self._words[position] = value.offset
         else:
             self._words[position] = value
 
@@ -133,12 +133,7 @@ class Tape:
         start, values = len(self._words), list(map(call.arguments.__getitem__, native.arguments))
         self._words += [native.address, *[0] * (header - 1), *values]
         for position, value in enumerate(values, start + header):
-            if type(value) is int:  # Most are, and a deep net has millions.
-                continue
-            if type(value) is Address:
-                self._uses.setdefault(value.buffer, []).append(position)
-                self._words[position] = value.offset
-            elif type(value) is not Size:
+            if type(value) is not int and type(value) is not Size:  # Few are not, and a deep net has millions.
                 self._set(position, value)
         return start
 
