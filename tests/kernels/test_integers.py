@@ -128,6 +128,13 @@ def test_convolutions_of_changing_sizes(monkeypatch, cpu, kernels, channels, fil
     assert kernels == (where_possible(kernel) if kernel else set())
 
 
+def test_only_vnni_takes_a_wide_layer_from_winograds_method(monkeypatch, cpu, kernels):
+    codes, scale = RNG.integers(-127, 128, (33, 65, 3, 3)), RNG.random(33)
+    x = RNG.standard_normal((2, 65, 7, 6), np.float32)
+    assert_as_reference(monkeypatch, lambda: layer("Conv", codes, scale, grid={"top": 127, "scale": 0.03}, kernel=3), x)
+    assert kernels == where_possible(None)
+
+
 def test_the_deepest_sums_do_not_overflow(cpu):
     codes, x = np.full((16, 1 << 16), -128), np.full((1, 1 << 16), 255, np.float32)
     got = layer("FC", codes, np.ones(16), grid={"top": 255, "scale": 1.0}).predict({"x": x})

@@ -85,8 +85,7 @@ declare void @memset_pattern16(ptr, ptr, i64)
 
 
 @pytest.mark.parametrize("size", [0, 4, 16, 44])
-def test_a_kernel_brings_apples_fill_function(size, monkeypatch, tmp_path):
-    monkeypatch.setenv("NETBUILDER_CACHE_DIR", str(tmp_path))  # This recipe says nothing of our own sources.
+def test_a_kernel_brings_apples_fill_function(size):
     fill = native._native(FILL, native.current_target(), lambda: (binding.parse_assembly(FILL), ()))
     pattern, filled = np.arange(1, 17, dtype=np.uint8), np.zeros(50, np.uint8)
     fill.function(filled.ctypes.data, size, pattern.ctypes.data, 0)
